@@ -1,0 +1,17 @@
+/* A memory limit that several threads reserve against. A job's quota has the daemon's as parent. */
+#pragma once
+
+#include "base/fault.h"
+
+#include <stdatomic.h>
+
+typedef struct budget {
+    _Atomic uint64_t used_bytes;
+    uint64_t limit_bytes;
+    const char *label; /* for messages: "the daemon's --max-memory" */
+    struct budget *parent;
+} budget;
+
+/* Reserves from the budget and all its parents, or from none. A NULL budget has no limit. */
+gkv_status budget_reserve(budget *b, uint64_t bytes, fault *err);
+void budget_release(budget *b, uint64_t bytes);

@@ -1,0 +1,23 @@
+/* The hash table: 64-bit hashes to pointers. A zeroed map is empty. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct map_slot {
+    uint64_t key;
+    void *value; /* NULL when the slot is free */
+} map_slot;
+
+typedef struct map {
+    map_slot *slots;
+    size_t capacity, count;
+} map;
+
+void map_fini(map *m);
+void *map_get(const map *m, uint64_t key);
+
+/* Adds a key that is not there. False when out of memory. */
+bool map_put(map *m, uint64_t key, void *value);
+void map_remove(map *m, uint64_t key);

@@ -1,0 +1,36 @@
+/* A shard on an event loop: its connections, buffers and timer. A daemon has one per lane, and a
+ * rank in allreduce mode has one. A host is used only by the thread that runs its loop. */
+#pragma once
+
+#include "net/stream.h"
+#include "shard/shard.h"
+#include "wire/hello.h"
+
+struct event_base;
+
+typedef struct host host;
+
+/* NULL when out of memory. What `config` points to must outlive the host. */
+host *host_new(struct event_base *base, const shard_config *config);
+
+/* Fails the live runs with `why`, tries once to tell their ranks, and closes every connection. */
+void host_free(host *h, const char *why);
+
+/* Serves a client that has been welcomed. Takes the stream over, even on failure. */
+gkv_status host_adopt(host *h, stream s, const hello *greeting, const grant *rights,
+                      const char *address, fault *err);
+
+/* Runs the loop once, blocking until something happens. */
+void host_turn(host *h);
+
+shard *host_shard(host *h);
+
+typedef struct host_stats {
+    uint64_t connections;
+    uint64_t bytes_in, bytes_out;
+    uint64_t buffer_bytes;    /* allocated, whether in use or pooled */
+    uint64_t protocol_errors; /* connections closed for a bad frame */
+    uint64_t timeouts;        /* and for silence */
+} host_stats;
+
+host_stats host_get_stats(const host *h);

@@ -1,0 +1,50 @@
+/* A shard: the parts of every job's keys that one lane holds, and the rounds that update them.
+ * Pure: it takes frames and the time, and queues frames for its peers. */
+#pragma once
+
+#include "base/budget.h"
+#include "base/log.h"
+#include "math/kernels.h"
+
+typedef struct shard shard;
+
+typedef struct shard_config {
+    const kernels *kernels;
+    const logger *log;
+
+    /* The budget of a job, which the other shards of its daemon share. NULL from budget_open means
+     * out of memory. With no such functions there is no limit. */
+    budget *(*budget_open)(void *arg, const char *job);
+    void (*budget_close)(void *arg, budget *b);
+    void *budget_arg;
+} shard_config;
+
+/* Bucket i counts rounds of at most 100 us * 4^i; the last, all longer ones. */
+#define LATENCY_BUCKETS 11
+
+/* One job's counters on one shard. Summed over all shards, they are the job's. */
+typedef struct job_stats {
+    uint64_t keys; /* those at home here */
+    uint64_t value_bytes;
+    uint64_t memory_bytes; /* reserved */
+    uint64_t rounds;       /* of the keys and collectives at home here */
+    uint64_t skipped_rounds;
+    uint64_t overflowed_rounds; /* counted by every shard where it happened */
+    uint64_t failed_runs;       /* counted by the first lane of each server */
+    uint64_t refused_requests;
+    uint64_t wire_bytes_in, wire_bytes_out;   /* tensor data as it was sent */
+    uint64_t plain_bytes_in, plain_bytes_out; /* and as it would be without compression */
+    uint64_t latency[LATENCY_BUCKETS];        /* from a round's first push to its close */
+    uint64_t latency_sum_us;
+} job_stats;
+
+typedef struct job_view {
+    const char *name;
+    bool running;
+    const job_stats *stats;
+    uint32_t size;                   /* of the present or last run */
+    const uint64_t *kept_waiting_us; /* per rank: for how long rounds here lacked only it */
+} job_view;
+
+/* Shows each job to `visit`. The view lasts for the call. */
+void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job), void *arg);

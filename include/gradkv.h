@@ -1,0 +1,493 @@
+/* gradkv: a parameter server for training over ordinary networks.
+ *
+ * A worker opens a job, declares its tensors, then trades gradients for weights:
+ *
+ *     gkv *kv;
+ *     gkv_tensor weights = GKV_F32(w, n), gradient = GKV_F32(g, n);
+ *     if (gkv_open(&kv, "optimizer=sgd lr=0.05") != GKV_OK)
+ *         die(gkv_error());
+ *     gkv_init(kv, "w", weights, "shape=784x10");
+ *     for (int step = 0; step < steps; step++) {
+ *         backward(w, g);
+ *         gkv_pushpull(kv, "w", gradient, weights);
+ *     }
+ *     gkv_close(kv);
+ *
+ * The same program runs against servers, or with none in allreduce mode. This header reads from the
+ * simple to the general: errors, tensors, connections, blocking calls, batches, inspection.
+ *
+ * Threads. Any thread may make any call, at the same time as others, except that nothing may
+ * overlap gkv_close() of the same connection or gkv_request_free() of the same request.
+ *
+ * The library is a guest. It never exits, raises SIGPIPE, installs a signal handler or changes a
+ * setting of the process. It keeps no pointer of yours after the call or request has completed. */
+#ifndef GRADKV_H
+#define GRADKV_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GKV_VERSION "0.1.0"
+
+/* The version of the library that is running, which may be newer than GKV_VERSION. */
+const char *gkv_version(void);
+
+/* ---- Errors --------------------------------------------------------------------------------- */
+
+/* Later versions may add values: treat one that you do not know as a failure. */
+typedef enum gkv_status {
+    GKV_OK = 0,
+
+    /* The call was refused and changed nothing. */
+    GKV_E_INVALID = 1,     /* a bad argument or option */
+    GKV_E_NOT_FOUND = 2,   /* no such key, job or rank */
+    GKV_E_EXISTS = 3,      /* the job exists, and if_exists=fail */
+    GKV_E_MISMATCH = 4,    /* a dtype, size or option differs from the key's or another rank's */
+    GKV_E_UNSUPPORTED = 5, /* this mode, role or version cannot do that */
+    GKV_E_DENIED = 6,      /* authentication failed, or the credential does not allow it */
+    GKV_E_BUSY = 7,        /* not while the job has a live run */
+    GKV_E_MEMORY = 8,      /* out of memory here, or over a server's limit or quota */
+
+    /* Something happened on the way. */
+    GKV_E_PENDING = 9,      /* gkv_wait() ran out of time; the request goes on */
+    GKV_E_TIMEOUT = 10,     /* connect_timeout or stall_timeout passed */
+    GKV_E_LOST = 11,        /* a rank or server died, froze, was cut off or left too early */
+    GKV_E_ABORTED = 12,     /* a rank or an operator ended the run */
+    GKV_E_INTERRUPTED = 13, /* the `interrupted` hook or gkv_cancel() ended the wait */
+    GKV_E_DATA = 14,        /* stored data is missing or was caught in the middle of a round */
+    GKV_E_PROTOCOL = 15,    /* the peer does not speak gradkv, or broke the protocol */
+    GKV_E_SYSTEM = 16,      /* the operating system refused something */
+} gkv_status;
+
+/* Why the calling thread's last failed call failed: one line of UTF-8 that names the thing, the
+ * values and, where there is one, the remedy. Valid until the thread's next call. */
+const char *gkv_error(void);
+
+/* The constant's name, such as "GKV_E_LOST". */
+const char *gkv_status_name(gkv_status status);
+
+/* ---- Tensors -------------------------------------------------------------------------------- */
+
+typedef enum gkv_dtype {
+    GKV_DTYPE_NONE = 0,
+    GKV_DTYPE_F32 = 1,
+    GKV_DTYPE_F64 = 2,
+    GKV_DTYPE_F16 = 3,
+    GKV_DTYPE_BF16 = 4,
+    GKV_DTYPE_I8 = 5,
+    GKV_DTYPE_U8 = 6,
+    GKV_DTYPE_I32 = 7,
+    GKV_DTYPE_I64 = 8,
+    GKV_DTYPE_BOOL = 9, /* one byte, 0 or 1 */
+} gkv_dtype;
+
+const char *gkv_dtype_name(gkv_dtype dtype); /* "f32"; NULL for what is not a dtype */
+size_t gkv_dtype_size(gkv_dtype dtype);      /* in bytes; 0 for what is not a dtype */
+
+/* A view of your memory: `len` contiguous elements, aligned for their type. Inputs are only read.
+ */
+typedef struct gkv_tensor {
+    void *data;
+    uint64_t len;
+    gkv_dtype dtype;
+} gkv_tensor;
+
+static inline gkv_tensor gkv_tensor_of(gkv_dtype dtype, const void *data, uint64_t len)
+{
+    gkv_tensor tensor = {(void *)data, len, dtype};
+    return tensor;
+}
+
+#define GKV_F32(data, len) gkv_tensor_of(GKV_DTYPE_F32, data, len)
+#define GKV_F64(data, len) gkv_tensor_of(GKV_DTYPE_F64, data, len)
+#define GKV_F16(data, len) gkv_tensor_of(GKV_DTYPE_F16, data, len)
+#define GKV_BF16(data, len) gkv_tensor_of(GKV_DTYPE_BF16, data, len)
+#define GKV_I8(data, len) gkv_tensor_of(GKV_DTYPE_I8, data, len)
+#define GKV_U8(data, len) gkv_tensor_of(GKV_DTYPE_U8, data, len)
+#define GKV_I32(data, len) gkv_tensor_of(GKV_DTYPE_I32, data, len)
+#define GKV_I64(data, len) gkv_tensor_of(GKV_DTYPE_I64, data, len)
+#define GKV_BOOL(data, len) gkv_tensor_of(GKV_DTYPE_BOOL, data, len)
+
+/* As a gradient: take part in the round and contribute nothing. */
+#define GKV_NO_TENSOR gkv_tensor_of(GKV_DTYPE_NONE, NULL, 0)
+
+#define GKV_MAX_DIMS 16
+#define GKV_MAX_KEY_BYTES 1024 /* a key is a UTF-8 name */
+#define GKV_MAX_JOB_BYTES 255
+#define GKV_MAX_RANKS 4096
+
+/* An integer key is its decimal spelling. The text lasts until the end of the enclosing block. */
+#define GKV_INT_KEY(number) gkv_int_key((char[24]){0}, number)
+const char *gkv_int_key(char text[24], int64_t number);
+
+/* ---- Connections ---------------------------------------------------------------------------- */
+
+/* One process's place in one job. A process may have several. */
+typedef struct gkv gkv;
+
+/* Joins a job, and returns when all of its ranks have. Servers and ranks may start in any order.
+ *
+ * `options` is NULL or `name=value` pairs separated by spaces. A value may be in single or double
+ * quotes, and in double quotes a backslash escapes the next character. An option that is not given
+ * comes from GRADKV_<NAME> in the environment, then from the launcher (torchrun, mpirun, srun and
+ * others), then from its default. Options of keys set the defaults of this connection's keys. */
+gkv_status gkv_open(gkv **kv, const char *options);
+
+/* Finishes this rank's requests, leaves the run and frees `kv`, whatever the result. In allreduce
+ * mode it serves the other ranks until they close too. Returns the run's failure, if it failed.
+ * Accepts NULL.
+ *
+ * In the child of a fork(), every other call on `kv` fails, and this one only closes the child's
+ * copies of the sockets. Until the child does so or execs, the parent's death is noticed after
+ * `timeout` and not at once. */
+gkv_status gkv_close(gkv *kv);
+
+int gkv_rank(const gkv *kv);         /* -1 for an observer */
+int gkv_size(const gkv *kv);         /* 0 for an observer */
+const char *gkv_mode(const gkv *kv); /* "ps" or "allreduce" */
+const char *gkv_job(const gkv *kv);  /* "" for an observer that has no job */
+bool gkv_resumed(const gkv *kv);     /* whether the job held keys when it was opened */
+
+/* GKV_OK while the run lives. Once it has failed, why it did: every request then fails in the same
+ * way, and all that is left to do is gkv_close(). */
+gkv_status gkv_health(gkv *kv);
+
+/* Ends the run for every rank, with `why` in their error. Completes all of this rank's requests.
+ * Call it before gkv_close() when the worker gives up, so that the run does not count as clean. */
+gkv_status gkv_abort(gkv *kv, const char *why);
+
+typedef enum gkv_log_level {
+    GKV_LOG_ERROR = 1,
+    GKV_LOG_WARN = 2,
+    GKV_LOG_INFO = 3,
+    GKV_LOG_DEBUG = 4,
+} gkv_log_level;
+
+/* Any member may be NULL. Neither hook may call the library. */
+typedef struct gkv_hooks {
+    size_t size; /* sizeof(gkv_hooks) */
+    void *arg;
+
+    /* Takes the lines that would go to standard error, on any thread. */
+    void (*log)(void *arg, gkv_log_level level, const char *line);
+
+    /* Asked ten times a second by a blocked call, on the caller's thread. If it says true,
+     * gkv_wait() returns GKV_E_INTERRUPTED and the request goes on; any other call aborts the run,
+     * since it must give your buffers back, and returns GKV_E_INTERRUPTED. */
+    bool (*interrupted)(void *arg);
+} gkv_hooks;
+
+gkv_status gkv_open_with(gkv **kv, const char *options, const gkv_hooks *hooks);
+
+/* ---- Keys ----------------------------------------------------------------------------------- */
+
+/* These calls block. After a failure, inputs are untouched unless they are also outputs, and
+ * outputs hold an unspecified mix of old and new elements. One rank's calls on one key take effect
+ * in the order it made them; ranks may use different keys in different orders. */
+
+/* Declares a key. If it is new it gets rank 0's `value`; if it exists it is kept; either way
+ * `value` then holds what is stored. Rank 0 waits for nobody, and other ranks wait for rank 0.
+ *
+ * `options` are the key's, such as "shape=784x10 optimizer=adam lr=1e-3". A declaration that
+ * differs from the first fails with GKV_E_MISMATCH, and fails the run if there are other ranks. */
+gkv_status gkv_init(gkv *kv, const char *key, gkv_tensor value, const char *options);
+
+/* Contributes to the key's next round: a rank's n-th push belongs to round n. When every rank has
+ * pushed, the reduced value is the optimizer's gradient, or with no optimizer the key's new value.
+ *
+ * Does not wait for other ranks. While the key's previous round is open it keeps a copy, and only
+ * beyond 256 MiB of copies does it wait. */
+gkv_status gkv_push(gkv *kv, const char *key, gkv_tensor gradient);
+
+/* Reads the key, after the round of this rank's last push. A read never mixes rounds. */
+gkv_status gkv_pull(gkv *kv, const char *key, gkv_tensor out);
+
+/* Pushes and pulls in one round trip, with the result streaming back while the gradient still goes
+ * out. This is the fast path. `gradient` and `out` may be the same memory. */
+gkv_status gkv_pushpull(gkv *kv, const char *key, gkv_tensor gradient, gkv_tensor out);
+
+/* Replaces the key's value exactly and keeps its optimizer state, or creates the key. It involves
+ * no other rank, so keep it apart from their sets and pushes of the key, by a barrier if need be.
+ */
+gkv_status gkv_set(gkv *kv, const char *key, gkv_tensor value);
+
+/* Removes the key. It involves no other rank. */
+gkv_status gkv_delete(gkv *kv, const char *key);
+
+/* Changes numeric hyperparameters, such as "lr=1e-4", from this rank's next round of the key, with
+ * no round trip. Where ranks disagree, the lowest wins and a warning says so. */
+gkv_status gkv_configure(gkv *kv, const char *key, const char *options);
+
+/* ---- Collectives ---------------------------------------------------------------------------- */
+
+/* These store nothing and need no init. Calls are matched by name, apart from the names of keys: a
+ * rank's n-th call with a name meets every other rank's n-th. They work in both modes. */
+
+/* Reduces `data` in place over all ranks. `options` is NULL or sets reduce, codecs, zstd and
+ * priority; the connection's defaults for keys do not apply. */
+gkv_status gkv_allreduce(gkv *kv, const char *name, gkv_tensor data, const char *options);
+
+/* Copies the root's `data` over everybody else's. */
+gkv_status gkv_broadcast(gkv *kv, const char *name, gkv_tensor data, int root);
+
+/* A list that a call made for you; see "Inspection" below. */
+typedef struct gkv_list gkv_list;
+
+/* Collects each rank's `data`, of any length and dtype, in rank order: read `*parts` with
+ * gkv_list_tensor(). gkv_gather() gives the list to the root, and NULL to the others. */
+gkv_status gkv_gather(gkv *kv, const char *name, gkv_tensor data, int root, gkv_list **parts);
+gkv_status gkv_allgather(gkv *kv, const char *name, gkv_tensor data, gkv_list **parts);
+
+/* Returns when every rank has called it. By then the servers have each rank's earlier pushes and
+ * sets, except those that wait behind an open round of their key. */
+gkv_status gkv_barrier(gkv *kv);
+
+/* For a rank that has run out of data: after its last push, rounds and collectives go on without
+ * it. Returns when every rank has called it, and then all take part again. */
+gkv_status gkv_drain(gkv *kv);
+
+/* ---- Batches and requests ------------------------------------------------------------------- */
+
+typedef enum gkv_op_kind {
+    GKV_INIT = 1,     /* in, options; out, if given, gets the stored value */
+    GKV_PUSH = 2,     /* in */
+    GKV_PULL = 3,     /* out */
+    GKV_PUSHPULL = 4, /* in, out */
+    GKV_SET = 5,      /* in; options, used only if it creates the key */
+    GKV_DELETE = 6,
+    GKV_CONFIGURE = 7, /* options */
+    GKV_ALLREDUCE = 8, /* in, out, options */
+    GKV_BROADCAST = 9, /* root; in at the root, out elsewhere */
+    GKV_BARRIER = 10,  /* no key */
+    GKV_DRAIN = 11,    /* no key */
+} gkv_op_kind;
+
+enum {
+    /* Push, pushpull, allreduce: `weight` counts, where otherwise it is 1. A sum is sum(w g), a
+     * mean is sum(w g) / sum(w), and a round whose weights are all 0 changes nothing. */
+    GKV_WEIGHTED = 1 << 0,
+    /* Push, pushpull: the round changes nothing, whatever other ranks push. */
+    GKV_SKIP = 1 << 1,
+    /* Push: complete as gkv_push() does, once `in` is sent or copied, and not when the round
+     * closes. The result then tells nothing of the round. */
+    GKV_DETACH = 1 << 2,
+    /* Pull: wait until the key's version is above `newer_than`. */
+    GKV_NEWER = 1 << 3,
+    /* Pull: read only the `out.len` elements from `first` on. */
+    GKV_RANGE = 1 << 4,
+    /* Pull: accept what a failed run left in the middle of a round. */
+    GKV_ALLOW_TORN = 1 << 5,
+};
+
+/* Stands in for the memory of a tensor too large to hold: fills `data` for an init or set, and
+ * takes it for a pull. Pieces come in any order, and a pull may deliver a piece again, newer. It
+ * runs where callbacks do. Returning false fails the request with GKV_E_SYSTEM. */
+typedef bool (*gkv_stream_fn)(void *arg, uint64_t offset_bytes, void *data, size_t len_bytes);
+
+/* One operation. Zero the members that you do not use, as a designated initializer does: later
+ * versions add members at the end, where zero keeps today's meaning. */
+typedef struct gkv_op {
+    gkv_op_kind kind;
+    uint32_t flags;
+    const char *key;
+    gkv_tensor in;
+    gkv_tensor out;
+    const char *options;
+    double weight;
+    uint64_t newer_than;
+    uint64_t first;
+    int32_t priority; /* added to the key's; larger goes first */
+    int32_t root;
+    gkv_stream_fn stream; /* used in place of the tensor's `data` */
+    void *stream_arg;
+} gkv_op;
+
+#define GKV_MAX_BATCH (1 << 20)
+
+typedef struct gkv_request gkv_request;
+
+/* Starts `count` operations as one request, and never waits.
+ *
+ * `ops` and their strings are copied. Their tensors are borrowed until the request completes: do
+ * not write to an input, touch an output or free either before then. An accepted request completes
+ * exactly once, and must be freed. If the call fails, there is no request.
+ *
+ * - Inits share a batch only with inits, and deletes with deletes. A barrier or drain goes alone.
+ * - Several pushes of one key are reduced here and count as one, with the first one's weight.
+ * - If a tensor does not fit its key, the request fails before any of it is pushed.
+ * - If a gradient for an optimizer is not finite, or is beyond its codec's range, the round of
+ * every key that the request pushes is skipped.
+ * - Keys that are always written in one batch and are pulled in one batch come from the same write.
+ */
+#define gkv_submit(kv, ops, count, request)                                                        \
+    gkv_submit_sized(kv, ops, count, sizeof(gkv_op), request)
+gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
+                            gkv_request **request);
+
+/* Submits and waits, which is quicker than doing so in two calls. `request` may be NULL; otherwise,
+ * on success, it gets the completed request, for its results. */
+#define gkv_execute(kv, ops, count, request)                                                       \
+    gkv_execute_sized(kv, ops, count, sizeof(gkv_op), request)
+gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
+                             gkv_request **request);
+
+#define GKV_FOREVER (-1.0)
+
+/* Waits for the request and returns its status, with its message in gkv_error(). A timeout of 0
+ * polls. After GKV_E_PENDING the request goes on and still owns its tensors: wait again, or take
+ * them back with gkv_abort(). A completed request may be waited for again, even after gkv_close().
+ */
+gkv_status gkv_wait(gkv_request *request, double timeout_s);
+
+/* Has `callback` run once, when the request completes: at once on this thread if it has, and
+ * otherwise on the library's thread or on one that is blocked in a call on the same connection.
+ * The callback may submit, poll, and free requests. It must be quick, and calls that would block
+ * fail there. A request takes one callback. */
+typedef void (*gkv_callback)(void *arg, gkv_request *request, gkv_status status);
+gkv_status gkv_on_complete(gkv_request *request, gkv_callback callback, void *arg);
+
+/* Makes the request's pulls that still wait for a newer version fail, within a second, with
+ * GKV_E_INTERRUPTED. Other operations cannot be taken back. gkv_close() does this to all. */
+void gkv_cancel(gkv_request *request);
+
+/* What became of one operation. */
+typedef struct gkv_result {
+    uint64_t version;   /* of the key, after the operation; it counts the key's updates */
+    const int *skipped; /* the ranks that made the round change nothing, ascending */
+    size_t skipped_count;
+    bool overflowed; /* some elements kept their old state, as the update was not finite */
+    bool created;    /* this init or set made the key */
+} gkv_result;
+
+/* The result of the index-th operation, or NULL unless the request has completed well. */
+const gkv_result *gkv_request_result(gkv_request *request, size_t index);
+
+/* Gives up the handle. A request that has not completed goes on, still borrows its tensors and
+ * still runs its callback. Accepts NULL. */
+void gkv_request_free(gkv_request *request);
+
+/* ---- Inspection ----------------------------------------------------------------------------- */
+
+/* These never stall a run. Open with "role=observer" to use them without joining one; with no
+ * `job`, an observer takes the servers' only job, if there is just one.
+ *
+ * The library allocates the structs below, and later versions add members at their end. They last
+ * until their list is freed. An accessor returns NULL past the end or for another kind of list. */
+size_t gkv_list_count(const gkv_list *list);
+void gkv_list_free(gkv_list *list); /* accepts NULL */
+
+const gkv_tensor *gkv_list_tensor(const gkv_list *list, size_t index);
+
+/* Where a run of a key's elements is stored. */
+typedef struct gkv_part {
+    const char *server;
+    uint32_t lane;
+    uint64_t first;
+    uint64_t len;
+} gkv_part;
+
+#define GKV_HISTOGRAM_BINS 16
+
+/* Worked out where the data is, piece by piece, so on a busy key it may span rounds. The first four
+ * and the histogram, whose bins divide [min, max] evenly, cover the finite elements. */
+typedef struct gkv_summary {
+    double min, max, mean, norm;
+    uint64_t zeros, nans, infinities;
+    uint64_t histogram[GKV_HISTOGRAM_BINS];
+} gkv_summary;
+
+typedef struct gkv_key_info {
+    const char *name;
+    gkv_dtype dtype;
+    uint32_t ndim;
+    const uint64_t *shape;
+    uint64_t len;
+    uint64_t bytes;
+    uint64_t version;
+    const char *options; /* those that apply to it, with hyperparameters as last configured */
+    const gkv_part *parts;
+    size_t part_count;
+    const gkv_summary *summary; /* NULL unless asked for */
+} gkv_key_info;
+
+/* Lists the job's keys that match the shell pattern `glob` (NULL for all), sorted by name. */
+gkv_status gkv_keys(gkv *kv, const char *glob, gkv_list **keys);
+
+/* Describes one key, as a list of one. With `summarize`, the servers also read its values. */
+gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys);
+
+const gkv_key_info *gkv_list_key(const gkv_list *list, size_t index);
+
+typedef struct gkv_rank_info {
+    int rank;
+    const char *name;    /* its `name` option: by default its host and pid */
+    const char *host;    /* as it calls itself */
+    const char *address; /* as the first server sees it */
+    int64_t pid;
+    const char *state;     /* "joining", "active", "draining", "closed" or "lost" */
+    double last_push_s;    /* how long ago; negative if never */
+    double kept_waiting_s; /* for how long in all it was the only rank that a round lacked */
+} gkv_rank_info;
+
+/* A round, collective or declaration that some ranks wait in. */
+typedef struct gkv_wait_info {
+    const char *key;
+    uint64_t round;
+    double waiting_s;
+    const int *missing; /* the ranks that it waits for */
+    size_t missing_count;
+    const char *text; /* the same as a sentence */
+} gkv_wait_info;
+
+typedef struct gkv_job_info {
+    const char *name;
+    const char *state;   /* "gathering", "running", "idle" or "failed" */
+    const char *failure; /* why the last run that ended failed; "" if it did not */
+    bool temporary;
+    int size; /* of the present or last run */
+    uint64_t keys;
+    uint64_t bytes;        /* of the keys' values */
+    uint64_t memory_bytes; /* reserved on the servers */
+    uint64_t rounds;       /* closed, over all keys */
+    uint64_t bytes_in;     /* tensor data that the servers received and sent, as on the wire */
+    uint64_t bytes_out;
+    const gkv_rank_info *const *ranks;
+    size_t rank_count;
+    const gkv_wait_info *const *waits; /* the longest first, and at most 64 */
+    size_t wait_count;
+} gkv_job_info;
+
+/* Lists the servers' jobs that this credential may see, sorted by name. */
+gkv_status gkv_jobs(gkv *kv, gkv_list **jobs);
+
+const gkv_job_info *gkv_list_job(const gkv_list *list, size_t index);
+
+/* Administration, by an observer. On servers with credentials these need the admin role. */
+gkv_status gkv_drop(gkv *kv); /* deletes the observer's job, unless it has a live run */
+gkv_status gkv_evict(gkv *kv, int rank, const char *why); /* treats the rank as lost */
+gkv_status gkv_abort_run(gkv *kv, const char *why);       /* fails the job's live run */
+
+/* What this connection has moved through its sockets, headers included and TLS aside. */
+uint64_t gkv_bytes_sent(const gkv *kv);
+uint64_t gkv_bytes_received(const gkv *kv);
+
+typedef struct gkv_option_info {
+    const char *name;
+    const char *fallback; /* the default, or "" if it has none or depends on other options */
+    const char *help;
+    bool of_key; /* else of a connection */
+} gkv_option_info;
+
+/* Enumerates the options, for help texts. NULL past the end. */
+const gkv_option_info *gkv_option(size_t index);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
