@@ -1,13 +1,18 @@
 # Criterion tests: every file of tests/unit goes into one program, and of tests/system into another.
 # TEST_FLAGS passes options on, such as --filter='round/*'.
 
+# The environment that deploy/install-deps makes.
+PYTHON ?= $(shell deploy/install-deps --where)/python/bin/python
+
 TEST_SUPPORT := $(call objects,$(wildcard tests/support/*.c))
 $(BUILD)/obj/tests/%.o: EXTRA_CPPFLAGS += -DBUILD_DIR='"$(abspath $(BUILD))"' \
 	-DSOURCE_DIR='"$(CURDIR)"'
 
-# Other parts add the archives and libraries that their tests need.
+# Other parts add the archives and libraries that their tests need. The wrappers are in
+# tests/support/main.c.
 TEST_LINK = @mkdir -p $(@D) && $(LINK) -o $@ $(filter %.o,$^) -Wl,--start-group \
-	$(filter %.a,$^) -Wl,--end-group $(TEST_LIBS) -lcriterion $(CORE_LIBS)
+	$(filter %.a,$^) -Wl,--end-group $(TEST_LIBS) -lcriterion $(CORE_LIBS) \
+	-Wl,--wrap=criterion_internal_test_setup,--wrap=criterion_internal_test_teardown
 
 $(BUILD)/tests/unit: $(call objects,$(wildcard tests/unit/*.c)) $(TEST_SUPPORT) $(LIB_INTERNAL) $(COMMON)
 	$(TEST_LINK)
@@ -15,7 +20,18 @@ $(BUILD)/tests/unit: $(call objects,$(wildcard tests/unit/*.c)) $(TEST_SUPPORT) 
 $(BUILD)/tests/system: $(call objects,$(wildcard tests/system/*.c)) $(TEST_SUPPORT) $(LIB_INTERNAL) $(COMMON)
 	$(TEST_LINK)
 
-.PHONY: test-unit test-system
+.PHONY: test test-unit test-system
+
+# A second make does the work, so that it sees what the first has installed.
+test:
+	deploy/install-deps build test
+	$(MAKE) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all test-programs
+	$(MAKE) -j1 test-unit test-system $(if $(wildcard tests/sim/build.mk),test-sim) \
+		$(if $(wildcard tests/python),test-python)
+
+.PHONY: test-programs
+test-programs: $(BUILD)/tests/unit $(BUILD)/tests/system
+
 test-unit: $(BUILD)/tests/unit
 	timeout 600 $< $(TEST_FLAGS)
 

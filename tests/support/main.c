@@ -1,0 +1,119 @@
+/* The test programs' main(). Left to itself, Criterion exits with 0 after a leak, undefined
+ * behaviour, a failed assertion in a fixture, an exit(0) in the middle of a test and a filter that
+ * matches nothing, and it lets a test without a timeout hang. Each of these fails the run here. */
+#include "tests/support/check.h"
+#include "tests/support/scratch.h"
+
+#include <criterion/criterion.h>
+#include <criterion/hooks.h>
+#include <criterion/internal/ordered-set.h>
+#include <criterion/stats.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A file that exists from a test's start to its end. */
+static const char *running_mark(void)
+{
+    return scratch_text("%s/running %s::%s", scratch_root(), criterion_current_test->category,
+                        criterion_current_test->name);
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker and the sanitizers choose these names. */
+void __real_criterion_internal_test_setup(void);
+void __wrap_criterion_internal_test_setup(void);
+void __wrap_criterion_internal_test_setup(void)
+{
+    struct criterion_test_extra_data test; /* Criterion's own copy is misaligned */
+    memcpy(&test, (const void *)criterion_current_test->data, sizeof test);
+    if (!test.signal && !test.exit_code)
+        close(creat(running_mark(), 0600));
+    __real_criterion_internal_test_setup();
+}
+
+void __real_criterion_internal_test_teardown(void);
+void __wrap_criterion_internal_test_teardown(void);
+void __wrap_criterion_internal_test_teardown(void)
+{
+    __real_criterion_internal_test_teardown();
+    unlink(running_mark());
+}
+
+const char *__asan_default_options(void);
+const char *__asan_default_options(void)
+{
+    return "abort_on_error=1";
+}
+
+const char *__ubsan_default_options(void);
+const char *__ubsan_default_options(void)
+{
+    return "halt_on_error=1:abort_on_error=1:print_stacktrace=1";
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static bool spoiled;
+
+static void spoil(const char *name, const char *why)
+{
+    fprintf(stderr, "[FAIL] %s %s\n", name, why);
+    spoiled = true;
+}
+
+ReportHook(POST_ALL)(struct criterion_global_stats *stats)
+{
+    if (stats->nb_tests == stats->tests_skipped)
+        spoil("no test", "has run");
+    if (stats->asserts_failed > 0)
+        spoiled = true;
+
+    glob_t marks;
+    if (glob(scratch_text("%s/running *", scratch_root()), 0, NULL, &marks) == 0)
+        for (size_t i = 0; i < marks.gl_pathc; i++)
+            spoil(strrchr(marks.gl_pathv[i], ' ') + 1, "did not run to its end");
+    globfree(&marks);
+}
+
+static void require_timeouts(struct criterion_test_set *tests)
+{
+    FOREACH_SET(struct criterion_suite_set * set, tests->suites)
+    {
+        if (!set->tests || (set->suite.data && set->suite.data->timeout > 0))
+            continue;
+        spoil(set->suite.name, "needs TestSuite(..., .timeout = ...)");
+    }
+}
+
+/* The developer's own servers and launcher must not leak into the tests. */
+static void clear_environment(void)
+{
+    static const char *const prefixes[] = {
+        "GRADKV_", "RANK",   "WORLD_SIZE",           "MASTER_",      "TORCHELASTIC_", "OMPI_COMM_",
+        "PMI_",    "SLURM_", "JOB_COMPLETION_INDEX", "NOTIFY_SOCKET"};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
+        for (char **entry = environ; *entry;) {
+            if (strstr(*entry, prefixes[i]) == *entry)
+                unsetenv(scratch_text("%.*s", (int)strcspn(*entry, "="), *entry));
+            else
+                entry++;
+        }
+    }
+}
+
+int main(int argc, char **argv)
+{
+    struct criterion_test_set *tests = criterion_initialize();
+    if (criterion_handle_args(argc, argv, true)) {
+        require_timeouts(tests);
+        clear_environment();
+        scratch_root_create();
+        if (!criterion_run_all_tests(tests))
+            spoiled = true;
+        scratch_root_remove();
+    }
+    criterion_finalize(tests);
+    return spoiled;
+}
