@@ -5,6 +5,9 @@
 
 #define DTYPE_COUNT (GKV_DTYPE_BOOL + 1)
 
+#define F16_MAX 65504.0
+#define BF16_MAX 0x1.fep127
+
 typedef struct dtype_info {
     const char *name;
     uint8_t size_bytes;
@@ -25,6 +28,7 @@ static inline size_t dtype_size(gkv_dtype dtype)
     return dtypes[dtype].size_bytes;
 }
 
-/* One element as a double and back, for printing and checking. Not for the data path. */
+/* One element as a double and back, for printing and checking. Not for the data path.
+ * Storing to an integer type drops the fraction and wraps. */
 double dtype_load(gkv_dtype dtype, const void *data, size_t index);
 void dtype_store(gkv_dtype dtype, void *data, size_t index, double value);
