@@ -1,0 +1,113 @@
+#include "wire/hello.h"
+
+#include "base/text.h"
+
+enum { MAGIC_BYTES = sizeof GREETING_MAGIC - 1, HEADER_BYTES = MAGIC_BYTES + 1 + 4 };
+enum { KIND_HELLO = 1, KIND_WELCOME = 2, KIND_REFUSAL = 3 };
+
+static size_t put_header(writer *w, uint8_t kind)
+{
+    put_bytes(w, GREETING_MAGIC, MAGIC_BYTES);
+    put_u8(w, kind);
+    return put_record(w);
+}
+
+void hello_encode(writer *w, const hello *greeting)
+{
+    size_t record = put_header(w, KIND_HELLO);
+    put_u32(w, greeting->version);
+    put_u32(w, greeting->lane);
+    put_u64(w, greeting->timeout_us);
+    put_text(w, greeting->who.name);
+    put_text(w, greeting->who.host);
+    put_u32(w, greeting->who.pid);
+    put_record_end(w, record);
+}
+
+void welcome_encode(writer *w, const welcome *answer)
+{
+    size_t record = put_header(w, KIND_WELCOME);
+    put_u32(w, answer->version);
+    put_u32(w, answer->lanes);
+    put_u64(w, answer->server_id);
+    put_u64(w, answer->incarnation);
+    put_record_end(w, record);
+}
+
+void refusal_encode(writer *w, const fault *why)
+{
+    size_t record = put_header(w, KIND_REFUSAL);
+    put_u32(w, why->status);
+    put_text(w, why->message);
+    put_record_end(w, record);
+}
+
+gkv_status greeting_missing(const uint8_t *data, size_t len, size_t *missing, fault *err)
+{
+    if (memcmp(data, GREETING_MAGIC, min_u64(len, MAGIC_BYTES)) != 0)
+        return fault_set(err, GKV_E_PROTOCOL, "it does not speak the gradkv protocol");
+    size_t total = HEADER_BYTES;
+    if (len >= HEADER_BYTES)
+        total += get_u32(&(reader){.data = data + MAGIC_BYTES + 1, .len = 4});
+    if (total > GREETING_MAX_BYTES)
+        return fault_set(err, GKV_E_PROTOCOL, "its greeting has %zu bytes, but the limit is %d",
+                         total, GREETING_MAX_BYTES);
+    *missing = total - len;
+    return GKV_OK;
+}
+
+static reader get_body(const uint8_t *data, size_t len, uint8_t *kind)
+{
+    reader r = {.data = data, .len = len};
+    get_bytes(&r, MAGIC_BYTES);
+    *kind = get_u8(&r);
+    return get_record(&r);
+}
+
+gkv_status hello_decode(hello *out, const uint8_t *data, size_t len, fault *err)
+{
+    uint8_t kind;
+    reader r = get_body(data, len, &kind);
+    out->version = get_u32(&r);
+    out->lane = get_u32(&r);
+    out->timeout_us = get_u64(&r);
+    text_copy(out->who.name, PEER_TEXT_BYTES, get_text(&r, PEER_TEXT_BYTES - 1));
+    text_copy(out->who.host, PEER_TEXT_BYTES, get_text(&r, PEER_TEXT_BYTES - 1));
+    out->who.pid = get_u32(&r);
+    if (r.failed || kind != KIND_HELLO || out->lane >= MAX_LANES)
+        return fault_set(err, GKV_E_PROTOCOL, "the hello is malformed");
+    if (out->version < WIRE_OLDEST_VERSION)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "the client speaks protocol version %u, but the server needs at least %d",
+                         out->version, WIRE_OLDEST_VERSION);
+    out->version = (uint32_t)min_u64(out->version, WIRE_VERSION);
+    return GKV_OK;
+}
+
+static gkv_status refusal_decode(reader *r, fault *err)
+{
+    uint32_t status = get_u32(r);
+    const char *message = get_text(r, GREETING_MAX_BYTES);
+    if (r->failed || status == GKV_OK || status > UINT8_MAX)
+        return fault_set(err, GKV_E_PROTOCOL, "its refusal is malformed");
+    return fault_set(err, (gkv_status)status, "%s", message);
+}
+
+gkv_status welcome_decode(welcome *out, const uint8_t *data, size_t len, fault *err)
+{
+    uint8_t kind;
+    reader r = get_body(data, len, &kind);
+    if (kind == KIND_REFUSAL)
+        return refusal_decode(&r, err);
+    out->version = get_u32(&r);
+    out->lanes = get_u32(&r);
+    out->server_id = get_u64(&r);
+    out->incarnation = get_u64(&r);
+    if (r.failed || kind != KIND_WELCOME || out->lanes == 0 || out->lanes > MAX_LANES)
+        return fault_set(err, GKV_E_PROTOCOL, "its answer is not a gradkv welcome");
+    if (out->version < WIRE_OLDEST_VERSION || out->version > WIRE_VERSION)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "it speaks protocol version %u, but this client speaks %d to %d",
+                         out->version, WIRE_OLDEST_VERSION, WIRE_VERSION);
+    return GKV_OK;
+}
