@@ -314,18 +314,21 @@ gkv_status acceptor_check(const acceptor_config *config, fault *err)
     return GKV_OK;
 }
 
-static gkv_status start_listening(acceptor *a, fault *err)
+gkv_status acceptor_listen(const acceptor_config *config, int *fd, fault *err)
 {
     struct addrinfo *candidates;
-    if (resolve_and_check(&a->config, &candidates, err) != GKV_OK)
+    if (resolve_and_check(config, &candidates, err) != GKV_OK)
         return err->status;
-    a->fd = socket_open_listener(candidates);
-    if (a->fd < 0)
-        fault_format_errno(err, "cannot listen on %s", address_format(&a->config.listen).text);
+    *fd = socket_open_listener(candidates);
+    if (*fd < 0)
+        fault_format_errno(err, "cannot listen on %s", address_format(&config->listen).text);
     freeaddrinfo(candidates);
-    if (a->fd < 0)
-        return GKV_E_SYSTEM;
+    return *fd < 0 ? GKV_E_SYSTEM : GKV_OK;
+}
 
+static gkv_status start_listening(acceptor *a, fault *err)
+{
+    TRY(acceptor_listen(&a->config, &a->fd, err));
     a->listener = event_new(a->base, a->fd, EV_READ | EV_PERSIST, on_connection, a);
     a->tick = evtimer_new(a->base, on_tick, a);
     if (!a->listener || !a->tick || event_add(a->listener, NULL) != 0)

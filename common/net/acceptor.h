@@ -40,6 +40,9 @@ gkv_status acceptor_new(acceptor **out, struct event_base *base, const acceptor_
 /* What acceptor_new() checks before it opens a socket. */
 gkv_status acceptor_check(const acceptor_config *config, fault *err);
 
+/* Checks, and opens only the listening socket, for a port that speaks something else. */
+gkv_status acceptor_listen(const acceptor_config *config, int *fd, fault *err);
+
 /* At any time but from within `arrived`. Drops the handshakes under way. */
 void acceptor_free(acceptor *a);
 

@@ -1,0 +1,16 @@
+SERVER_LIBS := -levent_extra -linih -ldl
+SERVER_MAIN := $(call objects,server/main.c)
+
+# All of the daemon but main(), which the unit tests link too.
+SERVER_INTERNAL := $(BUILD)/obj/libserver.a
+$(SERVER_INTERNAL): $(filter-out $(SERVER_MAIN),$(call objects,$(wildcard server/*.c)))
+	rm -f $@ && $(AR) rcs $@ $^
+
+all: $(if $(wildcard common/host/*.c),$(BUILD)/bin/gradkvd)
+
+$(BUILD)/bin/gradkvd: $(SERVER_MAIN) $(SERVER_INTERNAL) $(COMMON)
+	@mkdir -p $(@D)
+	$(LINK) -o $@ $^ $(SERVER_LIBS) $(CORE_LIBS)
+
+$(BUILD)/tests/unit: $(SERVER_INTERNAL)
+TEST_LIBS += $(SERVER_LIBS)

@@ -1,0 +1,65 @@
+#include "server/quotas.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct job_quota {
+    list node;
+    budget budget;
+    unsigned users;
+    char job[];
+} job_quota;
+
+void quotas_init(quotas *q, uint64_t limit_bytes, uint64_t job_limit_bytes)
+{
+    *q = (quotas){.total = {.limit_bytes = limit_bytes, .label = "the daemon's --max-memory"},
+                  .job_limit_bytes = job_limit_bytes ? job_limit_bytes : UINT64_MAX};
+    pthread_mutex_init(&q->lock, NULL);
+    list_init(&q->jobs);
+}
+
+void quotas_fini(quotas *q)
+{
+    pthread_mutex_destroy(&q->lock);
+}
+
+static job_quota *find_or_add(quotas *q, const char *job)
+{
+    LIST_EACH (job_quota, quota, &q->jobs, node)
+        if (strcmp(quota->job, job) == 0)
+            return quota;
+
+    size_t name_bytes = strlen(job) + 1;
+    job_quota *quota = calloc(1, sizeof *quota + name_bytes);
+    if (!quota)
+        return NULL;
+    quota->budget.limit_bytes = q->job_limit_bytes;
+    quota->budget.label = "the job's quota (--max-job-memory)";
+    quota->budget.parent = &q->total;
+    memcpy(quota->job, job, name_bytes);
+    list_append(&q->jobs, &quota->node);
+    return quota;
+}
+
+budget *quotas_open(void *arg, const char *job)
+{
+    quotas *q = arg;
+    pthread_mutex_lock(&q->lock);
+    job_quota *quota = find_or_add(q, job);
+    if (quota)
+        quota->users++;
+    pthread_mutex_unlock(&q->lock);
+    return quota ? &quota->budget : NULL;
+}
+
+void quotas_close(void *arg, budget *b)
+{
+    quotas *q = arg;
+    job_quota *quota = CONTAINER_OF(b, job_quota, budget);
+    pthread_mutex_lock(&q->lock);
+    if (--quota->users == 0) {
+        list_remove(&quota->node);
+        free(quota);
+    }
+    pthread_mutex_unlock(&q->lock);
+}

@@ -1,0 +1,283 @@
+#include "server/server.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "server/lane.h"
+#include "server/machine.h"
+#include "server/metrics.h"
+#include "server/monitor.h"
+#include "server/notify.h"
+#include "server/quotas.h"
+#include "server/sum.h"
+
+#include <event2/event.h>
+#include <signal.h>
+#include <sys/random.h>
+
+static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
+
+typedef struct server {
+    const settings *settings;
+    logger log;
+    notifier notifier;
+    quotas quotas;
+    shard_config shards;
+    tls_context *security;
+
+    struct event_base *base;
+    struct event *signals[COUNT_OF(handled_signals)], *watchdog;
+    acceptor *acceptor;
+    monitor *monitor;
+    lane *lanes[MAX_LANES];
+    unsigned lane_count;
+
+    uint64_t start_time_s, failed_reloads;
+} server;
+
+static void on_arrival(void *arg, arrival *client)
+{
+    server *s = arg;
+    if (client->greeting.lane < s->lane_count) {
+        lane_adopt(s->lanes[client->greeting.lane], client);
+        return;
+    }
+    fault why;
+    fault_format(&why, GKV_E_INVALID, "there is no lane %u: the server has %u",
+                 client->greeting.lane, s->lane_count);
+    acceptor_refuse(&client->stream, &why);
+}
+
+static gkv_status visit_lanes(server *s, void (*visit)(void *arg, host *h), void *arg, fault *err)
+{
+    for (unsigned i = 0; i < s->lane_count; i++)
+        if (!lane_visit(s->lanes[i], visit, arg))
+            return fault_set(err, GKV_E_TIMEOUT, "lane %u is not responding", i);
+    return GKV_OK;
+}
+
+static gkv_status write_health(void *arg, FILE *out, fault *err)
+{
+    TRY(visit_lanes(arg, NULL, NULL, err));
+    fputs("ok\n", out);
+    return GKV_OK;
+}
+
+static gkv_status write_metrics(void *arg, FILE *out, fault *err)
+{
+    server *s = arg;
+    metrics m = {.sum = s->shards.kernels->name,
+                 .start_time_s = s->start_time_s,
+                 .lanes = s->lane_count,
+                 .memory_bytes = s->quotas.total.used_bytes,
+                 .memory_limit_bytes = s->settings->max_memory,
+                 .job_memory_limit_bytes = s->settings->max_job_memory,
+                 .failed_reloads = s->failed_reloads,
+                 .handshakes = acceptor_get_stats(s->acceptor)};
+    gkv_status status = visit_lanes(s, metrics_add_host, &m, err);
+    if (m.out_of_memory)
+        status = fault_no_memory(err);
+    if (status == GKV_OK)
+        metrics_write(&m, out);
+    metrics_fini(&m);
+    return status;
+}
+
+static void on_watchdog(evutil_socket_t fd, short events, void *arg)
+{
+    (void)fd, (void)events;
+    server *s = arg;
+    fault err;
+    if (visit_lanes(s, NULL, NULL, &err) == GKV_OK)
+        notifier_send(&s->notifier, "WATCHDOG=1");
+    else
+        log_warn(&s->log, "%s, so the watchdog is not fed", err.message);
+}
+
+static gkv_status load_security(const settings *s, tls_context **out, fault *err)
+{
+    tls_files files = {
+        .key_file = s->keys, .ca = s->tls_ca, .cert = s->tls_cert, .key = s->tls_key};
+    return tls_context_new(out, &files, err);
+}
+
+static void reload(server *s)
+{
+    fault err;
+    tls_context *fresh;
+    notifier_send(&s->notifier, "RELOADING=1");
+    if (load_security(s->settings, &fresh, &err) == GKV_OK) {
+        acceptor_set_security(s->acceptor, fresh);
+        tls_context_unref(s->security);
+        s->security = fresh;
+        log_info(&s->log, "reloaded: %s", tls_context_describe(fresh));
+    } else {
+        s->failed_reloads++;
+        log_error(&s->log, "keeping the old keys and certificates: %s", err.message);
+    }
+    notifier_send(&s->notifier, "READY=1");
+}
+
+static void on_signal(evutil_socket_t number, short events, void *arg)
+{
+    (void)events;
+    server *s = arg;
+    if (number == SIGHUP) {
+        reload(s);
+        return;
+    }
+    log_info(&s->log, "stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
+    notifier_send(&s->notifier, "STOPPING=1");
+    event_base_loopbreak(s->base);
+}
+
+static acceptor_config acceptor_config_of(server *s)
+{
+    bool certificate_only = s->security != NULL; /* or the remedy would not be needed */
+    return (acceptor_config){
+        .listen = s->settings->listen_address,
+        .security = s->security,
+        .insecure = s->settings->insecure,
+        .remedy = certificate_only ? "give --tls-ca or --keys to check clients, or --insecure"
+                                   : "give --keys (see gradkv keygen) or --insecure",
+        .log = &s->log,
+        .arrived = on_arrival,
+        .arg = s};
+}
+
+static monitor_config monitor_config_of(server *s)
+{
+    return (monitor_config){.listen = s->settings->metrics_address,
+                            .is_public = s->settings->public_metrics || s->settings->insecure,
+                            .metrics = write_metrics,
+                            .health = write_health,
+                            .arg = s};
+}
+
+/* Loads and checks, and opens no port. Call server_fini() in any case. */
+static gkv_status server_init(server *s, const settings *given, fault *err)
+{
+    *s = (server){.settings = given,
+                  .log = {.level = given->log, .program = "gradkvd"},
+                  .shards = {.log = &s->log,
+                             .budget_open = quotas_open,
+                             .budget_close = quotas_close,
+                             .budget_arg = &s->quotas},
+                  .start_time_s = clock_read_us(CLOCK_REALTIME) / 1000000};
+    notifier_init(&s->notifier, &s->log);
+    quotas_init(&s->quotas, given->max_memory, given->max_job_memory);
+    TRY(sum_choose(given->sum, &s->shards.kernels, err));
+    TRY(load_security(given, &s->security, err));
+
+    acceptor_config clients = acceptor_config_of(s);
+    monitor_config monitors = monitor_config_of(s);
+    TRY(acceptor_check(&clients, err));
+    return given->metrics ? monitor_check(&monitors, err) : GKV_OK;
+}
+
+static void server_fini(server *s)
+{
+    acceptor_free(s->acceptor);
+    monitor_free(s->monitor);
+    for (unsigned i = 0; i < s->lane_count; i++)
+        lane_free(s->lanes[i]);
+
+    /* Freeing their events restores the signals' defaults, and a second one would then kill us. */
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, NULL);
+    for (size_t i = 0; i < COUNT_OF(s->signals); i++)
+        if (s->signals[i])
+            event_free(s->signals[i]);
+    if (s->watchdog)
+        event_free(s->watchdog);
+    if (s->base)
+        event_base_free(s->base);
+    tls_context_unref(s->security);
+    quotas_fini(&s->quotas);
+    notifier_fini(&s->notifier);
+}
+
+static gkv_status start_events(server *s, fault *err)
+{
+    s->base = event_base_new();
+    if (!s->base)
+        return fault_errno(err, "cannot make an event loop");
+    signal(SIGPIPE, SIG_IGN); /* from evhttp, or a closed standard output */
+    for (size_t i = 0; i < COUNT_OF(s->signals); i++) {
+        s->signals[i] = evsignal_new(s->base, handled_signals[i], on_signal, s);
+        if (!s->signals[i] || event_add(s->signals[i], NULL) != 0)
+            return fault_errno(err, "cannot handle signals");
+    }
+    if (s->notifier.watchdog_us == 0)
+        return GKV_OK;
+    struct timeval interval = timeval_from_us(s->notifier.watchdog_us / 4);
+    s->watchdog = event_new(s->base, -1, EV_PERSIST, on_watchdog, s);
+    return s->watchdog && event_add(s->watchdog, &interval) == 0 ? GKV_OK : fault_no_memory(err);
+}
+
+static gkv_status start_lanes(server *s, fault *err)
+{
+    uint64_t ids[2];
+    if (getentropy(ids, sizeof ids) != 0)
+        return fault_errno(err, "cannot get random bytes");
+    welcome answer = {
+        .lanes = (uint32_t)s->settings->threads, .server_id = ids[0], .incarnation = ids[1]};
+    for (; s->lane_count < answer.lanes; s->lane_count++)
+        TRY(lane_start(&s->lanes[s->lane_count], s->lane_count, &s->shards, &answer, err));
+    return GKV_OK;
+}
+
+static void announce(server *s)
+{
+    address bound = acceptor_address(s->acceptor);
+    address_text where = address_format(&bound);
+    log_info(&s->log, "version %s at %s, %s, %u lane%s, %s kernels, memory limit %s", GKV_VERSION,
+             where.text, tls_context_describe(s->security), s->lane_count,
+             s->lane_count == 1 ? "" : "s", s->shards.kernels->name,
+             text_size(s->settings->max_memory).text);
+    if (!address_is_loopback(&bound) && !tls_context_checks_clients(s->security))
+        log_warn(&s->log, "anyone who can reach %s can read and change every job", where.text);
+
+    printf("listening on %s\n", where.text);
+    if (s->monitor) {
+        bound = monitor_address(s->monitor);
+        printf("metrics on %s\n", address_format(&bound).text);
+    }
+    fflush(stdout);
+
+    char state[sizeof where + 64];
+    snprintf(state, sizeof state, "READY=1\nSTATUS=listening on %s", where.text);
+    notifier_send(&s->notifier, state);
+}
+
+static gkv_status serve(server *s, fault *err)
+{
+    acceptor_config clients = acceptor_config_of(s);
+    monitor_config monitors = monitor_config_of(s);
+    machine_allow_descriptors();
+    TRY(start_events(s, err));
+    TRY(acceptor_new(&s->acceptor, s->base, &clients, err));
+    if (s->settings->metrics && monitor_new(&s->monitor, s->base, &monitors, err) != GKV_OK)
+        return fault_prefix(err, "--metrics");
+    TRY(start_lanes(s, err));
+    announce(s);
+    return event_base_dispatch(s->base) == 0 ? GKV_OK : fault_errno(err, "the event loop failed");
+}
+
+gkv_status server_check(const settings *s, fault *err)
+{
+    server checked;
+    gkv_status status = server_init(&checked, s, err);
+    server_fini(&checked);
+    return status;
+}
+
+gkv_status server_run(const settings *s, fault *err)
+{
+    server running;
+    gkv_status status = server_init(&running, s, err);
+    if (status == GKV_OK)
+        status = serve(&running, err);
+    server_fini(&running);
+    return status;
+}

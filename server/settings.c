@@ -1,0 +1,233 @@
+#include "server/settings.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "server/inifile.h"
+#include "server/machine.h"
+#include "server/sum.h"
+#include "wire/hello.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FIELD(name, type) #name, type, offsetof(settings, name)
+
+/* The help of a setting that takes a value starts with a word for that value. */
+static const option rows[] = {
+    {FIELD(listen, OPTION_TEXT), "127.0.0.1:7411",
+     "HOST:PORT where clients connect; port 0 picks a free one"},
+    {FIELD(threads, OPTION_INT), NULL,
+     "N lanes, each a thread with its share of every job (default: half the cores, at most 4)", 1,
+     MAX_LANES},
+    {FIELD(max_memory, OPTION_SIZE), NULL,
+     "SIZE limit on all jobs' data, such as 64G (default: 3/4 of the machine's or cgroup's memory)",
+     1, INFINITY},
+    {FIELD(max_job_memory, OPTION_SIZE), NULL, "SIZE limit on each job's data (default: none)"},
+    {FIELD(sum, OPTION_CHOICE), "auto", "HOW what adds gradients: auto, simd, blas or scalar",
+     .choice = sum_method_name},
+    {FIELD(metrics, OPTION_TEXT), NULL,
+     "HOST:PORT serve /metrics and /healthz over HTTP; a port alone means 127.0.0.1"},
+    {FIELD(public_metrics, OPTION_BOOL), "false",
+     "allow --metrics beyond loopback, where anyone can read the names of jobs"},
+    {FIELD(keys, OPTION_TEXT), NULL,
+     "FILE require TLS and one of these keys (see gradkv keygen); it also gives certificates their "
+     "roles"},
+    {FIELD(tls_cert, OPTION_TEXT), NULL, "FILE the server's certificate chain, in PEM"},
+    {FIELD(tls_key, OPTION_TEXT), NULL, "FILE its private key"},
+    {FIELD(tls_ca, OPTION_TEXT), NULL, "FILE the authority that signs clients' certificates"},
+    {FIELD(insecure, OPTION_BOOL), "false",
+     "allow listening beyond loopback without authentication"},
+    {FIELD(log, OPTION_CHOICE), "info", "LEVEL off, error, warn, info or debug",
+     .choice = log_level_name},
+
+    {FIELD(config, OPTION_TEXT), NULL,
+     "FILE read settings, as lines such as 'max-memory = 64G'; flags override them"},
+    {FIELD(check, OPTION_BOOL), NULL,
+     "check the settings, keys and certificates, print the settings and exit"},
+    {FIELD(help, OPTION_BOOL), NULL, "print this help"},
+    {FIELD(version, OPTION_BOOL), NULL, "print the version"},
+};
+
+enum { FILE_ROWS = COUNT_OF(rows) - 4 }; /* the rest are of the command line only */
+
+static option_set table_of(settings *s, size_t count)
+{
+    return (option_set){rows, count, s};
+}
+
+static short_text spelled(const char *name)
+{
+    short_text out;
+    text_copy(out.text, sizeof out.text, name);
+    for (char *c = out.text; (c = strchr(c, '_'));)
+        *c = '-';
+    return out;
+}
+
+static const option *find_row(const char *name, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(spelled(rows[i].name).text, spelled(name).text) == 0)
+            return &rows[i];
+    return NULL;
+}
+
+static gkv_status parse_metrics_address(address *out, const char *text, fault *err)
+{
+    const char *port = text + (*text == ':');
+    if (port[strspn(port, "0123456789")] != '\0')
+        return address_parse(out, text, err);
+    char full[64] = "127.0.0.1:";
+    text_append(full, sizeof full, "%s", port);
+    return address_parse(out, full, err);
+}
+
+static gkv_status assign(settings *s, size_t count, const char *name, const char *value, fault *err)
+{
+    option_set table = table_of(s, count);
+    TRY(option_assign(&table, 1, name, value, err));
+    TRY(address_parse(&s->listen_address, s->listen ? s->listen : "", err));
+    return s->metrics ? parse_metrics_address(&s->metrics_address, s->metrics, err) : GKV_OK;
+}
+
+static gkv_status set_defaults(settings *s, fault *err)
+{
+    machine here = machine_measure("");
+    *s = (settings){.threads = (int64_t)max_u64(1, min_u64(4, here.cores / 2)),
+                    .max_memory = here.memory_bytes / 4 * 3};
+    option_set table = table_of(s, COUNT_OF(rows));
+    TRY(option_set_defaults(&table, err));
+    return address_parse(&s->listen_address, s->listen, err);
+}
+
+gkv_status settings_from_flags(settings *s, int argc, char **argv, fault *err)
+{
+    TRY(set_defaults(s, err));
+    for (int i = 1; i < argc; i++) {
+        const char *word = strcmp(argv[i], "-h") == 0 ? "--help" : argv[i];
+        if (strncmp(word, "--", 2) != 0)
+            return fault_set(err, GKV_E_INVALID, "unexpected argument '%s'", word);
+        char name[64];
+        text_copy(name, min_u64(sizeof name, strcspn(word + 2, "=") + 1), word + 2);
+        const option *row = find_row(name, COUNT_OF(rows));
+        const char *equals = strchr(word, '=');
+        bool is_switch = !row || row->type == OPTION_BOOL;
+        const char *value = equals ? equals + 1 : is_switch ? "true" : argv[++i];
+
+        /* An unset shell variable must not quietly turn `--keys "$KEYS"` off. */
+        if (!value || (row && !*value))
+            return fault_set(err, GKV_E_INVALID, "--%s needs a value", name);
+        TRY(assign(s, COUNT_OF(rows), name, value, err));
+        s->flags_given |= (uint64_t)1 << (row - rows);
+    }
+    return GKV_OK;
+}
+
+/* %d/ is the service's credentials, as in systemd's units. Other relative paths start at the
+ * configuration file. */
+static gkv_status locate(const char *config, const char *path, char **out, fault *err)
+{
+    const char *slash = strrchr(config, '/'), *credentials = getenv("CREDENTIALS_DIRECTORY");
+    int len;
+    if (strncmp(path, "%d/", 3) != 0)
+        len = asprintf(out, "%.*s%s", slash && *path != '/' ? (int)(slash + 1 - config) : 0, config,
+                       path);
+    else if (credentials)
+        len = asprintf(out, "%s%s", credentials, path + 2);
+    else
+        return fault_set(err, GKV_E_INVALID, "%s needs CREDENTIALS_DIRECTORY, which systemd sets",
+                         path);
+    return len < 0 ? fault_no_memory(err) : GKV_OK;
+}
+
+typedef struct reading {
+    settings *settings;
+    settings overridden; /* takes the lines that a flag overrides, so that they are checked too */
+    unsigned lines[FILE_ROWS];
+} reading;
+
+static gkv_status on_setting(void *arg, const char *name, const char *value, unsigned line,
+                             fault *err)
+{
+    reading *r = arg;
+    const option *row = find_row(name, FILE_ROWS);
+    if (!row)
+        return assign(&r->overridden, FILE_ROWS, name, value, err); /* fails, with a suggestion */
+    size_t index = (size_t)(row - rows);
+    if (r->lines[index])
+        return fault_set(err, GKV_E_INVALID, "%s is already set on line %u", name, r->lines[index]);
+    if (!*value)
+        return fault_set(err, GKV_E_INVALID, "%s needs a value", name);
+    r->lines[index] = line;
+
+    settings *target = r->settings->flags_given >> index & 1 ? &r->overridden : r->settings;
+    if (strncmp(row->help, "FILE ", 5) != 0 || target == &r->overridden)
+        return assign(target, FILE_ROWS, name, value, err);
+    char *path;
+    TRY(locate(target->config, value, &path, err));
+    gkv_status status = assign(target, FILE_ROWS, name, path, err);
+    free(path);
+    return status;
+}
+
+gkv_status settings_from_file(settings *s, fault *err)
+{
+    if (!s->config)
+        return GKV_OK;
+    reading r = {.settings = s};
+    gkv_status status = set_defaults(&r.overridden, err);
+    if (status == GKV_OK)
+        status = inifile_read(s->config, on_setting, &r, err);
+    settings_fini(&r.overridden);
+    return status;
+}
+
+void settings_fini(settings *s)
+{
+    option_set table = table_of(s, COUNT_OF(rows));
+    option_set_fini(&table);
+}
+
+static void print_wrapped(FILE *out, const char *text, int indent)
+{
+    for (int column = indent; *text;) {
+        int len = (int)strcspn(text + 1, " ") + 1;
+        if (column + len > 80) {
+            column = fprintf(out, "\n%*s", indent, "") - 1;
+            text++, len--;
+        }
+        column += fprintf(out, "%.*s", len, text);
+        text += len;
+    }
+    fputc('\n', out);
+}
+
+void settings_print_help(FILE *out)
+{
+    fputs("Usage: gradkvd [FLAG]...\n\n"
+          "The gradkv parameter server. It holds the tensors of any number of jobs, sums the\n"
+          "gradients that their workers push, and serves the results. Once it is ready it\n"
+          "prints 'listening on HOST:PORT'. SIGHUP makes it read its keys and certificates\n"
+          "again, and SIGTERM or SIGINT stops it.\n\nFlags:\n",
+          out);
+    for (const option *row = rows; row < rows + COUNT_OF(rows); row++) {
+        int word = row->type == OPTION_BOOL ? 0 : (int)strcspn(row->help, " ") + 1;
+        char flag[64] = "", help[256] = "";
+        text_append(flag, sizeof flag, "--%s %.*s", spelled(row->name).text, word, row->help);
+        text_copy(help, sizeof help, row->help + word);
+        if (word > 0 && row->fallback)
+            text_append(help, sizeof help, " (default: %s)", row->fallback);
+        print_wrapped(out, help, fprintf(out, "  %-23s", flag));
+    }
+}
+
+void settings_print(const settings *s, FILE *out)
+{
+    for (const option *row = rows; row < rows + FILE_ROWS; row++) {
+        char value[4096];
+        option_format(row, s, value, sizeof value);
+        if (*value)
+            fprintf(out, "%s = %s\n", spelled(row->name).text, value);
+    }
+}

@@ -1,0 +1,37 @@
+/* The daemon's settings: one table for the flags, the configuration file and the help. */
+#pragma once
+
+#include "base/option.h"
+#include "net/address.h"
+
+#include <stdio.h>
+
+typedef struct settings {
+    char *listen;
+    int64_t threads;
+    uint64_t max_memory, max_job_memory; /* bytes */
+    int sum;                             /* a sum_method */
+    char *metrics;
+    bool public_metrics;
+    char *keys, *tls_cert, *tls_key, *tls_ca;
+    bool insecure;
+    int log;
+
+    address listen_address, metrics_address; /* the two texts, parsed */
+
+    /* Of the command line only. */
+    char *config;
+    bool check, help, version;
+    uint64_t flags_given; /* as option_set.given */
+} settings;
+
+/* Sets the defaults, which fit this machine, then the flags. Call settings_fini() in any case. */
+gkv_status settings_from_flags(settings *s, int argc, char **argv, fault *err);
+
+/* Reads `config`, if there is one. What the flags gave stays. */
+gkv_status settings_from_file(settings *s, fault *err);
+
+void settings_fini(settings *s);
+
+void settings_print_help(FILE *out);
+void settings_print(const settings *s, FILE *out); /* as a configuration file */
