@@ -1,0 +1,23 @@
+"""An ordinary DistributedDataParallel script, whose gradients travel through gradkv.
+
+GRADKV_CODEC=int8 GRADKV_PULL_CODEC=int8 torchrun --nproc-per-node 2 torch_ddp.py
+"""
+
+import torch
+import torch_common
+
+import gradkv
+import gradkv.torch
+
+torch.distributed.init_process_group("gloo")
+with gradkv.open() as kv:
+    model = torch.nn.parallel.DistributedDataParallel(torch_common.new_model())
+    model.register_comm_hook(kv, gradkv.torch.ddp_hook)  # the one new line
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for images, labels in torch_common.batches(kv, torch_common.steps()):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    torch_common.report(kv, model.module)
+torch.distributed.destroy_process_group()

@@ -1,0 +1,113 @@
+/* gradkv._core: the thin layer between the gradkv package and libgradkv.
+ *
+ * The library's own thread never runs Python: waiting there for the GIL would stop its heartbeats.
+ * It posts log lines and completions to a mailbox, which a Python thread empties.
+ *
+ * The GIL guards everything here but the mailbox. A function that returns false or NULL has set an
+ * exception. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030b0000 /* the first with the buffer protocol */
+#include <Python.h>
+
+#include "gradkv.h"
+#include "mailbox.h"
+
+/* ---- module.c ---- */
+
+extern PyTypeObject *request_type;
+
+/* Raises the subclass of gradkv.Error that stands for `status`, and returns NULL. */
+PyObject *raise_status(gkv_status status, const char *message);
+
+/* Calls a function of the package; `format` is Py_BuildValue()'s and makes a tuple. */
+PyObject *package_call(const char *module, const char *function, const char *format, ...);
+
+/* For "O&": a str, or NULL for None. Text that C cannot hold is a gradkv.InvalidError. */
+int text_from_object(PyObject *object, void *text);
+
+/* For "O&": a str, with whatever is not UTF-8 replaced. */
+PyObject *text_to_object(void *text);
+
+double monotonic_s(void);
+
+/* Lets other threads run for a moment. */
+void nap(void);
+
+/* ---- connection.c ---- */
+
+typedef enum connection_state {
+    CONNECTION_NEW,
+    CONNECTION_OPEN,
+    CONNECTION_CLOSING,
+    CONNECTION_CLOSED,
+    CONNECTION_FORKED, /* this process is a child of the one that opened it */
+} connection_state;
+
+typedef struct connection {
+    PyObject ob_base;
+    gkv *kv;
+    connection_state state;
+    size_t calls;            /* threads inside the library, which gkv_close() may not overlap */
+    size_t loans;            /* requests that still borrow tensors */
+    uint64_t sent, received; /* the last counts, for after the close */
+    mailbox mail;
+} connection;
+
+extern PyType_Spec connection_spec;
+
+bool connection_check_open(const connection *conn);
+
+/* One call into the library. Between call_begin() and call_end() the GIL is released. */
+typedef struct call {
+    connection *conn;
+    PyThreadState *thread;
+    double deadline_s;
+    bool raised; /* by a signal handler */
+} call;
+
+bool call_begin(call *c, connection *conn);
+bool call_end(call *c, gkv_status status);
+
+/* ---- loan.c ---- */
+
+/* The tensors that one batch borrows from Python. */
+typedef struct loan {
+    Py_buffer *views;
+    size_t view_count;
+    PyObject *adapted; /* a list of what gradkv._tensors.adapt() gave, or NULL */
+} loan;
+
+/* Fills `tensor` from `object`, for which the loan must have a view to spare. */
+bool loan_borrow(loan *l, PyObject *object, const char *key, bool reads, bool writes,
+                 gkv_tensor *tensor);
+
+/* Turns a list of gradkv._ops.Op into an array, which the caller gives to PyMem_Free(). Its strings
+ * belong to the list. The loan must be ended, whatever the result. */
+gkv_op *loan_begin(loan *l, PyObject *ops, size_t *count);
+
+/* Gives the tensors back. With `deliver`, outputs that went through a copy are filled first. */
+bool loan_end(loan *l, bool deliver);
+
+/* ---- request.c ---- */
+
+extern PyType_Spec request_spec;
+
+PyObject *connection_execute(connection *conn, PyObject *ops);
+PyObject *connection_submit(connection *conn, PyObject *ops);
+
+/* Acts on the letter of a request that has completed. */
+void request_deliver(letter *completion);
+
+/* ---- inspect.c ---- */
+
+/* A list of `count` items, each made by `build`. */
+PyObject *build_list(PyObject *(*build)(void *source, size_t index), void *source, size_t count);
+PyObject *build_ranks(const int *ranks, size_t count);
+
+PyObject *connection_gather(connection *conn, PyObject *args);
+PyObject *connection_keys(connection *conn, PyObject *args);
+PyObject *connection_stat(connection *conn, PyObject *args);
+PyObject *connection_jobs(connection *conn, PyObject *unused);
+PyObject *module_options(PyObject *module, PyObject *unused);

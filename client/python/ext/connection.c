@@ -1,0 +1,296 @@
+/* The Connection type: its life, and how a call leaves Python and comes back. */
+#include "binding.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static _Thread_local call *current_call;
+
+/* Only the main thread runs signal handlers, so no other needs to take the GIL here. */
+static bool interrupted(void *arg)
+{
+    (void)arg;
+    call *c = current_call;
+    if (!c)
+        return false;
+    if (!c->raised && gettid() == getpid()) {
+        PyEval_RestoreThread(c->thread);
+        c->raised = PyErr_CheckSignals() < 0;
+        c->thread = PyEval_SaveThread();
+    }
+    return c->raised || monotonic_s() > c->deadline_s;
+}
+
+static void log_line(void *arg, gkv_log_level level, const char *line)
+{
+    mailbox_log(&((connection *)arg)->mail, (int)level, line);
+}
+
+static bool refuse(gkv_status status, const char *why)
+{
+    raise_status(status, why);
+    return false;
+}
+
+static bool check_outside_call(void)
+{
+    return !current_call ||
+           refuse(GKV_E_INVALID, "a signal handler cannot use gradkv while its thread waits in a "
+                                 "gradkv call: set a flag, or raise an exception to abort the run");
+}
+
+bool connection_check_open(const connection *conn)
+{
+    if (conn->state == CONNECTION_FORKED)
+        return refuse(GKV_E_INVALID, "this store was opened before a fork, and only the parent can "
+                                     "use it: call gradkv.open() in the child");
+    if (conn->state != CONNECTION_OPEN)
+        return refuse(GKV_E_INVALID, "this store is closed");
+    return check_outside_call();
+}
+
+static void call_enter(call *c, connection *conn)
+{
+    conn->calls++;
+    *c = (call){.conn = conn, .deadline_s = INFINITY};
+    current_call = c;
+    c->thread = PyEval_SaveThread();
+}
+
+bool call_begin(call *c, connection *conn)
+{
+    if (!connection_check_open(conn))
+        return false;
+    call_enter(c, conn);
+    return true;
+}
+
+bool call_end(call *c, gkv_status status)
+{
+    PyEval_RestoreThread(c->thread);
+    current_call = NULL;
+    c->conn->calls--;
+    return !c->raised && (status == GKV_OK || refuse(status, gkv_error()));
+}
+
+static PyObject *call_end_with_none(call *c, gkv_status status)
+{
+    return call_end(c, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *connection_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    connection *conn = (connection *)PyType_GenericNew(type, args, keywords);
+    if (conn)
+        mailbox_init(&conn->mail);
+    return (PyObject *)conn;
+}
+
+/* The thread that reads the mail holds a reference until the connection is closed. */
+static void connection_dealloc(connection *conn)
+{
+    PyTypeObject *type = Py_TYPE((PyObject *)conn);
+    if (conn->state != CONNECTION_FORKED)
+        mailbox_fini(&conn->mail);
+    PyObject_Free(conn);
+    Py_DECREF(type);
+}
+
+static PyObject *connection_open(connection *conn, PyObject *arg)
+{
+    const char *options;
+    if (!text_from_object(arg, &options) || !check_outside_call())
+        return NULL;
+    gkv_hooks hooks = {sizeof hooks, conn, log_line, interrupted};
+    gkv *kv = NULL;
+    call c;
+    call_enter(&c, conn);
+    gkv_status status = gkv_open_with(&kv, options, &hooks);
+    PyObject *result = call_end_with_none(&c, status);
+    if (status == GKV_OK) {
+        conn->kv = kv;
+        conn->state = CONNECTION_OPEN;
+    }
+    return result;
+}
+
+/* Waits for the calls of other threads. If it must give up, aborting the run ends them. */
+static void await_other_calls(connection *conn, double deadline_s)
+{
+    while (conn->calls > 0 && monotonic_s() < deadline_s && PyErr_CheckSignals() == 0)
+        nap();
+    if (conn->calls > 0) {
+        PyThreadState *thread = PyEval_SaveThread();
+        gkv_abort(conn->kv, "it was closed while another of its threads waited");
+        PyEval_RestoreThread(thread);
+    }
+    while (conn->calls > 0)
+        nap();
+}
+
+static void count_traffic(connection *conn)
+{
+    if (conn->kv) {
+        conn->sent = gkv_bytes_sent(conn->kv);
+        conn->received = gkv_bytes_received(conn->kv);
+    }
+}
+
+static PyObject *connection_close(connection *conn, PyObject *arg)
+{
+    double deadline_s = monotonic_s() + PyFloat_AsDouble(arg);
+    if (PyErr_Occurred() || !check_outside_call())
+        return NULL;
+    if (conn->state != CONNECTION_NEW && conn->state != CONNECTION_OPEN)
+        Py_RETURN_FALSE;
+    conn->state = CONNECTION_CLOSING;
+    await_other_calls(conn, deadline_s);
+    bool raised = PyErr_Occurred() != NULL;
+
+    count_traffic(conn);
+    gkv *kv = conn->kv;
+    conn->kv = NULL;
+    call c;
+    call_enter(&c, conn);
+    c.deadline_s = deadline_s;
+    c.raised = raised;
+    gkv_status status = gkv_close(kv);
+    mailbox_close(&conn->mail);
+    bool closed_well = call_end(&c, status);
+    conn->state = CONNECTION_CLOSED;
+    return closed_well ? Py_NewRef(Py_True) : NULL;
+}
+
+static PyObject *connection_forked(connection *conn, PyObject *Py_UNUSED(args))
+{
+    gkv_close(conn->kv);
+    conn->kv = NULL;
+    conn->state = CONNECTION_FORKED;
+    Py_RETURN_NONE;
+}
+
+static PyObject *connection_read_mail(connection *conn, PyObject *log)
+{
+    for (;;) {
+        PyThreadState *thread = PyEval_SaveThread();
+        letter *news = mailbox_take(&conn->mail);
+        PyEval_RestoreThread(thread);
+        if (!news)
+            Py_RETURN_NONE;
+        if (news->line) {
+            Py_XDECREF(PyObject_CallFunction(log, "iO&", news->level, text_to_object, news->line));
+            free(news);
+        } else {
+            request_deliver(news);
+        }
+        if (PyErr_Occurred())
+            PyErr_WriteUnraisable((PyObject *)conn);
+    }
+}
+
+static PyObject *connection_describe(connection *conn, PyObject *Py_UNUSED(args))
+{
+    if (!connection_check_open(conn))
+        return NULL;
+    return Py_BuildValue("(iisO&N)", gkv_rank(conn->kv), gkv_size(conn->kv), gkv_mode(conn->kv),
+                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)));
+}
+
+static PyObject *connection_traffic(connection *conn, PyObject *Py_UNUSED(args))
+{
+    count_traffic(conn);
+    return Py_BuildValue("(KK)", conn->sent, conn->received);
+}
+
+static PyObject *connection_is_open(connection *conn, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(conn->state == CONNECTION_OPEN);
+}
+
+static PyObject *connection_is_idle(connection *conn, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(conn->calls == 0 && conn->loans == 0);
+}
+
+static PyObject *connection_health(connection *conn, PyObject *Py_UNUSED(args))
+{
+    call c;
+    return call_begin(&c, conn) ? call_end_with_none(&c, gkv_health(conn->kv)) : NULL;
+}
+
+/* Works while a close waits for other threads too, as it is what ends their calls. */
+static PyObject *connection_abort(connection *conn, PyObject *arg)
+{
+    const char *why;
+    if (!text_from_object(arg, &why) || !check_outside_call())
+        return NULL;
+    if (!conn->kv)
+        Py_RETURN_NONE;
+    call c;
+    call_enter(&c, conn);
+    return call_end_with_none(&c, gkv_abort(conn->kv, why));
+}
+
+static PyObject *connection_abort_run(connection *conn, PyObject *arg)
+{
+    const char *why;
+    call c;
+    if (!text_from_object(arg, &why) || !call_begin(&c, conn))
+        return NULL;
+    return call_end_with_none(&c, gkv_abort_run(conn->kv, why));
+}
+
+static PyObject *connection_evict(connection *conn, PyObject *args)
+{
+    int rank;
+    const char *why;
+    call c;
+    if (!PyArg_ParseTuple(args, "iO&", &rank, text_from_object, &why) || !call_begin(&c, conn))
+        return NULL;
+    return call_end_with_none(&c, gkv_evict(conn->kv, rank, why));
+}
+
+static PyObject *connection_drop(connection *conn, PyObject *Py_UNUSED(args))
+{
+    call c;
+    return call_begin(&c, conn) ? call_end_with_none(&c, gkv_drop(conn->kv)) : NULL;
+}
+
+/* gradkv/_core.pyi describes these. */
+static PyMethodDef methods[] = {
+    {"open", (PyCFunction)connection_open, METH_O, NULL},
+    {"close", (PyCFunction)connection_close, METH_O, NULL},
+    {"forked", (PyCFunction)connection_forked, METH_NOARGS, NULL},
+    {"read_mail", (PyCFunction)connection_read_mail, METH_O, NULL},
+    {"describe", (PyCFunction)connection_describe, METH_NOARGS, NULL},
+    {"traffic", (PyCFunction)connection_traffic, METH_NOARGS, NULL},
+    {"is_open", (PyCFunction)connection_is_open, METH_NOARGS, NULL},
+    {"is_idle", (PyCFunction)connection_is_idle, METH_NOARGS, NULL},
+    {"health", (PyCFunction)connection_health, METH_NOARGS, NULL},
+    {"abort", (PyCFunction)connection_abort, METH_O, NULL},
+    {"execute", (PyCFunction)connection_execute, METH_O, NULL},
+    {"submit", (PyCFunction)connection_submit, METH_O, NULL},
+    {"gather", (PyCFunction)connection_gather, METH_VARARGS, NULL},
+    {"keys", (PyCFunction)connection_keys, METH_VARARGS, NULL},
+    {"stat", (PyCFunction)connection_stat, METH_VARARGS, NULL},
+    {"jobs", (PyCFunction)connection_jobs, METH_NOARGS, NULL},
+    {"drop", (PyCFunction)connection_drop, METH_NOARGS, NULL},
+    {"evict", (PyCFunction)connection_evict, METH_VARARGS, NULL},
+    {"abort_run", (PyCFunction)connection_abort_run, METH_O, NULL},
+    {NULL},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, connection_new},
+    {Py_tp_dealloc, connection_dealloc},
+    {Py_tp_methods, methods},
+    {0},
+};
+
+PyType_Spec connection_spec = {
+    .name = "gradkv._core.Connection",
+    .basicsize = sizeof(connection),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = slots,
+};

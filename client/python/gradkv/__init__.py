@@ -1,0 +1,73 @@
+"""gradkv: a parameter server for training over ordinary networks.
+
+    with gradkv.open() as kv:
+        kv.init("w", w, optimizer="adam", lr=1e-3)
+        for batch in batches:
+            kv.pushpull("w", gradient(w, batch), out=w)
+
+The same program runs against servers, or with none in allreduce mode. Start with `open` and
+`Store`; the PyTorch integration is in `gradkv.torch`.
+"""
+
+from gradkv import _system
+
+with _system.naming_missing_libraries():
+    from gradkv import _core
+
+from gradkv.errors import (
+    AbortedError,
+    BusyError,
+    CancelledError,
+    DataError,
+    DeniedError,
+    Error,
+    ExistsError,
+    InvalidError,
+    LostError,
+    MismatchError,
+    NotFoundError,
+    OperatingSystemError,
+    OutOfMemoryError,
+    PendingError,
+    ProtocolError,
+    TimedOutError,
+    UnsupportedError,
+)
+from gradkv.info import JobInfo, KeyInfo, OptionInfo, Part, RankInfo, Summary, WaitInfo, options
+from gradkv.request import Request
+from gradkv.server import Server
+from gradkv.store import Store
+from gradkv.store import open as open  # not in __all__, where it would hide the built-in
+
+__version__: str = _core.version
+
+__all__ = [
+    "AbortedError",
+    "BusyError",
+    "CancelledError",
+    "DataError",
+    "DeniedError",
+    "Error",
+    "ExistsError",
+    "InvalidError",
+    "JobInfo",
+    "KeyInfo",
+    "LostError",
+    "MismatchError",
+    "NotFoundError",
+    "OperatingSystemError",
+    "OptionInfo",
+    "OutOfMemoryError",
+    "Part",
+    "PendingError",
+    "ProtocolError",
+    "RankInfo",
+    "Request",
+    "Server",
+    "Store",
+    "Summary",
+    "TimedOutError",
+    "UnsupportedError",
+    "WaitInfo",
+    "options",
+]

@@ -1,0 +1,91 @@
+"""Arguments as the C library takes them: names, options and the operations of a batch."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from gradkv.errors import InvalidError
+
+Key: TypeAlias = str | int
+Keys: TypeAlias = Key | Sequence[Key]
+
+# The members of a gkv_op, of which all but the first two may be left off the end:
+# kind, key, in, out, options, flags, weight, priority, root, newer_than, first
+Op: TypeAlias = tuple[Any, ...]
+
+INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIER, DRAIN = range(
+    1, 12
+)
+WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN = (1 << bit for bit in range(6))
+
+LISTS = (list, tuple, range)
+
+
+def name(key: Any) -> str:
+    if isinstance(key, str):
+        return key
+    try:
+        return str(operator.index(key))
+    except TypeError:
+        raise InvalidError(f"a key is a str or an int, not {type(key).__name__}") from None
+
+
+def names(keys: Any) -> list[str]:
+    return [name(key) for key in keys] if isinstance(keys, LISTS) else [name(keys)]
+
+
+def pairs(keys: Any, tensors: Any) -> list[tuple[str, Any]]:
+    """Matches a key with its tensor, or a list of keys with a list of tensors."""
+    if not isinstance(keys, LISTS):
+        return [(name(keys), tensors)]
+    if tensors is None:
+        tensors = [None] * len(keys)
+    if not isinstance(tensors, LISTS) or len(tensors) != len(keys):
+        given = len(tensors) if isinstance(tensors, LISTS) else f"one {type(tensors).__name__}"
+        raise InvalidError(f"{len(keys)} keys need a list of {len(keys)} tensors, not {given}")
+    return list(zip(map(name, keys), tensors, strict=True))
+
+
+def several(key: str, tensors: Any) -> Sequence[Any]:
+    """The tensors of a key that may have one or a list of them."""
+    if not isinstance(tensors, LISTS):
+        return (tensors,)
+    if not tensors:
+        raise InvalidError(f"key '{key}' has an empty list of tensors")
+    return tensors
+
+
+def push_flags(weight: float | None, skip: bool) -> int:
+    return (0 if weight is None else WEIGHTED) | (SKIP if skip else 0)
+
+
+def spell_value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, LISTS):
+        return ",".join(map(spell_value, value))
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "item"):  # a scalar of NumPy or PyTorch
+        return spell_value(value.item())
+    return str(value)
+
+
+def expand(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are not None, with Python's spellings turned into the library's."""
+    expanded = {option: value for option, value in options.items() if value is not None}
+    if "betas" in expanded:
+        expanded["beta1"], expanded["beta2"] = expanded.pop("betas")
+    if isinstance(expanded.get("shape"), LISTS):
+        expanded["shape"] = "x".join(map(str, expanded["shape"])) or "scalar"
+    return expanded
+
+
+def spell(options: Mapping[str, Any]) -> str:
+    """Keyword arguments as `name="value"` pairs."""
+    words = []
+    for option, value in expand(options).items():
+        text = spell_value(value).replace("\\", "\\\\").replace('"', '\\"')
+        words.append(f'{option}="{text}"')
+    return " ".join(words)

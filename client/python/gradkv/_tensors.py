@@ -1,0 +1,162 @@
+"""Whatever is not a plain contiguous buffer: PyTorch tensors, strided arrays, and mistakes."""
+
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradkv.errors import InvalidError, UnsupportedError
+
+Tensor: TypeAlias = Any
+"""A NumPy array, a PyTorch tensor, or anything with the buffer protocol."""
+
+# address, length, gkv_dtype, the object that keeps the memory, and what copies an output back
+Adapted: TypeAlias = tuple[int, int, int, object, Callable[[], object] | None]
+
+# In the order of gkv_dtype: gradkv's names, and those of NumPy and PyTorch.
+DTYPES = {
+    "f32": "float32",
+    "f64": "float64",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "i8": "int8",
+    "u8": "uint8",
+    "i32": "int32",
+    "i64": "int64",
+    "bool": "bool",
+}
+_NUMBERS = {name: number for number, name in enumerate(DTYPES.values(), 1)}
+_NAMES = dict(enumerate(DTYPES.values(), 1))
+
+
+def _is_torch(value: Tensor) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+@functools.cache
+def _number(dtype: object) -> int:
+    """The gkv_dtype of a dtype of NumPy or PyTorch, or 0."""
+    return _NUMBERS.get(getattr(dtype, "name", str(dtype).removeprefix("torch.")), 0)
+
+
+def _unknown_dtype(key: str, dtype: object) -> InvalidError:
+    return InvalidError(f"key '{key}': the dtype {dtype} is not one of {', '.join(_NUMBERS)}")
+
+
+def _adapt_torch(value: Any, key: str, reads: bool, writes: bool) -> Adapted:
+    torch = sys.modules["torch"]
+    number = _number(value.dtype)
+    if not number:
+        raise _unknown_dtype(key, value.dtype)
+    if value.layout is not torch.strided or value.is_meta:
+        raise InvalidError(
+            f"key '{key}': a {value.layout} tensor on {value.device} has no dense data to pass"
+        )
+    value = value.detach()  # keeps the memory, even if the caller assigns to .data
+    if value.is_cpu and value.is_contiguous() and not value.is_neg():
+        address = value.data_ptr()
+        if not address and value.numel():
+            raise InvalidError(f"key '{key}': this {type(value).__name__} has no memory of its own")
+        if address % value.element_size() == 0:
+            return address, value.numel(), number, value, None
+    if writes and any(
+        n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)
+    ):
+        raise InvalidError(f"key '{key}': the output is expanded, so its elements share memory")
+
+    # Both copies are synchronous, and so come after the work queued on a device's current stream.
+    stage = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=value.is_cuda)
+    if reads:
+        stage.copy_(value)
+
+    def copy_back() -> None:
+        with torch.inference_mode(value.is_inference()):
+            value.copy_(stage)
+
+    return stage.data_ptr(), stage.numel(), number, stage, copy_back if writes else None
+
+
+def _as_array(value: Tensor, key: str, writes: bool) -> Any:
+    if isinstance(value, np.ndarray):
+        return value
+    try:
+        return np.asarray(memoryview(value))
+    except (TypeError, ValueError):
+        if hasattr(value, "__array__") and not writes:
+            return np.asarray(value)
+    raise InvalidError(
+        f"key '{key}': expected a NumPy array, a PyTorch tensor or a "
+        f"{'writable ' if writes else ''}buffer, not {type(value).__name__}"
+    )
+
+
+def adapt(value: Tensor, key: str, reads: bool, writes: bool) -> Adapted:
+    """Finds or makes contiguous memory for `value`. The extension calls this."""
+    if _is_torch(value):
+        return _adapt_torch(value, key, reads, writes)
+    array = _as_array(value, key, writes)
+    number = _number(array.dtype)
+    if not number:
+        raise _unknown_dtype(key, array.dtype)
+    if writes and not array.flags.writeable:
+        raise InvalidError(
+            f"key '{key}': the result cannot be written to a read-only {type(value).__name__}"
+        )
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array.ctypes.data, array.size, number, array, None
+    stage = np.empty(array.shape, array.dtype.newbyteorder("="))
+    if reads:
+        np.copyto(stage, array)
+    copy_back = functools.partial(np.copyto, array, stage) if writes else None
+    return stage.ctypes.data, stage.size, number, stage, copy_back
+
+
+def shape_of(value: Tensor, key: str) -> tuple[int, ...]:
+    shape = getattr(value, "shape", None)
+    return tuple(_as_array(value, key, False).shape if shape is None else shape)
+
+
+def _empty(dtype: str, shape: Sequence[int], torch: bool) -> Tensor:
+    """NumPy has no bfloat16, so that is PyTorch's, or else the one that ml_dtypes adds to NumPy."""
+    if not torch and dtype != "bfloat16":
+        return np.empty(shape, dtype)
+    for name in "torch", "ml_dtypes":
+        try:
+            module = importlib.import_module(name)
+        except ImportError:
+            continue
+        if name == "torch":
+            return module.empty(shape, dtype=getattr(module, dtype), device="cpu")
+        return np.empty(shape, module.bfloat16)
+    raise UnsupportedError("NumPy has no bfloat16: install PyTorch or ml_dtypes to hold the result")
+
+
+def empty(dtype: str, shape: Sequence[int]) -> Tensor:
+    """A new tensor of one of gradkv's dtypes."""
+    return _empty(DTYPES[dtype], shape, torch=False)
+
+
+def gathered(number: int, data: bytearray, like: Tensor) -> Tensor:
+    """A rank's part of a gather, in the form of this rank's own: only its bytes have travelled."""
+    dtype = _NAMES[number]
+    if dtype == "uint8" and isinstance(like, bytes | bytearray):
+        return bytes(data)
+    length = len(data) // (2 if dtype == "bfloat16" else np.dtype(dtype).itemsize)
+    own = shape_of(like, "")
+    row = math.prod(own[1:])
+    if not own and length == 1:
+        shape: tuple[int, ...] = ()
+    else:
+        shape = (length // row, *own[1:]) if row and length % row == 0 else (length,)
+    if not _is_torch(like) and dtype != "bfloat16":
+        return np.frombuffer(data, dtype).reshape(shape)
+    part = _empty(dtype, shape, _is_torch(like))
+    if length:
+        raw = part.reshape(-1).view(sys.modules["torch"].uint8 if _is_torch(part) else np.uint8)
+        np.asarray(raw)[:] = np.frombuffer(data, np.uint8)
+    return part

@@ -1,0 +1,131 @@
+"""What inspection returns. The fields are those of the structs in gradkv.h."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from gradkv import _core
+
+
+class Part(NamedTuple):
+    """Where a run of a key's elements is stored."""
+
+    server: str
+    lane: int
+    first: int
+    size: int
+
+
+class Summary(NamedTuple):
+    """A key's values. The first four fields and the histogram cover the finite ones."""
+
+    min: float
+    max: float
+    mean: float
+    norm: float
+    zeros: int
+    nans: int
+    infinities: int
+    histogram: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyInfo:
+    """A key. `options` has those that apply to it, with hyperparameters as last configured."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    bytes: int
+    version: int
+    options: dict[str, Any]
+    parts: list[Part] = dataclasses.field(repr=False)
+    summary: Summary | None
+
+
+class RankInfo(NamedTuple):
+    """A worker. `state` is "joining", "active", "draining", "closed" or "lost"."""
+
+    rank: int
+    name: str
+    host: str
+    address: str
+    pid: int
+    state: str
+    last_push_s: float
+    kept_waiting_s: float
+
+
+class WaitInfo(NamedTuple):
+    """A round, collective or declaration that waits for the ranks in `missing`."""
+
+    key: str
+    round: int
+    waiting_s: float
+    missing: list[int]
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class JobInfo:
+    """A job. `state` is "gathering", "running", "idle" or "failed"."""
+
+    name: str
+    state: str
+    failure: str
+    temporary: bool
+    size: int
+    keys: int
+    bytes: int
+    memory_bytes: int
+    rounds: int
+    bytes_in: int
+    bytes_out: int
+    ranks: list[RankInfo]
+    waits: list[WaitInfo]
+
+
+class OptionInfo(NamedTuple):
+    """An option of a key, or else of a connection. `default` is "" if it has no fixed one."""
+
+    name: str
+    default: str
+    help: str
+    of_key: bool
+
+
+def options() -> list[OptionInfo]:
+    """Every option that `gradkv.open` or `Store.init` takes."""
+    return [OptionInfo(*fields) for fields in _core.options()]
+
+
+def _value(text: str) -> Any:
+    for number in int, float:
+        try:
+            return number(text)
+        except ValueError:
+            pass
+    return {"true": True, "false": False}.get(text, text)
+
+
+def _key(fields: tuple[Any, ...]) -> KeyInfo:
+    name, dtype, shape, size, size_bytes, version, words, parts, summary = fields
+    pairs = (word.split("=", 1) for word in words.split())
+    return KeyInfo(
+        name,
+        dtype,
+        tuple(shape),
+        size,
+        size_bytes,
+        version,
+        {option: _value(text) for option, text in pairs},
+        [Part(*part) for part in parts],
+        summary and Summary(*summary),
+    )
+
+
+def _job(fields: tuple[Any, ...]) -> JobInfo:
+    job = JobInfo(*fields)
+    job.ranks[:] = map(RankInfo._make, job.ranks)
+    job.waits[:] = map(WaitInfo._make, job.waits)
+    return job

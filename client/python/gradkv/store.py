@@ -1,0 +1,415 @@
+"""A worker's or an observer's connection to a job."""
+
+import contextlib
+import logging
+import math
+import os
+import threading
+import traceback
+from typing import Any, Self
+
+from gradkv import _core, _ops, _process, _tensors, info
+from gradkv._ops import Key, Keys, Op
+from gradkv._tensors import Tensor
+from gradkv.errors import Error, InvalidError
+from gradkv.request import Request
+
+_log = logging.getLogger("gradkv")
+_LEVELS = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO, 4: logging.DEBUG}
+
+
+def _log_line(level: int, line: str) -> None:
+    if _log.hasHandlers() or level <= 2:
+        _log.log(_LEVELS[level], "%s", line)
+    elif logging.lastResort:  # which would drop the very lines that log="info" asks for
+        logging.lastResort.handle(logging.makeLogRecord({"msg": f"gradkv: {line}"}))
+
+
+class Store:
+    """One process's place in one job. `gradkv.open` makes it.
+
+    A tensor is a NumPy array, a PyTorch tensor or any buffer. One that is contiguous and on the CPU
+    is used where it is, and any other goes through a copy. A key is a str, or an int that stands
+    for its decimal spelling. Where a call takes a key and a tensor it also takes a list of each,
+    as one batch. With `wait=False` it returns a `Request` at once.
+
+    Any thread may make any call. Ctrl-C in a blocking call aborts the run, since the call has to
+    give its tensors back; in `Request.wait` it leaves the request and the run alone.
+    """
+
+    rank: int
+    """This worker's number, from 0; -1 for an observer."""
+    size: int
+    """How many workers the run has; 0 for an observer."""
+    mode: str
+    """Either "ps" or "allreduce"."""
+    job: str
+    resumed: bool
+    """Whether the job held keys when it was opened."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = _ops.expand(options)
+        self._layouts: dict[str, tuple[str, tuple[int, ...]] | None] = {}
+        self._connection = _core.Connection()
+        self._mail = threading.Thread(
+            target=self._connection.read_mail, args=(_log_line,), name="gradkv", daemon=True
+        )
+        self.mode = ""
+        self._mail.start()
+        try:
+            self._connection.open(_ops.spell(options))
+            _process.stores.append(self)
+            self._describe()
+        except BaseException as error:
+            self._give_up(error)
+            raise
+
+    def _describe(self) -> None:
+        self.rank, self.size, self.mode, self.job, self.resumed = self._connection.describe()
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        """Those of the named options that were given to `open`, or by the environment."""
+        given = {n: self._options.get(n, os.environ.get(f"GRADKV_{n.upper()}")) for n in names}
+        return {name: value for name, value in given.items() if value not in (None, "")}
+
+    def _run(self, ops: list[Op], wait: bool, value: Any = None) -> Any:
+        if wait:
+            self._connection.execute(ops)
+            return value
+        return Request(self._connection.submit(ops), value)
+
+    # ---- Keys
+
+    def init(self, key: Keys, value: Tensor, *, wait: bool = True, **options: Any) -> Any:
+        """Declares a key, with options such as `optimizer="adam", lr=1e-3, codec="bf16"`.
+
+        A new key gets rank 0's value and one that exists is kept. Either way `value` then holds
+        what is stored, and is returned.
+        """
+        ops = self._writes(_ops.INIT, key, value, options)
+        self._layouts.update((op[1], None) for op in ops)
+        return self._run(ops, wait, value)
+
+    def set(self, key: Keys, value: Tensor, *, wait: bool = True, **options: Any) -> Any:
+        """Replaces a key's value exactly and keeps its optimizer state, or creates it with options.
+
+        It involves no other rank, so keep it apart from their sets and pushes of the key.
+        """
+        return self._run(self._writes(_ops.SET, key, value, options), wait)
+
+    @staticmethod
+    def _writes(kind: int, keys: Keys, values: Tensor, options: dict[str, Any]) -> list[Op]:
+        return [
+            (
+                kind,
+                name,
+                value,
+                value if kind == _ops.INIT else None,
+                _ops.spell({"shape": _tensors.shape_of(value, name), **_ops.expand(options)}),
+            )
+            for name, value in _ops.pairs(keys, values)
+        ]
+
+    def push(
+        self,
+        key: Keys,
+        grad: Tensor,
+        *,
+        weight: float | None = None,
+        skip: bool = False,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """Contributes to a key's next round: a rank's n-th push belongs to round n.
+
+        A list of tensors for one key is reduced here and counts once. None takes part and
+        contributes nothing. `weight` is the gradient's sample count, and `skip` makes the round
+        change nothing. A larger `priority` goes first.
+
+        It does not wait for other ranks. With `wait=False` the request completes when the round
+        closes, and tells what became of it.
+        """
+        flags = _ops.push_flags(weight, skip) | (_ops.DETACH if wait else 0)
+        ops: list[Op] = [
+            (_ops.PUSH, name, one, None, None, flags, weight or 0, priority)
+            for name, grads in _ops.pairs(key, grad)
+            for one in _ops.several(name, grads)
+        ]
+        return self._run(ops, wait)
+
+    def pull(
+        self,
+        key: Keys,
+        out: Tensor = None,
+        *,
+        newer_than: int | None = None,
+        first: int | None = None,
+        allow_torn: bool = False,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """Reads a key after the round of this rank's last push, and returns `out` or a new array.
+
+        `newer_than` waits for a version above that. `first` reads only as many elements as `out`
+        holds, from that index of the flattened key. `allow_torn` accepts what a failed run left in
+        the middle of a round. A read never mixes rounds, nor keys that are written in one batch.
+        """
+        flags = _ops.ALLOW_TORN if allow_torn else 0
+        if newer_than is not None and newer_than >= 0:
+            flags |= _ops.NEWER
+        if first is not None:
+            if out is None or first < 0:
+                raise InvalidError("a pull of a range needs `out`, and `first` from 0 up")
+            flags |= _ops.RANGE
+        if out is None:
+            made = [self._allocate(name) for name in _ops.names(key)]
+            out = made if isinstance(key, _ops.LISTS) else made[0]
+        rest = (None, flags, 0, priority, 0, newer_than or 0, first or 0)
+        ops: list[Op] = [
+            (_ops.PULL, name, None, one, *rest)
+            for name, outs in _ops.pairs(key, out)
+            for one in _ops.several(name, outs)
+        ]
+        if not (wait and flags & _ops.NEWER):
+            return self._run(ops, wait, out)
+
+        # This may wait for ever, and can be taken back: neither Ctrl-C nor a close need abort.
+        request: Request = self._run(ops, False, out)
+        try:
+            return request.wait()
+        except BaseException:
+            request.cancel()
+            raise
+
+    def _allocate(self, name: str) -> Tensor:
+        """Remembers the layout only of keys that this store declared: others may be replaced."""
+        layout = self._layouts.get(name)
+        if layout is None:
+            stat = self.stat(name)
+            layout = stat.dtype, stat.shape
+            if name in self._layouts:
+                self._layouts[name] = layout
+        return _tensors.empty(*layout)
+
+    def pushpull(
+        self,
+        key: Keys,
+        grad: Tensor,
+        out: Tensor = None,
+        *,
+        weight: float | None = None,
+        skip: bool = False,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """Pushes and pulls in one round trip, into `out` or else in place, and returns the result.
+
+        This is the fast path. The other arguments are those of `push`.
+        """
+        if out is None:
+            out = grad
+        flags = _ops.push_flags(weight, skip)
+        lists = type(grad) in _ops.LISTS or type(out) in _ops.LISTS
+        if type(key) is str and out is not None and not lists:
+            op = (_ops.PUSHPULL, key, grad, out, None, flags, weight or 0, priority)
+            return self._run([op], wait, out)
+        rest = (None, flags, weight or 0, priority)
+        ops: list[Op] = []
+        for (name, given), (_, wanted) in zip(
+            _ops.pairs(key, grad), _ops.pairs(key, out), strict=True
+        ):
+            grads, outs = _ops.several(name, given), _ops.several(name, wanted)
+            if any(one is None for one in outs):
+                raise InvalidError(f"key '{name}': a pushpull of no gradient needs `out`")
+            if len(grads) == len(outs) == 1:
+                ops.append((_ops.PUSHPULL, name, grads[0], outs[0], *rest))
+            else:
+                ops += [(_ops.PUSH, name, one, None, *rest) for one in grads]
+                ops += [(_ops.PULL, name, None, one, None, 0, 0, priority) for one in outs]
+        return self._run(ops, wait, out)
+
+    def configure(self, key: Keys, **hyperparameters: Any) -> None:
+        """Changes numeric hyperparameters, such as `lr`, from this rank's next round of the key."""
+        options = _ops.spell(hyperparameters)
+        self._run([(_ops.CONFIGURE, name, None, None, options) for name in _ops.names(key)], True)
+
+    def delete(self, key: Keys, *, wait: bool = True) -> Any:
+        """Removes a key. It involves no other rank."""
+        names = _ops.names(key)
+        for name in names:
+            self._layouts.pop(name, None)
+        return self._run([(_ops.DELETE, name) for name in names], wait)
+
+    # ---- Collectives
+
+    def allreduce(
+        self,
+        name: Keys,
+        data: Tensor,
+        out: Tensor = None,
+        *,
+        weight: float | None = None,
+        wait: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Reduces `data` over all ranks, into `out` or else in place, and returns the result.
+
+        It needs no init and stores nothing. The options are `reduce`, the codecs', `zstd` and
+        `priority`; those given to `open` do not apply.
+        """
+        if out is None:
+            out = data
+        rest = (
+            _ops.spell(options) if options else None,
+            _ops.push_flags(weight, False),
+            weight or 0,
+        )
+        if type(name) is str:
+            return self._run([(_ops.ALLREDUCE, name, data, out, *rest)], wait, out)
+        pairs = zip(_ops.pairs(name, data), _ops.pairs(name, out), strict=True)
+        return self._run([(_ops.ALLREDUCE, n, i, o, *rest) for (n, i), (_, o) in pairs], wait, out)
+
+    def broadcast(self, name: Keys, data: Tensor, root: int = 0, *, wait: bool = True) -> Any:
+        """Copies the root's `data` over everybody else's, and returns it."""
+        sends = root == self.rank
+        ops: list[Op] = [
+            (_ops.BROADCAST, n, *((one, None) if sends else (None, one)), None, 0, 0, 0, root)
+            for n, one in _ops.pairs(name, data)
+        ]
+        return self._run(ops, wait, data)
+
+    def gather(self, name: Key, data: Tensor, root: int = 0) -> list[Any] | None:
+        """Collects every rank's `data`, of any length: a list in rank order at the root, else None.
+
+        Parts come as bytes, arrays or PyTorch tensors, whichever this rank gave. They have its
+        dimensions after the first, if their lengths allow that, and are flat otherwise.
+        """
+        parts = self._connection.gather(_ops.name(name), data, root, False)
+        return None if parts is None else [_tensors.gathered(*part, data) for part in parts]
+
+    def allgather(self, name: Key, data: Tensor) -> list[Any]:
+        """As `gather`, with every rank getting the list."""
+        parts = self._connection.gather(_ops.name(name), data, 0, True) or ()
+        return [_tensors.gathered(*part, data) for part in parts]
+
+    def barrier(self, *, wait: bool = True) -> Any:
+        """Returns when every rank has called it."""
+        return self._run([(_ops.BARRIER, None)], wait)
+
+    def drain(self, *, wait: bool = True) -> Any:
+        """For a rank that has run out of data: rounds go on without it until all have called it."""
+        return self._run([(_ops.DRAIN, None)], wait)
+
+    # ---- Inspection and administration
+
+    def keys(self, glob: str | None = None) -> list[str]:
+        """The names of the job's keys that match a shell pattern, sorted."""
+        return [fields[0] for fields in self._connection.keys(glob)]
+
+    def stats(self, glob: str | None = None) -> list[info.KeyInfo]:
+        """Describes the job's keys that match a shell pattern, sorted by name."""
+        return [info._key(fields) for fields in self._connection.keys(glob)]
+
+    def stat(self, key: Key, *, summarize: bool = False) -> info.KeyInfo:
+        """Describes a key. With `summarize`, the servers also read its values."""
+        return info._key(self._connection.stat(_ops.name(key), summarize)[0])
+
+    def jobs(self) -> list[info.JobInfo]:
+        """The servers' jobs that this credential may see, with who waits for whom."""
+        return [info._job(fields) for fields in self._connection.jobs()]
+
+    def drop(self) -> None:
+        """For an observer: deletes its job, unless that has a live run."""
+        self._connection.drop()
+
+    def evict(self, rank: int, why: str = "evicted by an observer") -> None:
+        """For an observer: treats a rank as lost."""
+        self._connection.evict(rank, why)
+
+    def abort_run(self, why: str = "aborted by an observer") -> None:
+        """For an observer: fails the job's live run."""
+        self._connection.abort_run(why)
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this store has written to its sockets, headers included and TLS aside."""
+        return self._connection.traffic()[0]
+
+    @property
+    def bytes_received(self) -> int:
+        """What this store has read from its sockets, headers included and TLS aside."""
+        return self._connection.traffic()[1]
+
+    # ---- The end
+
+    def health(self) -> None:
+        """Raises the run's failure, if it has failed."""
+        self._connection.health()
+
+    def abort(self, why: str = "no reason was given") -> None:
+        """Ends the run for every rank, with `why` in their error."""
+        self._connection.abort(why.replace("\0", " ").encode(errors="replace").decode())
+
+    def close(self) -> None:
+        """Finishes this rank's requests and leaves the run. Raises its failure, if it failed.
+
+        In allreduce mode it serves the other ranks until they close too. It may be repeated.
+        """
+        self._close(math.inf)
+
+    @property
+    def closed(self) -> bool:
+        return not self._connection.is_open()
+
+    def _close(self, patience_s: float) -> None:
+        mine = True
+        try:
+            mine = self._connection.close(patience_s)
+        finally:
+            if mine and self.closed:
+                if self in _process.stores:
+                    _process.stores.remove(self)
+                if threading.current_thread() is not self._mail:
+                    self._mail.join(None if math.isinf(patience_s) else _process.EXIT_PATIENCE_S)
+
+    def _abort_for(self, error: BaseException) -> None:
+        if self.mode and self.rank >= 0:
+            self.abort(" ".join("".join(traceback.format_exception_only(error)).split()))
+
+    def _give_up(self, error: BaseException) -> None:
+        with contextlib.suppress(Error):
+            self._abort_for(error)
+        with contextlib.suppress(Error):
+            self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._give_up(error)
+
+    def __repr__(self) -> str:
+        who = "observer" if self.rank < 0 else f"rank {self.rank} of {self.size}"
+        return f"<gradkv.Store {self.job!r}, {who}, {'closed' if self.closed else self.mode}>"
+
+    def __reduce__(self) -> Any:
+        raise InvalidError(
+            "a store cannot be copied or pickled: call gradkv.open() in each process"
+        )
+
+
+def open(servers: object = None, **options: Any) -> Store:
+    """Joins a job, and returns when all of its ranks have.
+
+    `servers` is "host:port,..." or a list; with none, the ranks run in allreduce mode. An option
+    that is not given comes from GRADKV_<NAME> in the environment, then from the launcher, then
+    from its default. Options of keys set the defaults of this store's keys. `gradkv.options()`
+    lists them all.
+
+    Use the store in a `with` block: leaving that by an exception aborts the run, and tells the
+    other ranks why.
+    """
+    return Store(servers=servers, **options)

@@ -1,0 +1,118 @@
+"""A torch.optim.Optimizer whose update runs in gradkv."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from gradkv import _ops, info
+from gradkv._ops import Op
+from gradkv.store import Store
+from gradkv.torch._model import ModelKeys
+
+_KEY_OPTIONS = frozenset(option.name for option in info.options() if option.of_key)
+
+# What a scheduler may change between steps.
+_SCHEDULED = (
+    *("lr", "momentum", "dampening", "weight_decay", "beta1", "beta2", "eps"),
+    *("lr_decay", "alpha", "l1", "l2", "beta"),
+)
+
+
+def _scheduled(group: dict[str, Any]) -> dict[str, float]:
+    options = _ops.expand(group)
+    return {name: float(options[name]) for name in _SCHEDULED if name in options}
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Each `step` pushes the gradients and pulls the updated parameters, as one batch.
+
+    Making it gives the model rank 0's parameters and buffers, or those of the job that it resumes.
+    `params` is what torch.optim takes, parameter groups included, and defaults to all that need a
+    gradient. The options are those of `Store.init`, and a group may have its own. Keys are named
+    `prefix` and the name in the state_dict. With `sync_buffers`, each step also copies rank 0's
+    buffers to the others.
+
+    The optimizer's state is in the job, so `state_dict` has only the parameter groups.
+    """
+
+    skipped: list[int]
+    """The ranks whose gradients were not finite in the last step, which then changed nothing."""
+
+    # Makes GradScaler call step() even after an overflow, which the other ranks wait for.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        kv: Store,
+        model: torch.nn.Module,
+        params: Iterable[Any] | None = None,
+        *,
+        prefix: str = "",
+        sync_buffers: bool = True,
+        **options: Any,
+    ) -> None:
+        self.skipped = []
+        self._kv = kv
+        self._keys = ModelKeys(kv, model, prefix, sync_buffers)
+        self._options = {"optimizer": "sgd", **kv._given("optimizer"), **_ops.expand(options)}
+        self._configured: list[dict[str, float]] = []  # for each group
+        if params is None:
+            params = [p for p in model.parameters() if p.requires_grad]
+        super().__init__(params, {})
+        self.defaults.update(
+            (name, value)
+            for name, value in self.param_groups[0].items()
+            if name in (*_SCHEDULED, "betas")
+        )
+        self._keys.share_untrained(self)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch.optim. Every rank has to call it, as it declares the group's keys."""
+        own = {n: v for n, v in _ops.expand(param_group).items() if n in _KEY_OPTIONS}
+        options = {**self._options, **own}
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        names = [self._keys.name(p) for p in group["params"]]
+        self._kv.init(names, group["params"], **options)
+
+        # Schedulers expect every hyperparameter in the group, under PyTorch's name.
+        stored = _scheduled(self._kv.stat(names[0]).options) if names else {}
+        group.update({**stored, **options})
+        if "beta1" in group and "beta2" in group:
+            group["betas"] = group.pop("beta1"), group.pop("beta2")
+        self._configured.append(stored)
+
+    def _gradient(self, parameter: torch.nn.Parameter) -> torch.Tensor | None:
+        gradient = parameter.grad
+        if gradient is None:
+            return None
+        if gradient.is_sparse:
+            gradient = gradient.to_dense()
+        scale = getattr(self, "grad_scale", None)
+        return gradient if scale is None else gradient / scale.to(gradient.device)
+
+    def step(self, closure: Callable[[], Any] | None = None, *, weight: float | None = None) -> Any:
+        """Takes part in one round. `weight` is this rank's sample count, if batches differ.
+
+        A parameter is updated with the mean over the ranks that have a gradient for it, and is left
+        alone if none has.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        flags = _ops.push_flags(weight, bool(getattr(self, "found_inf", False)))
+        ops: list[Op] = []
+        for group, configured in zip(self.param_groups, self._configured, strict=True):
+            names = [self._keys.name(p) for p in group["params"]]
+            changes = {n: v for n, v in _scheduled(group).items() if configured.get(n) != v}
+            if changes:
+                self._kv.configure(names, **changes)
+                configured.update(changes)
+            ops += [
+                (_ops.PUSHPULL, name, self._gradient(p), p, None, flags, weight or 0)
+                for name, p in zip(names, group["params"], strict=True)
+            ]
+        self.skipped = self._kv._run(ops + self._keys.buffer_ops(), wait=False).skipped
+        return loss

@@ -1,0 +1,148 @@
+"""Fixtures: real daemons, and the ranks of a run as threads with a connection each."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import gradkv
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(os.environ.get("GRADKV_BIN_DIR") or Path(shutil.which("gradkv") or ".").parent)
+PATIENCE_S = 60
+
+for variable in [name for name in os.environ if name.startswith("GRADKV_")]:
+    del os.environ[variable]
+os.environ.update(GRADKV_BIN_DIR=str(BIN), OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+job_numbers = itertools.count()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def until(condition):
+    """Waits for `condition()` to give something true, and returns that."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def in_threads(count, work):
+    """Runs work(0) to work(count - 1) at once. Returns their results, or raises the first error."""
+    results, errors = [None] * count, []
+
+    def run(index):
+        try:
+            results[index] = work(index)
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=run, args=(i,), daemon=True) for i in range(count)]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + PATIENCE_S
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    if errors:  # a rank's own mistake says more than the abort that it causes elsewhere
+        raise min(errors, key=lambda error: isinstance(error, gradkv.AbortedError))
+    assert not any(thread.is_alive() for thread in threads), "a thread hangs"
+    return results
+
+
+class Job:
+    """A job of its own: on `servers`, or in allreduce mode if there are none."""
+
+    def __init__(self, servers=()):
+        self.mode = "ps" if servers else "allreduce"
+        self.name = f"test-{next(job_numbers)}"
+        self.options = {"job": self.name, "connect_timeout": PATIENCE_S / 2}
+        if servers:
+            self.options["servers"] = ",".join(map(str, servers))
+        else:
+            self.options["root"] = f"127.0.0.1:{free_port()}"
+
+    def open(self, rank=0, size=1, **options):
+        return gradkv.open(**{**self.options, "rank": rank, "size": size, **options})
+
+    def observe(self, **options):
+        return gradkv.open(**{**self.options, "role": "observer", **options})
+
+    def run(self, size, worker, **options):
+        """Calls worker(kv) on each of `size` ranks, and returns their results in rank order."""
+
+        def one_rank(rank):
+            with self.open(rank, size, **options) as kv:
+                return worker(kv)
+
+        return in_threads(size, one_rank)
+
+    def environment(self, **options):
+        """What makes a plain gradkv.open() in another process join this job."""
+        given = {**self.options, **options}
+        return {**os.environ, **{f"GRADKV_{k.upper()}": str(v) for k, v in given.items()}}
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Three daemons of two lanes each, which all tests share. Do not harm them."""
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(gradkv.Server(threads=2)) for _ in range(3)]
+
+
+@pytest.fixture
+def daemon():
+    """daemon(**flags) starts a gradkv.Server for this test alone."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **flags: stack.enter_context(gradkv.Server(**flags))
+
+
+@pytest.fixture
+def ps(servers):
+    """A job on the shared daemons."""
+    return Job(servers)
+
+
+@pytest.fixture(params=["ps", "allreduce"])
+def job(request):
+    """A job, once in each mode."""
+    return Job(request.getfixturevalue("servers") if request.param == "ps" else ())
+
+
+@pytest.fixture
+def python():
+    """python(source, env) starts a program, with pipes for its input and its output."""
+    started = []
+
+    def start(source, env=None):
+        prelude = "import os, signal, sys, threading, time, numpy as np, gradkv\n"
+        started.append(
+            subprocess.Popen(
+                [sys.executable, "-u", "-c", prelude + textwrap.dedent(source)],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
