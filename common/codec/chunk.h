@@ -8,7 +8,7 @@
 #include "math/isa.h"
 
 /* Far above any gradient, and low enough that no sum or product within a codec can overflow. */
-#define FEEDBACK_LIMIT 0x1p116F
+#define FEEDBACK_LIMIT 0x1p116f
 
 /* int8 and 1bit have a scale for this many elements. */
 #define BLOCK_ELEMS 256
@@ -30,6 +30,13 @@ ISA_DECLARE(const chunk_codec, codec_topk);
 /* residual += in, held within FEEDBACK_LIMIT. */
 typedef void feedback_loop(float *residual, const float *in, size_t len);
 ISA_DECLARE(feedback_loop, feedback);
+
+/* Lets the next chunk's residual come from memory while an encoder computes on this one. */
+static inline void fetch_ahead(const float *values, size_t at)
+{
+    uintptr_t next = (uintptr_t)values + (CODEC_CHUNK_ELEMS + at) * sizeof *values;
+    __builtin_prefetch((const void *)next, 0, 2);
+}
 
 /* Reads a scale and the `bytes` of codes after it. NULL unless the scale is from 0 to `max`. */
 static inline const uint8_t *get_scaled(reader *in, float *scale, float max, size_t bytes)

@@ -6,7 +6,7 @@
 
 /* Adding this to a small float rounds it to nearest even, and leaves the integer in the low bits.
  */
-#define ROUNDER 0x1.8p23F
+#define ROUNDER 0x1.8p23f
 
 static size_t encoded_bytes(const codec_params *params, size_t len)
 {
@@ -25,6 +25,7 @@ INLINE uint8_t *encode_block(float *values, size_t len, uint8_t *out)
 
     out = put_scale(out, scale);
     FOR_VECTORS(at, n, len, {
+        fetch_ahead(values, at);
         vf32 v = v_load(values, at, n), shifted = v * inverse + ROUNDER;
         vi8 codes = v_narrow_i8(BITS_AS(vi32, shifted) - BITS_AS(int32_t, ROUNDER));
         V_WRITE(codes, int8_t, out, at, n);

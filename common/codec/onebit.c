@@ -38,6 +38,7 @@ INLINE uint8_t *encode_block(float *values, size_t len, uint8_t *out)
     FOR_STEPS(first, count, len, WORD_BITS, {
         uint32_t word = 0;
         FOR_VECTORS(at, n, count, {
+            fetch_ahead(values, first + at);
             vf32 v = v_load(values, first + at, n);
             vi32 negative = WHERE(v < 0);
             word |= v_mask_to_bits(negative) << at;

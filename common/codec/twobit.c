@@ -21,6 +21,7 @@ static void encode(const codec_params *params, float *values, size_t len, uint8_
     FOR_STEPS(first, count, len, WORD_BITS, {
         uint32_t up_word = 0, down_word = 0;
         FOR_VECTORS(at, n, count, {
+            fetch_ahead(values, first + at);
             vf32 v = v_load(values, first + at, n);
             vi32 up = WHERE(v >= threshold), down = WHERE(v <= -threshold);
             up_word |= v_mask_to_bits(up) << at;

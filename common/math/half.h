@@ -2,14 +2,11 @@
 #pragma once
 
 #include <stdint.h>
+#include <string.h>
 
 /* The same bits as another type of the same size. */
 #define BITS_AS(type, value)                                                                       \
-    (((union {                                                                                     \
-         __typeof__(value) from;                                                                   \
-         type to;                                                                                  \
-     }){value})                                                                                    \
-         .to)
+    (*(type *)memcpy(&(type){0}, (__typeof__(value)[1]){value}, sizeof(type)))
 
 #define F32_MAGNITUDE 0x7fffffff /* all bits but the sign */
 #define F32_INFINITY 0x7f800000
@@ -23,7 +20,7 @@ static inline float f16_widen(uint16_t half)
     else if (rest >= 0x400)
         bits = (rest << 13) + F16_REBIAS;
     else
-        bits = BITS_AS(uint32_t, (float)rest * 0x1p-24F);
+        bits = BITS_AS(uint32_t, (float)rest * 0x1p-24f);
     return BITS_AS(float, sign | bits);
 }
 
@@ -33,12 +30,12 @@ static inline uint16_t f16_narrow(float value)
     float magnitude = BITS_AS(float, rest);
     if (rest > F32_INFINITY)
         half = 0x7e00 | (rest >> 13 & 0x3ff);
-    else if (magnitude >= 0x1p16F)
+    else if (magnitude >= 0x1p16f)
         half = 0x7c00;
-    else if (magnitude >= 0x1p-14F)
+    else if (magnitude >= 0x1p-14f)
         half = (rest - F16_REBIAS + 0xfff + (rest >> 13 & 1)) >> 13;
     else /* The last place of 0.5 is that of an f16 denormal, so the addition does the rounding. */
-        half = BITS_AS(uint32_t, magnitude + 0.5F) & 0x7ff;
+        half = BITS_AS(uint32_t, magnitude + 0.5f) & 0x7ff;
     return (uint16_t)((bits >> 16 & 0x8000) | half);
 }
 

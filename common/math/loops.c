@@ -3,12 +3,10 @@
 
 #include "math/vector.h"
 
-#define F64_LANES (sizeof(vf64) / sizeof(double))
-
 void ISA_NAME(divide)(gkv_dtype dtype, void *data, double divisor, size_t len)
 {
     if (dtype == GKV_DTYPE_F64) {
-        FOR_STEPS(at, n, len, F64_LANES, {
+        FOR_STEPS(at, n, len, LANES_OF(double), {
             vf64 v;
             V_READ(v, double, data, at, n);
             v /= divisor;
@@ -70,7 +68,7 @@ static bool within_f64(const double *data, double limit, size_t len)
 {
     const double bound = limit < DBL_MAX ? limit : DBL_MAX;
     vi64 beyond = {0};
-    FOR_STEPS(at, n, len, F64_LANES, {
+    FOR_STEPS(at, n, len, LANES_OF(double), {
         vi64 bits;
         V_READ(bits, double, data, at, n);
         beyond |= WHERE((bits & INT64_MAX) > BITS_AS(int64_t, bound));

@@ -56,7 +56,7 @@ static void fold_f64(reduce_op op, void *out, const reduce_input *a, const reduc
                      size_t len)
 {
     const reduce_input p = *a, q = b ? *b : *a;
-    FOR_STEPS(at, n, len, sizeof(vf64) / sizeof(double), {
+    FOR_STEPS(at, n, len, LANES_OF(double), {
         vf64 x, y;
         V_READ(x, double, p.data, at, n);
         V_READ(y, double, q.data, at, n);
@@ -78,7 +78,7 @@ static void fold_f64(reduce_op op, void *out, const reduce_input *a, const reduc
         typedef type vector FULL_VECTOR;                                                           \
         typedef unsigned_type wrapping FULL_VECTOR;                                                \
         const void *p = a->data, *q = b->data;                                                     \
-        FOR_STEPS(at, n, len, sizeof(vector) / sizeof(type), {                                     \
+        FOR_STEPS(at, n, len, LANES_OF(type), {                                                    \
             vector x, y;                                                                           \
             V_READ(x, type, p, at, n);                                                             \
             V_READ(y, type, q, at, n);                                                             \

@@ -102,8 +102,12 @@ INLINE void add(const factors *f, element *e)
     e->weight += e->gradient;
 }
 
-#define EACH_STATE(f, i)                                                                           \
-    _Pragma("GCC unroll 3") for (int i = 0; i < OPTIMIZER_MAX_STATES; i++) if (uses(f, i))
+/* Runs the statement for each state i in use. Unrolled, so that the states stay in registers. */
+#define FOR_STATES(f, statement)                                                                   \
+    _Pragma("GCC unroll 3") for (int i = 0; i < OPTIMIZER_MAX_STATES; i++) if (uses(f, i))         \
+    {                                                                                              \
+        statement;                                                                                 \
+    }
 
 /* Updates elements [at, at + n), and says whether all of them could be. */
 INLINE bool update_vector(formula *apply, const factors *f, const optimizer_step *s, number limit,
@@ -112,25 +116,21 @@ INLINE bool update_vector(formula *apply, const factors *f, const optimizer_step
     element old = {0};
     V_READ(old.weight, number, s->weights, at, n);
     V_READ(old.gradient, number, s->gradient, at, n);
-    EACH_STATE(f, i)
-    V_READ(old.state[i], number, s->states[i], at, n);
+    FOR_STATES(f, V_READ(old.state[i], number, s->states[i], at, n));
 
     element e = old;
     apply(f, &e);
 
     mask good = WHERE(magnitude(e.weight) <= limit);
-    EACH_STATE(f, i)
-    good &= WHERE(magnitude(e.state[i]) <= NUMBER_MAX);
+    FOR_STATES(f, good &= WHERE(magnitude(e.state[i]) <= NUMBER_MAX));
     bool refused = any_of(~good, n);
     if (__builtin_expect(refused, false)) {
         e.weight = V_SELECT(real, good, e.weight, old.weight);
-        EACH_STATE(f, i)
-        e.state[i] = V_SELECT(real, good, e.state[i], old.state[i]);
+        FOR_STATES(f, e.state[i] = V_SELECT(real, good, e.state[i], old.state[i]));
     }
 
     V_WRITE(e.weight, number, s->weights, at, n);
-    EACH_STATE(f, i)
-    V_WRITE(e.state[i], number, s->states[i], at, n);
+    FOR_STATES(f, V_WRITE(e.state[i], number, s->states[i], at, n));
     return !refused;
 }
 
@@ -138,7 +138,7 @@ INLINE bool update_all(formula *apply, const factors *f, const optimizer_step *s
 {
     const optimizer_step s = *step; /* so that the stores cannot alias its pointers */
     bool all = true;
-    FOR_VECTORS(at, n, s.len, all &= update_vector(apply, f, &s, limit, at, n));
+    FOR_STEPS(at, n, s.len, LANES, all &= update_vector(apply, f, &s, limit, at, n));
     return all;
 }
 
@@ -146,9 +146,11 @@ INLINE bool update_all(formula *apply, const factors *f, const optimizer_step *s
 static double power(double base, uint64_t exponent)
 {
     double result = 1;
-    for (; exponent > 0; exponent >>= 1, base *= base)
+    for (; exponent > 0; exponent >>= 1) {
         if (exponent & 1)
             result *= base;
+        base *= base;
+    }
     return result;
 }
 

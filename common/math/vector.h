@@ -42,6 +42,9 @@
 #endif
 #define FULL_VECTOR VECTOR_OF_BYTES(4 * LANES)
 
+/* How many elements of a type fill such a vector. */
+#define LANES_OF(type) (LANES > 1 ? (size_t)4 * LANES / sizeof(type) : 1)
+
 typedef float vf32 FULL_VECTOR;
 typedef int32_t vi32 FULL_VECTOR;
 typedef uint32_t vu32 FULL_VECTOR;
@@ -84,19 +87,24 @@ INLINE void v_store_part(void *to, vi32 v, size_t bytes)
 
 /* Runs the statement for elements [at, at + n) of `len`, `step` at a time. It is expanded twice, so
  * that n is a constant for all but the last, short step. */
-#define FOR_STEPS(at, n, len, step, ...)                                                           \
+#define FOR_STEPS(at, n, len, step, ...) FOR_STEPS_AS("GCC unroll 1", at, n, len, step, __VA_ARGS__)
+
+/* The same a vector at a time, unrolled, for a short statement. */
+#define FOR_VECTORS(at, n, len, ...) FOR_STEPS_AS("GCC unroll 4", at, n, len, LANES, __VA_ARGS__)
+
+#define FOR_STEPS_AS(pragma, at, n, len, step, ...)                                                \
     do {                                                                                           \
-        size_t at = 0;                                                                             \
-        for (const size_t n = (step), at##_end = (len) - (len) % n; at < at##_end; at += n) {      \
+        const size_t at##_rest = (len) % (step), at##_whole = (len)-at##_rest;                     \
+        _Pragma(pragma) for (size_t at = 0; at < at##_whole; at += (step))                         \
+        {                                                                                          \
+            const size_t n = (step);                                                               \
             __VA_ARGS__;                                                                           \
         }                                                                                          \
-        if ((len) % (step) != 0) {                                                                 \
-            const size_t n = (len) % (step);                                                       \
+        if (at##_rest > 0) {                                                                       \
+            size_t at = at##_whole, n = at##_rest;                                                 \
             __VA_ARGS__;                                                                           \
         }                                                                                          \
     } while (0)
-
-#define FOR_VECTORS(at, n, len, ...) FOR_STEPS(at, n, len, LANES, __VA_ARGS__)
 
 /* Fills `*v`, a vector of any type, from `bytes` unaligned bytes and then zeros. */
 INLINE void v_read(void *v, size_t v_bytes, const void *from, size_t bytes)
