@@ -45,6 +45,8 @@ typedef struct invocation {
 
     /* For a command that returns GKV_OK and has itself said why the program must not exit 0. */
     int exit_status;
+
+    struct possession *owned; /* see invocation_own() */
 } invocation;
 
 struct command {
@@ -75,6 +77,9 @@ const char *invocation_option(const invocation *call, const char *name);
 /* Spells the command line's options for gkv_open(), quoted, after `defaults`, which they override.
  * The caller frees the text. NULL when out of memory. */
 char *invocation_options_text(const invocation *call, const char *defaults);
+
+/* Has the frame release `thing` when the command is over, newest first. Returns `thing`. */
+void *invocation_own(invocation *call, void *thing, void (*release)(void *thing));
 
 /* Passes on the result of a library call, with its message: TRY(library(gkv_barrier(kv), err)). */
 static inline gkv_status library(gkv_status status, fault *err)

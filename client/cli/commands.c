@@ -3,6 +3,11 @@
 
 // clang-format off
 #define COMMANDS(ROW) \
+    ROW(jobs) ROW(status) ROW(top) \
+    ROW(ls) ROW(stat) ROW(get) ROW(diff) \
+    ROW(export) ROW(import) ROW(put) \
+    ROW(rm) ROW(drop) ROW(evict) ROW(abort) \
+    ROW(keygen) \
     ROW(help)
 // clang-format on
 

@@ -1,6 +1,7 @@
 #include "client/cli/invocation.h"
 
 #include "base/text.h"
+#include "client/cli/must.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -192,8 +193,26 @@ gkv_status invocation_parse(invocation *call, int argc, char **argv, wish *wante
     return *wanted == WISH_RUN ? check_usage(call, err) : GKV_OK;
 }
 
+struct possession {
+    struct possession *older;
+    void *thing;
+    void (*release)(void *thing);
+};
+
+void *invocation_own(invocation *call, void *thing, void (*release)(void *thing))
+{
+    struct possession *newest = must(malloc(sizeof *newest));
+    *newest = (struct possession){call->owned, thing, release};
+    call->owned = newest;
+    return thing;
+}
+
 void invocation_fini(invocation *call)
 {
+    for (struct possession *newest; (newest = call->owned); free(newest)) {
+        call->owned = newest->older;
+        newest->release(newest->thing);
+    }
     option_set_fini(&call->flags);
     free((void *)call->flags.rows);
     free(call->settings);

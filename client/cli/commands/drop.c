@@ -1,0 +1,46 @@
+#include "client/cli/observer.h"
+#include "client/cli/spell.h"
+#include "client/cli/terminal.h"
+
+#include <string.h>
+
+typedef struct settings {
+    bool force;
+} settings;
+
+static const flag flags[] = {
+    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+};
+
+static gkv_status run(invocation *call, fault *err)
+{
+    const settings *s = call->settings;
+    const char *flagged = invocation_option(call, "job");
+    const char *name = call->operands[0] ? call->operands[0] : flagged;
+    if (!name || !*name)
+        return fault_set(err, GKV_E_INVALID, "expected JOB");
+    if (flagged && strcmp(flagged, name) != 0)
+        return fault_set(err, GKV_E_INVALID, "drop '%s' or '%s'? Name one job", name, flagged);
+
+    gkv *kv;
+    const gkv_job_info *job;
+    TRY(observe_named_job(call, name, NULL, &kv, err));
+    TRY(observer_describe_job(call, kv, &job, err));
+    TRY(job_check_idle(job, err));
+    long_text keys = spell_count(job->keys, "key");
+    short_text size = text_size(job->bytes);
+    TRY(confirm(s->force, err, "drop job '%s' and its %s (%s)", name, keys.text, size.text));
+    TRY(library(gkv_drop(kv), err));
+    say(stdout, TONE_PLAIN, "dropped job '%s' and its %s (%s)", name, keys.text, size.text);
+    return GKV_OK;
+}
+
+const command command_drop = {
+    .name = "drop",
+    .operands = "JOB",
+    .summary = "delete a job and all of its keys",
+    .help = "The job must be between runs, and must be named on the command line.",
+    .max_operands = 1,
+    FLAGS(settings, flags),
+    .run = run,
+};

@@ -1,0 +1,84 @@
+#include "client/cli/formats/tensor_writer.h"
+#include "client/cli/spell.h"
+#include "client/cli/terminal.h"
+#include "client/cli/transfer.h"
+
+#include <string.h>
+#include <strings.h>
+
+typedef struct settings {
+    bool compress, allow_torn;
+} settings;
+
+static const flag flags[] = {
+    {'z',
+     NULL,
+     {"compress", OPTION_BOOL, offsetof(settings, compress), NULL, "deflate a .npz file"}},
+    {0, NULL, {"allow_torn", OPTION_BOOL, offsetof(settings, allow_torn), NULL, HELP_ALLOW_TORN}},
+};
+
+static gkv_status write_file(gkv *kv, const key_list *keys, const char *path, const settings *s,
+                             fault *err)
+{
+    tensor_writer w;
+    gkv_status status = tensor_writer_init(&w, path, s->compress, keys->at, keys->count, err);
+    if (status == GKV_OK)
+        status = transfer_pull_whole(kv, w.tensors, w.count, s->allow_torn, path, err);
+    if (status == GKV_OK)
+        status = tensor_writer_commit(&w, err);
+    tensor_writer_fini(&w);
+    return status;
+}
+
+static void mention_bf16(const key_list *keys, const char *path)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < keys->count; i++)
+        count += keys->at[i]->dtype == GKV_DTYPE_BF16;
+    if (count > 0 && strcasecmp(strrchr(path, '.'), ".safetensors") != 0)
+        notice("NumPy has no bf16, so it sees %s as raw pairs of bytes (V2); 'gradkv import' and "
+               ".view(ml_dtypes.bfloat16) read them",
+               spell_count(count, "key").text);
+}
+
+static gkv_status run(invocation *call, fault *err)
+{
+    const settings *s = call->settings;
+    const char *path = call->operands[0], *glob = call->operands[1];
+    gkv *kv;
+    key_list keys;
+    TRY(tensor_writer_check(path, s->compress, err));
+    TRY(observe_job(call, &kv, err));
+    TRY(observer_list_keys(call, kv, glob, &keys, err));
+    if (keys.count == 0 && glob)
+        return fault_set(err, GKV_E_NOT_FOUND, "no key of job '%s' matches '%s'", gkv_job(kv),
+                         glob);
+    if (keys.count == 0)
+        return fault_set(err, GKV_E_NOT_FOUND, "job '%s' has no keys", gkv_job(kv));
+    TRY(write_file(kv, &keys, path, s, err));
+
+    mention_bf16(&keys, path);
+    if (call->json)
+        json_print(json_of_transfer(gkv_job(kv), path, keys.count, keys.bytes));
+    else
+        say(stdout, TONE_PLAIN, "wrote %s (%s) of job '%s' to %s",
+            spell_count(keys.count, "key").text, text_size(keys.bytes).text, gkv_job(kv), path);
+    return GKV_OK;
+}
+
+const command command_export = {
+    .name = "export",
+    .operands = "FILE [GLOB]",
+    .summary = "write keys to .safetensors, .npz or .npy",
+    .help = "The keys are read in one batch, so a live job gives one consistent cut and is not\n"
+            "held up. FILE is replaced only once the new one is whole. A .npy file takes one\n"
+            "key.\n"
+            "\n"
+            "  gradkv export --job demo model.safetensors\n"
+            "  gradkv export --job demo -z biases.npz '*.bias'",
+    .min_operands = 1,
+    .max_operands = 2,
+    .prints_data = true,
+    FLAGS(settings, flags),
+    .run = run,
+};

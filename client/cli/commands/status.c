@@ -1,0 +1,75 @@
+#include "client/cli/job_report.h"
+#include "client/cli/must.h"
+#include "client/cli/observer.h"
+
+#define MOST_WAITS 8
+#define MOST_RANKS 32
+
+typedef struct settings {
+    bool all;
+} settings;
+
+static const flag flags[] = {
+    {'a', NULL, {"all", OPTION_BOOL, offsetof(settings, all), NULL, "show every rank and wait"}},
+};
+
+static void print_job(const gkv_job_info *job, bool all)
+{
+    fputs(job->temporary ? "temporary job '" : "job '", stdout);
+    put_toned(stdout, TONE_HEADING, job->name);
+    fputs("': ", stdout);
+    put_toned(stdout, job_tone(job), job->state);
+    if (job->size > 0)
+        printf(", %s", spell_count((uint64_t)job->size, "rank").text);
+    printf(", %s (%s), %s\n", spell_count(job->keys, "key").text, text_size(job->bytes).text,
+           spell_count(job->rounds, "round").text);
+    job_print_run(job, stdout, all ? SIZE_MAX : MOST_WAITS, all ? SIZE_MAX : MOST_RANKS);
+}
+
+static void print_jobs(const invocation *call, const gkv_job_info *const *jobs, size_t count)
+{
+    if (call->json) {
+        json_t *list = must(json_array());
+        for (size_t i = 0; i < count; i++)
+            json_array_append_new(list, job_to_json(jobs[i], true));
+        json_print(list);
+        return;
+    }
+    if (count == 0)
+        notice("there is no job on %s", observer_servers(call));
+    for (size_t i = 0; i < count; i++) {
+        fputs(i ? "\n" : "", stdout);
+        print_job(jobs[i], ((const settings *)call->settings)->all);
+    }
+}
+
+static gkv_status run(invocation *call, fault *err)
+{
+    gkv *kv;
+    TRY(observe_servers(call, &kv, err));
+    if (observer_named_job(call)) {
+        const gkv_job_info *job;
+        TRY(observer_describe_job(call, kv, &job, err));
+        print_jobs(call, &job, 1);
+        return GKV_OK;
+    }
+    const gkv_list *list;
+    TRY(observer_list_jobs(call, kv, &list, err));
+    size_t count = gkv_list_count(list);
+    const gkv_job_info **jobs = invocation_own(call, NEW(const gkv_job_info *, count), free);
+    for (size_t i = 0; i < count; i++)
+        jobs[i] = gkv_list_job(list, i);
+    print_jobs(call, jobs, count);
+    return GKV_OK;
+}
+
+const command command_status = {
+    .name = "status",
+    .summary = "show who is connected, and what waits for whom",
+    .help = "Shows every job, or the one that --job names: why its last run failed, which\n"
+            "keys wait for which ranks, and each rank's host, pid and last push. HELD UP is\n"
+            "for how long, in all, the rank was the only one that a round lacked.",
+    .prints_data = true,
+    FLAGS(settings, flags),
+    .run = run,
+};

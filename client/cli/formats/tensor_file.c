@@ -1,0 +1,198 @@
+#include "client/cli/formats/tensor_file.h"
+
+#include "client/cli/formats/format.h"
+#include "client/cli/formats/transpose.h"
+#include "client/cli/must.h"
+#include "math/dtype.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zip.h>
+
+#define CONVERT_ELEMS 8192
+
+static int by_name(const void *a, const void *b)
+{
+    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
+}
+
+static gkv_status read_headers(tensor_file *file, fault *err)
+{
+    struct stat info;
+    file->fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hang us */
+    if (file->fd < 0 || fstat(file->fd, &info) != 0)
+        return fault_errno(err, "cannot open");
+    if (!S_ISREG(info.st_mode))
+        return fault_set(err, GKV_E_UNSUPPORTED, "%s",
+                         S_ISDIR(info.st_mode) ? "this is a folder" : "not a regular file");
+    file->size_bytes = (uint64_t)info.st_size;
+    TRY(format_by_content(file, &file->format, err));
+    TRY(file->format->read_headers(file, err));
+
+    qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
+    for (size_t i = 1; i < file->count; i++)
+        if (by_name(&file->tensors[i - 1], &file->tensors[i]) == 0)
+            return fault_damaged(err, "two tensors are called '%s'", file->tensors[i].name);
+    return GKV_OK;
+}
+
+tensor_file *tensor_file_adopt(const char *label, int fd, tensor *tensors, size_t count)
+{
+    tensor_file *file = must(malloc(sizeof *file));
+    *file = (tensor_file){
+        .path = must(strdup(label)), .tensors = tensors, .count = count, .fd = fd, .scratch = {-1}};
+    return file;
+}
+
+gkv_status tensor_file_open(tensor_file **out, const char *path, fault *err)
+{
+    *out = tensor_file_adopt(path, -1, NULL, 0);
+    gkv_status status = read_headers(*out, err);
+    if (status != GKV_OK) {
+        tensor_file_free(*out);
+        *out = NULL;
+        fault_prefix(err, "%s", path);
+    }
+    return status;
+}
+
+void tensor_file_free(tensor_file *file)
+{
+    if (!file)
+        return;
+    for (size_t i = 0; i < file->count; i++)
+        free(file->tensors[i].name);
+    if (file->archive)
+        zip_discard(file->archive);
+    if (file->fd >= 0)
+        close(file->fd);
+    if (file->scratch.fd >= 0)
+        close(file->scratch.fd);
+    free(file->tensors);
+    free(file->path);
+    free(file);
+}
+
+tensor *tensor_file_find(const tensor_file *file, const char *name)
+{
+    tensor wanted = {.name = (char *)name};
+    return bsearch(&wanted, file->tensors, file->count, sizeof wanted, by_name);
+}
+
+bool tensor_file_has_extension(const char *path)
+{
+    return format_by_extension(path) != NULL;
+}
+
+tensor tensor_like(const gkv_key_info *key)
+{
+    tensor t = {.name = must(strdup(key->name)),
+                .type = element_from_dtype(key->dtype),
+                .stored_shape.ndim = key->ndim,
+                .loaded = true};
+    for (uint32_t d = 0; d < key->ndim; d++)
+        t.stored_shape.dims[d] = key->shape[d];
+    fault unused; /* a key's shape is sound */
+    format_derive(&t, 0, &unused);
+    return t;
+}
+
+static gkv_status name_tensor(const tensor_file *file, const tensor *t, gkv_status status,
+                              fault *err)
+{
+    if (status != GKV_OK)
+        fault_prefix(err, "%s: '%s'", file->path, t->name);
+    return status;
+}
+
+gkv_status tensor_check_type(const tensor_file *file, const tensor *t, fault *err)
+{
+    if (t->type)
+        return GKV_OK;
+    if (t->pickled)
+        fault_format(err, GKV_E_UNSUPPORTED,
+                     "an array of Python objects is a pickle, which can run code, and gradkv reads "
+                     "none");
+    else
+        fault_format(err, GKV_E_UNSUPPORTED, "gradkv has no dtype that holds %s", t->type_name);
+    return name_tensor(file, t, GKV_E_UNSUPPORTED, err);
+}
+
+static gkv_status read_values(const tensor *t, uint64_t first, char *out, size_t len, fault *err)
+{
+    size_t in_bytes = t->type->size_bytes;
+    if (!t->big_endian && !t->type->widen && !element_may_not_fit(t->type))
+        return disk_read(place_after(t->data, first * in_bytes), out, len * in_bytes, err);
+
+    _Alignas(uint64_t) char in[CONVERT_ELEMS * sizeof(uint64_t)];
+    for (size_t done = 0; done < len; done += CONVERT_ELEMS) {
+        size_t count = min_u64(CONVERT_ELEMS, len - done);
+        TRY(disk_read(place_after(t->data, (first + done) * in_bytes), in, count * in_bytes, err));
+        TRY(element_convert(t->type, t->big_endian, in, out + done * dtype_size(t->dtype), count,
+                            err));
+    }
+    return GKV_OK;
+}
+
+gkv_status tensor_read(const tensor_file *file, const tensor *t, uint64_t first, void *out,
+                       size_t len, fault *err)
+{
+    return name_tensor(file, t, read_values(t, first, out, len, err), err);
+}
+
+uint64_t tensor_load_bytes(const tensor_file *file, const tensor *t)
+{
+    return t->loaded ? 0 : t->stored_bytes * ((file->format->unpack != NULL) + t->fortran_order);
+}
+
+static gkv_status take_scratch(tensor_file *file, uint64_t bytes, place *taken, fault *err)
+{
+    if (file->scratch.fd < 0) {
+        uint64_t most = 0;
+        for (size_t i = 0; i < file->count; i++)
+            most = min_u64(most + tensor_load_bytes(file, &file->tensors[i]), TENSOR_MAX_BYTES);
+        TRY(scratch_open(&file->scratch.fd, most, err));
+    }
+    *taken = file->scratch;
+    file->scratch.offset += bytes;
+    return GKV_OK;
+}
+
+static gkv_status stage(tensor_file *file, tensor *t, progress *bar, fault *err)
+{
+    place to;
+    if (file->format->unpack) {
+        TRY(take_scratch(file, t->stored_bytes, &to, err));
+        TRY(file->format->unpack(file, t, to, bar, err));
+        t->data = to;
+    }
+    if (t->fortran_order) {
+        TRY(take_scratch(file, t->stored_bytes, &to, err));
+        TRY(transpose(t->data, to, &t->stored_shape, element_bytes(t->type), TRANSPOSE_TILE_ELEMS,
+                      bar, err));
+        t->data = to;
+    }
+    return GKV_OK;
+}
+
+static gkv_status load(tensor_file *file, tensor *t, progress *bar, fault *err)
+{
+    gkv_status status = stage(file, t, bar, err);
+    if (status == GKV_E_SYSTEM && file->scratch.fd >= 0)
+        fault_prefix(err, "while copying it to scratch space (TMPDIR says where)");
+    TRY(status);
+
+    int64_t values[CONVERT_ELEMS];
+    for (uint64_t i = 0; element_may_not_fit(t->type) && i < t->len; i += CONVERT_ELEMS)
+        TRY(read_values(t, i, (char *)values, min_u64(CONVERT_ELEMS, t->len - i), err));
+    t->loaded = true;
+    return GKV_OK;
+}
+
+gkv_status tensor_load(tensor_file *file, tensor *t, progress *bar, fault *err)
+{
+    TRY(tensor_check_type(file, t, err));
+    return t->loaded ? GKV_OK : name_tensor(file, t, load(file, t, bar, err), err);
+}

@@ -1,0 +1,139 @@
+#include "client/cli/job_report.h"
+
+#include "client/cli/must.h"
+#include "client/cli/table.h"
+
+#include <string.h>
+
+#define INDENT 2
+#define LONG_WAIT_S 1.0 /* a healthy run is nearly always in a shorter one */
+
+tone job_tone(const gkv_job_info *job)
+{
+    if (strcmp(job->state, "failed") == 0)
+        return TONE_BAD;
+    if (strcmp(job->state, "gathering") == 0 ||
+        (job->wait_count > 0 && job->waits[0]->waiting_s >= LONG_WAIT_S))
+        return TONE_WARNING;
+    return strcmp(job->state, "running") == 0 ? TONE_GOOD : TONE_PLAIN;
+}
+
+static json_t *rank_to_json(const gkv_rank_info *rank)
+{
+    return must(json_pack("{s:i, s:o, s:o, s:o, s:I, s:s, s:o, s:o}", "rank", rank->rank, "name",
+                          json_of_text(rank->name), "host", json_of_text(rank->host), "address",
+                          json_of_text(rank->address), "pid", (json_int_t)rank->pid, "state",
+                          rank->state, "last_push_s",
+                          rank->last_push_s < 0 ? json_null() : json_of_real(rank->last_push_s),
+                          "kept_waiting_s", json_of_real(rank->kept_waiting_s)));
+}
+
+static json_t *wait_to_json(const gkv_wait_info *wait)
+{
+    json_t *missing = must(json_array());
+    for (size_t i = 0; i < wait->missing_count; i++)
+        json_array_append_new(missing, json_of_count((uint64_t)wait->missing[i]));
+    return must(json_pack("{s:o, s:o, s:o, s:o, s:o}", "key", json_of_text(wait->key), "round",
+                          json_of_count(wait->round), "waiting_s", json_of_real(wait->waiting_s),
+                          "missing", missing, "text", json_of_text(wait->text)));
+}
+
+json_t *job_to_json(const gkv_job_info *job, bool detailed)
+{
+    json_t *out = must(json_pack("{s:o, s:s, s:o, s:b, s:i}", "name", json_of_text(job->name),
+                                 "state", job->state, "failure",
+                                 *job->failure ? json_of_text(job->failure) : json_null(),
+                                 "temporary", job->temporary, "size", job->size));
+    json_object_set_new(out, "keys", json_of_count(job->keys));
+    json_object_set_new(out, "bytes", json_of_count(job->bytes));
+    json_object_set_new(out, "memory_bytes", json_of_count(job->memory_bytes));
+    json_object_set_new(out, "rounds", json_of_count(job->rounds));
+    json_object_set_new(out, "bytes_in", json_of_count(job->bytes_in));
+    json_object_set_new(out, "bytes_out", json_of_count(job->bytes_out));
+    if (!detailed)
+        return out;
+
+    json_t *ranks = must(json_array()), *waits = must(json_array());
+    for (size_t i = 0; i < job->rank_count; i++)
+        json_array_append_new(ranks, rank_to_json(job->ranks[i]));
+    for (size_t i = 0; i < job->wait_count; i++)
+        json_array_append_new(waits, wait_to_json(job->waits[i]));
+    json_object_set_new(out, "ranks", ranks);
+    json_object_set_new(out, "waits", waits);
+    return out;
+}
+
+/* The longest wait that lacks the rank, or NULL. */
+static const gkv_wait_info *wait_for(const gkv_job_info *job, int rank)
+{
+    for (size_t i = 0; i < job->wait_count; i++)
+        for (size_t m = 0; m < job->waits[i]->missing_count; m++)
+            if (job->waits[i]->missing[m] == rank)
+                return job->waits[i];
+    return NULL;
+}
+
+static bool is_notable(const gkv_job_info *job, const gkv_rank_info *rank)
+{
+    return strcmp(rank->state, "lost") == 0 || wait_for(job, rank->rank);
+}
+
+static void add_rank(table *t, const gkv_job_info *job, const gkv_rank_info *rank)
+{
+    const gkv_wait_info *wait = wait_for(job, rank->rank);
+    char unnamed[512];
+    snprintf(unnamed, sizeof unnamed, "%s, pid %lld", rank->host, (long long)rank->pid);
+
+    table_add(t, "%d", rank->rank);
+    table_add(t, "%s", wait && wait->waiting_s >= LONG_WAIT_S ? "awaited" : rank->state);
+    if (wait && wait->waiting_s >= LONG_WAIT_S)
+        table_tone(t, TONE_WARNING);
+    else if (strcmp(rank->state, "lost") == 0)
+        table_tone(t, TONE_BAD);
+    table_add(t, "%s", rank->host);
+    table_add(t, "%lld", (long long)rank->pid);
+    table_add(t, "%s", rank->address);
+    if (rank->last_push_s < 0)
+        table_add(t, "never");
+    else
+        table_add(t, "%s ago", spell_seconds(rank->last_push_s).text);
+    table_add(t, "%s", spell_seconds(rank->kept_waiting_s).text);
+    table_add(t, "%s", strcmp(rank->name, unnamed) == 0 ? "" : rank->name);
+}
+
+static void print_ranks(const gkv_job_info *job, FILE *out, size_t most)
+{
+    static const char *const headings[] = {">RANK",      "STATE",    "HOST", ">PID", "ADDRESS",
+                                           ">LAST PUSH", ">HELD UP", "",     NULL};
+    size_t notable = 0, shown = 0;
+    for (size_t i = 0; i < job->rank_count; i++)
+        notable += is_notable(job, job->ranks[i]);
+    size_t others = most - min_u64(most, notable);
+
+    table t = table_start(headings);
+    for (size_t i = 0; i < job->rank_count && shown < most; i++) {
+        if (!is_notable(job, job->ranks[i])) {
+            if (others == 0)
+                continue;
+            others--;
+        }
+        add_rank(&t, job, job->ranks[i]);
+        shown++;
+    }
+    table_finish(&t, out, INDENT);
+    if (shown < job->rank_count)
+        say(out, TONE_PLAIN, "  and %s", spell_count(job->rank_count - shown, "more rank").text);
+}
+
+void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t most_ranks)
+{
+    if (*job->failure)
+        say(out, TONE_BAD, "  the last run failed: %s", job->failure);
+    for (size_t i = 0; i < min_u64(job->wait_count, most_waits); i++)
+        say(out, job->waits[i]->waiting_s >= LONG_WAIT_S ? TONE_WARNING : TONE_PLAIN, "  %s",
+            job->waits[i]->text);
+    if (job->wait_count > most_waits)
+        say(out, TONE_PLAIN, "  and %s",
+            spell_count(job->wait_count - most_waits, "shorter wait").text);
+    print_ranks(job, out, most_ranks);
+}

@@ -1,0 +1,45 @@
+/* A command's view of the servers. What these calls give out, the invocation owns. */
+#pragma once
+
+#include "client/cli/command.h"
+
+/* Connects as an observer, with the command line's options. `job` and `servers`, unless NULL, beat
+ * those. The caller closes `*kv`. */
+gkv_status observer_connect(const invocation *call, const char *job, const char *servers, gkv **kv,
+                            fault *err);
+
+/* For a command that needs no job. */
+gkv_status observe_servers(invocation *call, gkv **kv, fault *err);
+
+/* For one that does: the job that is named, or else the only one. It need not exist yet. */
+gkv_status observe_job(invocation *call, gkv **kv, fault *err);
+gkv_status observe_named_job(invocation *call, const char *job, const char *servers, gkv **kv,
+                             fault *err);
+
+/* What --job or GRADKV_JOB says, or NULL. Likewise the servers, which have a default. */
+const char *observer_named_job(const invocation *call);
+const char *observer_servers(const invocation *call);
+
+/* Describes the observer's job. If there is no such job, the message lists those that there are. */
+gkv_status observer_describe_job(invocation *call, gkv *kv, const gkv_job_info **job, fault *err);
+gkv_status observer_list_jobs(invocation *call, gkv *kv, const gkv_list **jobs, fault *err);
+
+typedef struct key_list {
+    const gkv_key_info **at; /* sorted by name */
+    size_t count;
+    uint64_t bytes;
+} key_list;
+
+/* Lists the keys that `glob` names or matches; NULL matches all. */
+gkv_status observer_list_keys(invocation *call, gkv *kv, const char *glob, key_list *keys,
+                              fault *err);
+
+const gkv_key_info *key_list_find(const key_list *keys, const char *name); /* or NULL */
+
+/* If there is no such key, the message suggests the nearest. */
+gkv_status observer_describe_key(invocation *call, gkv *kv, const char *name, bool summarize,
+                                 const gkv_key_info **key, fault *err);
+
+/* These come before a question, so that nobody is asked about a change that will be refused. */
+gkv_status job_check_idle(const gkv_job_info *job, fault *err);
+gkv_status job_check_live(const gkv_job_info *job, fault *err);

@@ -1,0 +1,156 @@
+#include "client/cli/transfer.h"
+
+#include "client/cli/must.h"
+#include "client/cli/spell.h"
+
+#include <string.h>
+#include <unistd.h>
+
+/* The library calls the streams of a request one at a time. */
+typedef struct batch {
+    gkv_op *ops;
+    struct stream *streams;
+    size_t count;
+    uint64_t bytes;
+    const tensor_file *source;
+    progress bar;
+    fault failure; /* of the file, which says more than the request's */
+} batch;
+
+typedef struct stream {
+    batch *batch;
+    const tensor *tensor;
+    uint64_t first;
+} stream;
+
+static void batch_init(batch *b, size_t capacity)
+{
+    *b = (batch){.ops = NEW(gkv_op, capacity), .streams = NEW(stream, capacity)};
+}
+
+static void batch_add(batch *b, gkv_op op, const tensor *t)
+{
+    b->streams[b->count] = (stream){b, t, op.first};
+    op.stream_arg = &b->streams[b->count];
+    b->ops[b->count++] = op;
+    b->bytes += (op.in.len + op.out.len) * gkv_dtype_size(t->dtype);
+}
+
+static gkv_status batch_finish(batch *b, gkv *kv, const char *label, gkv_request **request,
+                               fault *err)
+{
+    b->bar = progress_start(label, b->bytes);
+    gkv_status status = library(gkv_execute(kv, b->ops, b->count, request), err);
+    progress_end(&b->bar);
+    free(b->ops);
+    free(b->streams);
+    if (b->failure.status == GKV_OK)
+        return status;
+    *err = b->failure;
+    return err->status;
+}
+
+static bool take_piece(void *arg, uint64_t offset_bytes, void *data, size_t len_bytes)
+{
+    stream *s = arg;
+    uint64_t start_bytes = s->first * gkv_dtype_size(s->tensor->dtype);
+    progress_add(&s->batch->bar, len_bytes);
+    return disk_write(place_after(s->tensor->data, start_bytes + offset_bytes), data, len_bytes,
+                      &s->batch->failure) == GKV_OK;
+}
+
+static bool fill_piece(void *arg, uint64_t offset_bytes, void *data, size_t len_bytes)
+{
+    stream *s = arg;
+    size_t size = gkv_dtype_size(s->tensor->dtype);
+    progress_add(&s->batch->bar, len_bytes);
+    return tensor_read(s->batch->source, s->tensor, offset_bytes / size, data, len_bytes / size,
+                       &s->batch->failure) == GKV_OK;
+}
+
+gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, const char *label,
+                         fault *err)
+{
+    if (count == 0)
+        return GKV_OK;
+    batch b;
+    batch_init(&b, count);
+    for (const span *s = spans; s < spans + count; s++) {
+        gkv_op op = {
+            .kind = GKV_PULL,
+            .flags = (s->len < s->tensor->len ? GKV_RANGE : 0) | (allow_torn ? GKV_ALLOW_TORN : 0),
+            .key = s->tensor->name,
+            .out = gkv_tensor_of(s->tensor->dtype, NULL, s->len),
+            .first = s->first,
+            .stream = take_piece,
+        };
+        batch_add(&b, op, s->tensor);
+    }
+    gkv_request *request;
+    gkv_status status = batch_finish(&b, kv, "reading", &request, err);
+    if (b.failure.status != GKV_OK)
+        return fault_prefix(err, "%s", label);
+    if (status == GKV_E_DATA && !allow_torn)
+        return fault_set(err, status, "%s (--allow-torn reads what a failed run left)",
+                         err->message);
+    TRY(status);
+    for (size_t i = 0; i < count; i++)
+        spans[i].version = gkv_request_result(request, i)->version;
+    gkv_request_free(request);
+    return GKV_OK;
+}
+
+gkv_status transfer_pull_whole(gkv *kv, const tensor *tensors, size_t count, bool allow_torn,
+                               const char *label, fault *err)
+{
+    span *spans = NEW(span, count);
+    for (size_t i = 0; i < count; i++)
+        spans[i] = (span){&tensors[i], 0, tensors[i].len};
+    gkv_status status = transfer_pull(kv, spans, count, allow_torn, label, err);
+    free(spans);
+    return status;
+}
+
+gkv_status transfer_make_room(invocation *call, const key_list *keys, uint64_t wanted_bytes,
+                              tensor_file **file, fault *err)
+{
+    place next = {0};
+    TRY(scratch_open(&next.fd, wanted_bytes, err));
+    tensor *tensors = NEW(tensor, keys->count);
+    for (size_t i = 0; i < keys->count; i++) {
+        tensors[i] = tensor_like(keys->at[i]);
+        tensors[i].data = next;
+        next.offset += tensors[i].stored_bytes;
+    }
+    *file = operand_own(call, tensor_file_adopt("scratch space (TMPDIR says where)", next.fd,
+                                                tensors, keys->count));
+    /* What is never filled reads as zeros, and takes no space. */
+    if (ftruncate(next.fd, (off_t)next.offset) != 0)
+        return fault_errno(err, "%s", (*file)->path);
+    return GKV_OK;
+}
+
+gkv_status transfer_set(gkv *kv, const tensor_list *tensors, const char *const *names, fault *err)
+{
+    batch b;
+    batch_init(&b, tensors->count);
+    b.source = tensors->file;
+    char **options = NEW(char *, tensors->count);
+    for (size_t i = 0; i < tensors->count; i++) {
+        const tensor *t = tensors->at[i];
+        char text[sizeof "shape=" + sizeof(long_text)];
+        snprintf(text, sizeof text, "shape=%s", spell_shape(&t->shape).text);
+        options[i] = must(strdup(text));
+        gkv_op op = {.kind = GKV_SET,
+                     .key = names[i],
+                     .in = gkv_tensor_of(t->dtype, NULL, t->len),
+                     .options = options[i],
+                     .stream = fill_piece};
+        batch_add(&b, op, t);
+    }
+    gkv_status status = batch_finish(&b, kv, "storing", NULL, err);
+    for (size_t i = 0; i < tensors->count; i++)
+        free(options[i]);
+    free(options);
+    return status;
+}

@@ -1,0 +1,27 @@
+/* Moving tensors between files and a job, a piece at a time and all in one batch. */
+#pragma once
+
+#include "client/cli/observer.h"
+#include "client/cli/operand.h"
+
+/* Elements of the key that has the tensor's name. They go to their own places in its `data`. */
+typedef struct span {
+    const tensor *tensor;
+    uint64_t first, len;
+    uint64_t version; /* of the key, as it was read */
+} span;
+
+/* `label` names the file in messages. */
+gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, const char *label,
+                         fault *err);
+gkv_status transfer_pull_whole(gkv *kv, const tensor *tensors, size_t count, bool allow_torn,
+                               const char *label, fault *err);
+
+/* Makes a scratch file with a place for each key, of which about `wanted_bytes` will be filled. */
+gkv_status transfer_make_room(invocation *call, const key_list *keys, uint64_t wanted_bytes,
+                              tensor_file **file, fault *err);
+
+/* Sets or creates a key for each loaded tensor, under its entry in `names`. */
+gkv_status transfer_set(gkv *kv, const tensor_list *tensors, const char *const *names, fault *err);
+
+#define HELP_ALLOW_TORN "accept keys that a failed run left in the middle of a round"
