@@ -33,8 +33,12 @@ class ModelKeys:
         saved = model.state_dict().keys()
         self._buffers = [name for name, _ in model.named_buffers() if name in saved]
         self._sync_buffers = sync_buffers
-        names = [prefix + name for name in self._buffers]
-        kv.init(names, [model.get_buffer(name) for name in self._buffers], **_VERBATIM)
+        kv.init(*self._named_buffers(), **_VERBATIM)
+
+    def _named_buffers(self) -> tuple[list[str], list[torch.Tensor]]:
+        """Looks them up each time, as a module may replace a buffer while it runs."""
+        names = [self.prefix + name for name in self._buffers]
+        return names, [self.model.get_buffer(name) for name in self._buffers]
 
     def name(self, parameter: torch.nn.Parameter) -> str:
         if parameter not in self.names:
@@ -51,13 +55,15 @@ class ModelKeys:
             if parameter not in trained:
                 self.kv.broadcast(name, parameter)
 
+    def pull_buffers(self) -> None:
+        if self._sync_buffers:
+            self.kv.pull(*self._named_buffers())
+
     def buffer_ops(self) -> list[Op]:
         """Copies rank 0's buffers to the store and the other ranks, as DDP does."""
         if not self._sync_buffers:
             return []
-        ops: list[Op] = []
-        for name in self._buffers:
-            buffer = self.model.get_buffer(name)  # a module may replace its buffer as it runs
-            mine = buffer if self.kv.rank == 0 else None
-            ops.append((_ops.PUSHPULL, self.prefix + name, mine, buffer))
-        return ops
+        return [
+            (_ops.PUSHPULL, name, buffer if self.kv.rank == 0 else None, buffer)
+            for name, buffer in zip(*self._named_buffers(), strict=True)
+        ]

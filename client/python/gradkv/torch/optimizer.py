@@ -116,3 +116,13 @@ class Optimizer(torch.optim.Optimizer):
             ]
         self.skipped = self._kv._run(ops + self._keys.buffer_ops(), wait=False).skipped
         return loss
+
+    def drain(self) -> None:
+        """For the end of an epoch in which ranks have different numbers of batches.
+
+        Lets the others step on without this rank, and when all have called it, reads the result.
+        """
+        self._kv.drain()
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        self._kv.pull([self._keys.name(p) for p in parameters], parameters)
+        self._keys.pull_buffers()

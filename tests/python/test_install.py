@@ -1,0 +1,109 @@
+"""pip installs into new virtual environments. These fetch NumPy and the build backend."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import BIN, ROOT
+
+import gradkv
+
+# Not optimizing makes the three builds quick.
+ENVIRONMENT = {**os.environ, "CFLAGS": "-O0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+for variable in "PYTHONPATH", "GRADKV_BIN_DIR", "LD_PRELOAD":
+    ENVIRONMENT.pop(variable, None)
+
+
+def run(*command, cwd, status=0, **variables):
+    result = subprocess.run(
+        [str(word) for word in command],
+        cwd=cwd,
+        env={**ENVIRONMENT, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert result.returncode == status, result.stdout
+    return result.stdout
+
+
+def first_examples():
+    for page in "docs/python.md", "README.md":
+        text = (ROOT / page).read_text() if (ROOT / page).exists() else ""
+        yield from re.findall(r"```python\n(.*?)```", text, re.DOTALL)[:1]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository with the tree as it is now, committed or not."""
+    copy = tmp_path_factory.mktemp("source") / "gradkv"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", "build", "*cache*"))
+    run("git", "init", "-q", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "All", cwd=copy)
+    return copy
+
+
+def build(source, kind, directory, status=0, **variables):
+    command = [sys.executable, "-m", "build", f"--{kind}", "--no-isolation", "--outdir", directory]
+    return run(*command, cwd=source, status=status, **variables)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_install(kind, source, tmp_path):
+    if kind == "git":
+        package = f"git+file://{source}"
+    else:
+        build(source, kind, tmp_path / "dist")
+        [package] = (tmp_path / "dist").iterdir()
+        assert kind == "sdist" or "-cp311-abi3-" in package.name
+    programs = tmp_path / "venv/bin"
+    python = programs / "python"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv", cwd=tmp_path)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--no-compile", package, cwd=tmp_path)
+
+    for program in "gradkv", "gradkvd":
+        assert gradkv.__version__ in run(programs / program, "--version", cwd=tmp_path)
+    [installed] = (tmp_path / "venv").glob("lib/python3.??/site-packages/gradkv")
+    assert {"py.typed", "_core.pyi", "torch"} <= {path.name for path in installed.iterdir()}
+    examples = list(first_examples())
+    assert examples
+    for example in examples:
+        (tmp_path / "example.py").write_text(example)
+        run(python, "example.py", cwd=tmp_path)
+    (tmp_path / "example.py").write_text(examples[0])
+    output = run(programs / "gradkv", "run", "-n2", "-s1", "--", python, "example.py", cwd=tmp_path)
+    assert output.count("[1. 2. 3.]") == 2
+    served = "import gradkv; print(gradkv.open(gradkv.Server()).mode)"
+    assert run(python, "-c", served, cwd=tmp_path) == "ps\n"
+
+
+def test_a_library_missing_at_the_build_is_named_with_its_package(source, tmp_path):
+    for header in "zstd.h", "ini.h":
+        (tmp_path / header).write_text("#error not installed\n")
+    output = build(source, "wheel", tmp_path, status=1, CPPFLAGS=f"-I{tmp_path}")
+    assert "without zstd, inih. On Debian or Ubuntu: apt install libzstd-dev libinih-dev" in output
+
+
+def test_a_library_missing_at_the_import_is_named_with_its_package(tmp_path):
+    shutil.copytree(Path(gradkv.__file__).parent, tmp_path / "gradkv")
+    extension = tmp_path / "gradkv/_core.abi3.so"
+    extension.write_bytes(extension.read_bytes().replace(b"libzstd.so.1", b"libzstd.so.X"))
+    output = run(sys.executable, "-c", "import gradkv", cwd=tmp_path, status=1)
+    assert "ImportError: libzstd.so.X" in output
+    assert "apt install libzstd1" in output
+
+
+def test_a_library_that_the_daemon_lacks_is_named_with_its_package(tmp_path, monkeypatch):
+    daemon = Path(shutil.copy(BIN / "gradkvd", tmp_path))
+    daemon.write_bytes(daemon.read_bytes().replace(b"libinih.so.1", b"libinih.so.X"))
+    monkeypatch.setenv("GRADKV_BIN_DIR", str(tmp_path))
+    with pytest.raises(gradkv.Error, match="apt install libinih1"):
+        gradkv.Server()

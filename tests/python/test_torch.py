@@ -1,0 +1,236 @@
+"""gradkv.torch against PyTorch's own DDP and optimizers."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT
+from launch import launch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.testing import assert_close
+
+import gradkv
+import gradkv.torch
+
+WORKERS = 2
+
+
+def new_model(seed=0, norm=nn.Identity):
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(2, 4, 3), norm(4), nn.Tanh(), nn.Flatten(), nn.Linear(36, 3)
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+def loss(model, step, ranks):
+    def batch(rank):
+        generator = torch.Generator().manual_seed(100 * step + rank)
+        return torch.randn(3 + rank, 2, 5, 5, generator=generator)
+
+    return (model(torch.cat([batch(rank) for rank in ranks])) - 1).square().mean()
+
+
+def groups(model):
+    parameters = dict(model.named_parameters())
+    biases = [parameters.pop(name) for name in ("0.bias", "4.bias")]
+    return [{"params": parameters.values()}, {"params": biases, "lr": 0.03, "weight_decay": 0}]
+
+
+SCHEDULES = {
+    "adamw": (torch.optim.AdamW, lambda opt: lr_scheduler.CosineAnnealingLR(opt, 30)),
+    "adam": (torch.optim.Adam, lambda opt: lr_scheduler.OneCycleLR(opt, 0.02, total_steps=30)),
+    "sgd": (torch.optim.SGD, lambda opt: lr_scheduler.OneCycleLR(opt, 0.05, total_steps=30)),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_optimizer_matches_torch_on_the_whole_batch(job, name):
+    peer, schedule_of = SCHEDULES[name]
+    models = [new_model(rank) for rank in range(WORKERS)]
+
+    def train(model, optimizer, ranks, **weight):
+        schedule = schedule_of(optimizer)
+        for step in range(30):
+            optimizer.zero_grad()
+            loss(model, step, ranks).backward()
+            optimizer.step(**weight)
+            schedule.step()
+        return model.state_dict()
+
+    def worker(kv):
+        model = models[kv.rank]
+        optimizer = gradkv.torch.Optimizer(kv, model, groups(model), optimizer=name, lr=0.01)
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        return train(model, optimizer, [kv.rank], weight=3 + kv.rank)
+
+    first, second = job.run(WORKERS, worker)
+    model = new_model()
+    assert_close(first, train(model, peer(groups(model), lr=0.01), range(WORKERS)))
+    assert_close(first, second, rtol=0, atol=0)
+
+
+def test_optimizer_with_buffers_and_missing_or_frozen_parameters(job):
+    models = [new_model(rank, nn.BatchNorm2d) for rank in range(WORKERS)]
+    for rank, model in enumerate(models):
+        model.unused = nn.Parameter(torch.ones(2))
+        model.lonely = nn.Parameter(torch.ones(2))
+        model.frozen = nn.Parameter(torch.full((2,), float(rank + 5)), requires_grad=False)
+        model.register_buffer("mask", torch.tensor([rank == 0, False]))
+    alone = copy.deepcopy(models[0])
+    loss(alone, 0, [0])
+
+    def worker(kv):
+        model = models[kv.rank]
+        optimizer = gradkv.torch.Optimizer(kv, model, prefix="m.", lr=0.5, weight_decay=0.5)
+        (loss(model, 0, [kv.rank]) + (model.lonely.sum() if kv.rank else 0)).backward()
+        optimizer.step()
+        assert kv.keys() == sorted(f"m.{name}" for name in model.state_dict() if name != "frozen")
+        return model.state_dict()
+
+    first, second = job.run(WORKERS, worker, codec="bf16")
+    assert_close(first, second, rtol=0, atol=0)
+    assert [first[name][0] for name in ("unused", "lonely", "frozen", "mask")] == [1, 0.25, 5, True]
+    assert torch.equal(first["1.running_var"], alone[1].running_var)
+    assert first["1.num_batches_tracked"] == 1
+
+
+def test_optimizer_under_a_loss_scaler_skips_on_every_rank(job):
+    def worker(kv):
+        model = nn.ParameterList([torch.zeros(3)])
+        optimizer = gradkv.torch.Optimizer(kv, model, lr=1)
+        scaler, skipped = torch.amp.GradScaler("cpu", init_scale=8), []
+        for factor in 1, torch.inf if kv.rank else 1, 2:
+            optimizer.zero_grad()
+            scaler.scale(model[0].sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            skipped.append(optimizer.skipped)
+        return model[0].tolist(), skipped
+
+    assert job.run(WORKERS, worker) == [([-3] * 3, [[], [1], []])] * WORKERS
+
+
+def test_optimizer_with_uneven_numbers_of_batches(job):
+    def worker(kv):
+        model = nn.ParameterList([torch.zeros(3)])
+        optimizer = gradkv.torch.Optimizer(kv, model, lr=1)
+        for _ in range(1 + 2 * kv.rank):
+            model[0].grad = torch.full((3,), 2.0 + 2 * kv.rank)
+            optimizer.step()
+        optimizer.drain()
+        return model[0].tolist()
+
+    assert job.run(WORKERS, worker) == [[-(3 + 4 + 4)] * 3] * WORKERS
+
+
+def test_optimizer_resumes_a_named_job(ps):
+    def train(model, optimizer, steps, saved=None):
+        schedule = lr_scheduler.ExponentialLR(optimizer, 0.8)
+        if saved:
+            optimizer.load_state_dict(saved[0])
+            schedule.load_state_dict(saved[1])
+        for step in steps:
+            optimizer.step(lambda: (optimizer.zero_grad(), loss(model, step, [0]).backward()))  # noqa: B023
+            schedule.step()
+        return optimizer.state_dict(), schedule.state_dict()
+
+    saved = None
+    for seed, steps in enumerate([range(5), range(5, 10)]):
+        with ps.open() as kv:
+            model = new_model(seed)
+            optimizer = gradkv.torch.Optimizer(kv, model, optimizer="adam", lr=0.01)
+            saved = train(model, optimizer, steps, saved)
+    unbroken = new_model()
+    train(unbroken, torch.optim.Adam(unbroken.parameters(), lr=0.01), range(10))
+    assert_close(model.state_dict(), unbroken.state_dict())
+
+
+def test_optimizer_names_its_mistakes():
+    with gradkv.open() as kv:
+        with pytest.raises(gradkv.InvalidError, match="not one of the model's"):
+            gradkv.torch.Optimizer(kv, new_model(), new_model().parameters())
+        with pytest.raises(gradkv.InvalidError, match="did you mean 'weight_decay'"):
+            gradkv.torch.Optimizer(kv, new_model(), weight_decy=0.1)
+
+
+def test_diloco_matches_its_definition(job):
+    every, steps = 4, 14
+    models = [new_model(rank) for rank in range(WORKERS)]
+
+    def inner_step(model, optimizer, step, rank):
+        optimizer.zero_grad()
+        loss(model, step, [rank]).backward()
+        optimizer.step()
+
+    def worker(kv):
+        model = models[kv.rank]
+        inner = torch.optim.AdamW(model.parameters(), lr=0.01)
+        optimizer = gradkv.torch.DiLoCo(kv, model, inner, every=every, lr=0.7, momentum=0.9)
+        schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
+        for step in range(steps):
+            inner_step(model, optimizer, step, kv.rank)
+            schedule.step()
+        optimizer.sync()
+        optimizer.sync()  # with no steps since the last, it changes nothing
+        assert kv.stat("0.bias").version == 4
+        return model.state_dict()
+
+    first, second = job.run(WORKERS, worker)
+
+    shared, copies = new_model(), [new_model() for _ in range(WORKERS)]
+    outer = torch.optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+    inners = [torch.optim.AdamW(model.parameters()) for model in copies]
+    for start in range(0, steps, every):
+        for rank, (model, inner) in enumerate(zip(copies, inners, strict=True)):
+            model.load_state_dict(shared.state_dict())
+            for step in range(start, min(start + every, steps)):
+                inner.param_groups[0]["lr"] = 0.01 * 0.9**step
+                inner_step(model, inner, step, rank)
+        for name, parameter in shared.named_parameters():
+            parameter.grad = parameter.data - sum(m.state_dict()[name] for m in copies) / WORKERS
+        outer.step()
+    assert_close(first, shared.state_dict())
+    assert_close(first, second, rtol=0, atol=0)
+
+
+def test_diloco_compresses_both_ways_and_undoes_a_diverged_round(job):
+    def worker(kv):
+        model = nn.ParameterList([torch.zeros(100_000, dtype=torch.bfloat16)])
+        target = torch.linspace(-1, 1, 100_000)
+        inner = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = gradkv.torch.DiLoCo(
+            kv, model, inner, every=5, momentum=0.1, codec="int8", pull_codec="int8"
+        )
+        kv.barrier()
+        before, skipped = kv.bytes_sent + kv.bytes_received, set()
+        for step in range(100):
+            model[0].grad = (model[0].detach() - target).bfloat16()
+            if (step, kv.rank) == (12, 1):
+                model[0].grad[7] = torch.nan
+            optimizer.step()
+            skipped.update(optimizer.skipped)
+        assert skipped == {1}
+        assert kv.bytes_sent + kv.bytes_received - before < 20 * 2 * 400_000 / 3
+        assert_close(model[0].float(), target, atol=0.03, rtol=0)
+        return model[0]
+
+    assert torch.equal(*job.run(WORKERS, worker))
+
+
+def test_ddp_hook_matches_gloo_and_reports_a_dead_rank(servers):
+    script = Path(__file__).with_name("ddp_worker.py")
+    output = launch("torchrun", 2, script, ",".join(map(str, servers)))
+    assert (output.count("compared ps"), output.count("compared allreduce")) == (2, 2), output
+    assert output.count("bf16 gradients True") == 2, output
+    assert re.search(r"backward raised .*rank 1", output), output
+
+
+@pytest.mark.parametrize(
+    ("example", "launcher"),
+    [("ddp", "torchrun"), ("optimizer", "gradkv run -s 2"), ("diloco", "gradkv run")],
+)
+def test_the_examples_learn(example, launcher):
+    output = launch(launcher, 2, ROOT / f"client/examples/torch_{example}.py", "--steps", 200)
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 70
