@@ -293,12 +293,12 @@ def test_allreduce_mode_refuses_by_name_what_it_cannot_do(option):
 
 def test_a_stall_is_logged_and_then_ends(job, caplog):
     def rank(rank):
-        with pytest.raises(gradkv.TimedOutError, match="rank 1"):
-            with job.open(rank, 2, stall_warning="100ms", stall_timeout="1500ms") as kv:
-                kv.init("slow", f32(0))
-                if rank == 0:
-                    kv.pushpull("slow", f32(1))
-                until(kv.health)
+        limits = {"stall_warning": "100ms", "stall_timeout": "1500ms"}
+        with pytest.raises(gradkv.TimedOutError, match="rank 1"), job.open(rank, 2, **limits) as kv:
+            kv.init("slow", f32(0))
+            if rank == 0:
+                kv.pushpull("slow", f32(1))
+            until(kv.health)
 
     in_threads(2, rank)
     warnings = [r.message for r in caplog.records if r.levelno == logging.WARNING]
