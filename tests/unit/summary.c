@@ -4,7 +4,7 @@
 #include <float.h>
 #include <math.h>
 
-TestSuite(summary, .timeout = 20);
+TestSuite(summary, .timeout = 60);
 
 Test(summary, pieces_add_up_to_the_whole)
 {

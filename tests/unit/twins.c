@@ -2,7 +2,7 @@
 
 #include <criterion/criterion.h>
 
-TestSuite(twins, .timeout = 120);
+TestSuite(twins, .timeout = 60);
 
 static void check_every_set(bool (*check)(twins *))
 {
