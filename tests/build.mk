@@ -4,6 +4,9 @@
 # The environment that deploy/install-deps makes.
 PYTHON ?= $(shell deploy/install-deps --where)/python/bin/python
 
+# For a make that this one starts: all cores, unless the user has chosen.
+PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+
 TEST_SUPPORT := $(call objects,$(wildcard tests/support/*.c))
 $(BUILD)/obj/tests/%.o: EXTRA_CPPFLAGS += -DBUILD_DIR='"$(abspath $(BUILD))"' \
 	-DSOURCE_DIR='"$(CURDIR)"'
@@ -25,7 +28,7 @@ $(BUILD)/tests/system: $(call objects,$(wildcard tests/system/*.c)) $(TEST_SUPPO
 # A second make does the work, so that it sees what the first has installed.
 test:
 	deploy/install-deps build test
-	$(MAKE) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all test-programs
+	$(MAKE) $(PARALLEL) all test-programs
 	$(MAKE) -j1 test-unit test-system $(if $(wildcard tests/sim/build.mk),test-sim) \
 		$(if $(wildcard tests/python),test-python)
 

@@ -1,0 +1,1 @@
+"""The comparison that `make bench` runs."""

@@ -1,0 +1,35 @@
+# make bench compares gradkv with its peers. BENCH_FLAGS passes options on; try --help.
+
+BENCH := $(BUILD)/tests/bench
+bench_objects = $(call objects,$(patsubst %,tests/bench/%.c,trial $(1)))
+BENCH_LINK = @mkdir -p $(@D) && $(LINK) -o $@ $^
+
+# Debian calls it mpicc.openmpi, and its mpicc may be MPICH's.
+MPICC ?= $(shell command -v mpicc.openmpi || command -v mpicc)
+MPI_CPPFLAGS = $(addprefix -isystem ,$(shell $(MPICC) --showme:incdirs))
+
+# The baseline gets all that this CPU has.
+$(call objects,tests/bench/bare.c): EXTRA_CFLAGS += -O3 -march=native
+$(call objects,tests/bench/mpi.c): EXTRA_CPPFLAGS += $(MPI_CPPFLAGS)
+
+$(BENCH)/bare: $(call bench_objects,bare bare_link)
+	$(BENCH_LINK) -lssl -lcrypto
+
+$(BENCH)/delay: $(call bench_objects,delay)
+	$(BENCH_LINK)
+
+$(BENCH)/mpi: $(call bench_objects,mpi)
+	$(BENCH_LINK) $(shell $(MPICC) --showme:link)
+
+$(BENCH)/scenario: $(call bench_objects,scenario) $(BUILD)/lib/libgradkv.a
+	$(BENCH_LINK) $(CORE_LIBS)
+
+.PHONY: bench bench-programs
+bench-programs: $(BENCH)/bare $(BENCH)/delay $(BENCH)/scenario $(if $(MPICC),$(BENCH)/mpi)
+
+# A peer that could not be installed is reported as skipped.
+bench:
+	deploy/install-deps build
+	-deploy/install-deps bench
+	$(MAKE) $(PARALLEL) all bench-programs
+	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(BENCH_FLAGS)

@@ -1,0 +1,95 @@
+"""Figures, the targets that they are held to, and both as text."""
+
+import math
+import operator
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+@dataclass
+class Target:
+    """A figure that could not be measured is NaN, and so is all that is worked out from it."""
+
+    what: str
+    figure: float
+    relation: str | None = None  # None: for information
+    bound: float = math.nan
+
+    @property
+    def verdict(self) -> str:
+        if math.isnan(self.figure):
+            return "skipped"
+        if not self.relation:
+            return ""
+        return "met" if RELATIONS[self.relation](self.figure, self.bound) else "MISSED"
+
+
+@dataclass
+class Table:
+    name: str
+    title: str
+    unit: str  # "us" is shown in whichever unit of time suits each figure
+    samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # by row and column
+    skipped: dict[str, str] = field(default_factory=dict)  # why, by row
+    failed: dict[str, str] = field(default_factory=dict)
+    targets: list[Target] = field(default_factory=list)
+
+    def add(self, row: str, column: str, sample: float) -> None:
+        self.samples.setdefault(row, {}).setdefault(column, []).append(sample)
+
+    def __getitem__(self, cell: tuple[str, str]) -> float:
+        row, column = cell
+        return statistics.median(self.samples.get(row, {}).get(column, [math.nan]))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for row in self.samples.values() for column in row))
+
+    def aim(
+        self, what: str, figure: float, relation: str | None = None, bound: float = math.nan
+    ) -> None:
+        self.targets.append(Target(what, figure, relation, bound))
+
+    def spell(self, figure: float) -> str:
+        if math.isnan(figure):
+            return "-"
+        unit = self.unit
+        if unit == "us":
+            unit, figure = ("µs", figure) if figure < 1000 else ("ms", figure / 1000)
+        return f"{figure:.{0 if figure >= 100 else 1 if figure >= 10 else 2}f} {unit}".strip()
+
+
+def _align(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+
+
+def format_table(table: Table) -> str:
+    cells = [[row, *(table.spell(table[row, c]) for c in table.columns)] for row in table.samples]
+    lines = [f"{table.name}: {table.title}"]
+    lines += _align([["", *table.columns], *cells]) if cells else []
+    lines += [f"  {row}: skipped: {why}" for row, why in table.skipped.items()]
+    lines += [f"  {row}: FAILED: {why}" for row, why in table.failed.items()]
+    return "\n".join(lines)
+
+
+def format_targets(tables: Iterable[Table]) -> str:
+    rows = [
+        [
+            f"{table.name}: {target.what}",
+            "-" if math.isnan(target.figure) else f"{target.figure:.3g}",
+            f"{target.relation} {target.bound:g}" if target.relation else "",
+            target.verdict,
+        ]
+        for table in tables
+        for target in table.targets
+    ]
+    verdicts = [row[-1] for row in rows]
+    tally = ", ".join(f"{verdicts.count(v)} {v.lower()}" for v in ("met", "MISSED", "skipped"))
+    return "\n".join(["targets", *_align([["", "figure", "target", ""], *rows]), f"  {tally}"])

@@ -1,0 +1,258 @@
+"""The systems under comparison. Each takes trials and gives the median step of each, in µs."""
+
+import shutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar
+
+from .crew import Absent, Crew, Failed, Member
+from .network import Network, free_ports
+from .trials import KIB, MIB, Trial
+
+PEER_SCRIPT = Path(__file__).with_name("peer.py")
+
+# The baseline's chunk and window: the best that a sweep found on each kind of link.
+BARE_PACING = {"loopback": (256 * KIB, MIB), "shaped": (32 * KIB, 128 * KIB)}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the command line chose."""
+
+    build: Path
+    quick: bool
+    families: Sequence[str]
+    options: Mapping[str, str]  # for every gradkv worker
+    daemon_flags: Sequence[str]
+    mxnet_python: Path
+
+    def helper(self, name: str) -> Path:
+        return self.build / "tests" / "bench" / name
+
+    def program(self, name: str) -> Path:
+        return self.build / "bin" / name
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Where one measurement takes place."""
+
+    setup: Setup
+    network: Network
+    crew: Crew
+    workers: int
+
+
+@dataclass(frozen=True)
+class System(ABC):
+    family: ClassVar[str]
+    title: ClassVar[str]
+    servers: int = 0  # none means an allreduce among the workers
+
+    @property
+    def label(self) -> str:
+        plural = "s" if self.servers > 1 else ""
+        role = f"{self.servers} server{plural}" if self.servers else "allreduce"
+        return f"{self.title}, {role}"
+
+    @abstractmethod
+    def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]: ...
+
+
+def _medians(first_rank: Member) -> list[float]:
+    return [line["p50_us"] for line in first_rank.json_lines()]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """gradkv's daemons, running, and the options with which workers find them."""
+
+    stage: Stage
+    daemons: Sequence[Member]
+    options: Mapping[str, object]
+
+    def run_workers(self, *argv: object) -> Member:
+        stage = self.stage
+        env = {f"GRADKV_{name.upper()}": value for name, value in self.options.items()}
+        env["GRADKV_SIZE"] = stage.workers
+        if not self.daemons:
+            env["GRADKV_ROOT"] = f"{stage.network.worker(0).address}:{free_ports(1)[0]}"
+        ranks = [
+            stage.crew.start(
+                f"rank {rank}", stage.network.worker(rank).run(*argv), env | {"GRADKV_RANK": rank}
+            )
+            for rank in range(stage.workers)
+        ]
+        return stage.crew.join(ranks)
+
+    def bench(self, trial: Trial) -> Any:
+        size = trial.tensor_bytes[0]
+        what = ("--workload", trial.workload) if trial.workload else ("-b", size, "-e", size)
+        command = ("bench", "--json", "-w", trial.warmup, "-n", trial.steps, *what)
+        (row,) = self.run_workers(self.stage.setup.program("gradkv"), *command).json()
+        if row["wrong"] or row["bytes"] != sum(trial.tensor_bytes):
+            raise Failed(f"{trial.label}: {row['wrong']} wrong values in {row['bytes']} bytes")
+        return row
+
+
+@dataclass(frozen=True)
+class Gradkv(System):
+    family = title = "gradkv"
+    tls: bool = False
+    options: Mapping[str, object] = field(default_factory=dict)
+    note: str = ""
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, [super().label, "TLS" if self.tls else "", self.note]))
+
+    def deploy(self, stage: Stage) -> Deployment:
+        setup, crew = stage.setup, stage.crew
+        options: dict[str, object] = {**setup.options, **self.options}
+        flags: list[object] = [*setup.daemon_flags]
+        if self.tls:
+            keys = crew.join([crew.start("keygen", [setup.program("gradkv"), "keygen"])]).out
+            keys.chmod(0o600)
+            options["key_file"] = keys
+            flags += ["--keys", keys]
+        elif stage.network.rate_mbit:
+            options["insecure"] = "true"
+            flags.append("--insecure")
+
+        daemons = [
+            crew.start(
+                "gradkvd",
+                host.run(setup.program("gradkvd"), "--listen", f"{host.address}:0", *flags),
+            )
+            for host in map(stage.network.server, range(self.servers))
+        ]
+        addresses = [crew.await_output(daemon, r"listening on (\S+)\n")[1] for daemon in daemons]
+        options["servers"] = ",".join(addresses)
+        return Deployment(stage, daemons, options)
+
+    def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
+        deployment = self.deploy(stage)
+        return [deployment.bench(trial)["p50_us"] for trial in trials]
+
+
+@dataclass(frozen=True)
+class Bare(System):
+    family, title = "bare", "bare sockets"
+    tls: bool = False
+
+    @property
+    def label(self) -> str:
+        return super().label + (", TLS" if self.tls else "")
+
+    def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
+        network = stage.network
+        servers = [network.server(index) for index in range(self.servers)]
+        workers = [network.worker(rank) for rank in range(stage.workers)]
+        owners = servers or workers
+        addresses = ",".join(
+            f"{host.address}:{port}"
+            for host, port in zip(owners, free_ports(len(owners)), strict=True)
+        )
+        pacing = BARE_PACING["shaped" if network.rate_mbit else "loopback"]
+        shared = (stage.workers, addresses, *pacing, "tls" if self.tls else "plain")
+        members = [
+            stage.crew.start(
+                f"bare {role} {index}",
+                host.run(
+                    stage.setup.helper("bare"), role, index, *shared, *(t.spelling for t in trials)
+                ),
+            )
+            for role, hosts in (
+                ("worker" if servers else "allreduce", workers),
+                ("server", servers),
+            )
+            for index, host in enumerate(hosts)
+        ]
+        return _medians(stage.crew.join(members))
+
+
+@dataclass(frozen=True)
+class OpenMpi(System):
+    family, title = "mpi", "Open MPI over TCP"
+
+    def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
+        network, program = stage.network, stage.setup.helper("mpi")
+        mpirun = shutil.which("mpirun.openmpi") or shutil.which("mpirun")
+        if not mpirun or not program.exists():
+            raise Absent("Open MPI is not installed")
+        env = {
+            "OMPI_MCA_pml": "ob1",
+            "OMPI_MCA_btl": "tcp,self",
+            "OMPI_MCA_btl_tcp_if_include": network.interface,
+        }
+        if network.rate_mbit:  # the ranks must reach mpirun from other namespaces
+            env["PMIX_MCA_ptl_tcp_remote_connections"] = "1"
+            env["PMIX_MCA_ptl_tcp_if_include"] = network.subnet
+        argv: list[object] = [mpirun, "--allow-run-as-root", "--oversubscribe"]
+        for rank in range(stage.workers):
+            command = network.worker(rank).run(program, *(trial.spelling for trial in trials))
+            argv += ["-n", 1, *command, ":"]
+        launcher = stage.crew.start("mpirun", network.hub.run(*argv[:-1]), env)
+        return _medians(stage.crew.join([launcher]))
+
+
+@dataclass(frozen=True)
+class Gloo(System):
+    family, title = "gloo", "Gloo"
+
+    def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
+        if not find_spec("torch"):
+            raise Absent("PyTorch is not installed")
+        # Under the default policy its threads preempt each other, and small steps are far slower.
+        argv = ("chrt", "-b", 0, sys.executable, PEER_SCRIPT, "gloo", *(t.spelling for t in trials))
+        env = {
+            "STORE": (stage.crew.folder / "store").as_uri(),
+            "WORLD_SIZE": stage.workers,
+            "GLOO_SOCKET_IFNAME": stage.network.interface,
+            "OMP_NUM_THREADS": 1,  # as torchrun sets it
+        }
+        ranks = [
+            stage.crew.start(
+                f"Gloo's rank {rank}", stage.network.worker(rank).run(*argv), env | {"RANK": rank}
+            )
+            for rank in range(stage.workers)
+        ]
+        return _medians(stage.crew.join(ranks))
+
+
+@dataclass(frozen=True)
+class MXNet(System):
+    family, title = "mxnet", "MXNet dist_sync"
+
+    def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
+        network, python = stage.network, stage.setup.mxnet_python
+        if not python.exists():
+            raise Absent("MXNet is not installed")
+        argv = (python, PEER_SCRIPT, "mxnet", *(trial.spelling for trial in trials))
+        env = {
+            "DMLC_PS_ROOT_URI": network.hub.address,
+            "DMLC_PS_ROOT_PORT": free_ports(1)[0],
+            "DMLC_NUM_SERVER": self.servers,
+            "DMLC_NUM_WORKER": stage.workers,
+            "OMP_NUM_THREADS": 1,
+        }
+        cast = [("scheduler", network.hub)]
+        cast += [("server", network.server(index)) for index in range(self.servers)]
+        cast += [("worker", network.worker(rank)) for rank in range(stage.workers)]
+        members = [
+            stage.crew.start(
+                f"MXNet's {role}",
+                host.run(*argv),
+                env | {"DMLC_ROLE": role, "DMLC_NODE_HOST": host.address},
+            )
+            for role, host in cast
+        ]
+        stage.crew.join(members)
+        return max(map(_medians, members), key=len)  # the scheduler chooses who is rank 0
+
+
+FAMILIES = [system.family for system in (Gradkv, Bare, OpenMpi, Gloo, MXNet)]
