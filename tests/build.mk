@@ -29,11 +29,11 @@ $(BUILD)/tests/system: $(call objects,$(wildcard tests/system/*.c)) $(TEST_SUPPO
 test:
 	deploy/install-deps build test
 	$(MAKE) $(PARALLEL) all test-programs
-	$(MAKE) -j1 test-unit test-system $(if $(wildcard tests/sim/build.mk),test-sim) \
+	$(MAKE) -j1 test-canary test-unit test-system $(if $(wildcard tests/sim/build.mk),test-sim) \
 		$(if $(wildcard tests/python),test-python)
 
 .PHONY: test-programs
-test-programs: $(BUILD)/tests/unit $(BUILD)/tests/system
+test-programs: $(BUILD)/tests/unit $(BUILD)/tests/system $(BUILD)/tests/canary
 
 test-unit: $(BUILD)/tests/unit
 	timeout 600 $< $(TEST_FLAGS)

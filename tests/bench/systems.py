@@ -16,7 +16,8 @@ from .trials import KIB, MIB, Trial
 PEER_SCRIPT = Path(__file__).with_name("peer.py")
 
 # The baseline's chunk and window: the best that a sweep found on each kind of link.
-BARE_PACING = {"loopback": (256 * KIB, MIB), "shaped": (32 * KIB, 128 * KIB)}
+SERVER_PACING, ALLREDUCE_PACING = (512 * KIB, MIB), (256 * KIB, 512 * KIB)
+SHAPED_PACING = (32 * KIB, 64 * KIB)
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,9 @@ class Bare(System):
             f"{host.address}:{port}"
             for host, port in zip(owners, free_ports(len(owners)), strict=True)
         )
-        pacing = BARE_PACING["shaped" if network.rate_mbit else "loopback"]
+        pacing = (
+            SHAPED_PACING if network.rate_mbit else SERVER_PACING if servers else ALLREDUCE_PACING
+        )
         shared = (stage.workers, addresses, *pacing, "tls" if self.tls else "plain")
         members = [
             stage.crew.start(

@@ -144,6 +144,11 @@ process *process_expect(process *p, int status)
     return p;
 }
 
+const char *process_run_ok(const char *const *argv)
+{
+    return process_expect(process_start(argv), 0)->out;
+}
+
 void process_signal(process *p, int signal)
 {
     if (!p->ended)

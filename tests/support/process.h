@@ -30,7 +30,8 @@ process *process_start(const char *const *argv);
 #define RUN(...) process_wait(process_start(ARGV(__VA_ARGS__)))
 
 /* The same, but fails the test unless the status is 0, and returns the standard output. */
-#define RUN_OK(...) (process_expect(process_start(ARGV(__VA_ARGS__)), 0)->out)
+#define RUN_OK(...) process_run_ok(ARGV(__VA_ARGS__))
+const char *process_run_ok(const char *const *argv);
 
 /* Like fork(): returns NULL in the child, which must end by process_exit(), exit() or a signal. */
 process *process_fork(const char *name);
