@@ -3,11 +3,13 @@
 
 // clang-format off
 #define COMMANDS(ROW) \
+    ROW(run) \
     ROW(jobs) ROW(status) ROW(top) \
     ROW(ls) ROW(stat) ROW(get) ROW(diff) \
     ROW(export) ROW(import) ROW(put) \
     ROW(rm) ROW(drop) ROW(evict) ROW(abort) \
     ROW(keygen) \
+    ROW(bench) \
     ROW(help)
 // clang-format on
 
