@@ -15,13 +15,15 @@ static fault err;
 /* Detects in an environment of nothing but the NAME=VALUE words of `variables`. */
 static gkv_status detect_in(const char *variables, launcher *out)
 {
-    static char words[2048];
-    clearenv();
+    char words[2048], *made[32] = {0}, **original = environ;
     text_copy(words, sizeof words, variables);
-    for (char *rest = words, *word; (word = strsep(&rest, " "));)
-        if (*word)
-            putenv(word);
-    return launcher_detect(out, &err);
+    char *rest = words;
+    for (size_t i = 0; rest; i++)
+        made[i] = strsep(&rest, " ");
+    environ = made;
+    gkv_status status = launcher_detect(out, &err);
+    environ = original;
+    return status;
 }
 
 static launcher detect(const char *variables)
