@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
+PRINTF_LIKE(3, 0)
 static void compose(fault *err, const char *suffix, const char *format, va_list args)
 {
     char raw[FAULT_MESSAGE_BYTES];

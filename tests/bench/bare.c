@@ -166,7 +166,7 @@ int main(int argc, char **argv)
     n.owns = strcmp(argv[1], "worker") != 0;
     n.index = (int)must_parse(argv[2]);
     int workers = (int)must_parse(argv[3]);
-    char *addresses[MAX_PEERS];
+    char *addresses[MAX_PEERS] = {0};
     while (argv[4] && n.owners < MAX_PEERS)
         addresses[n.owners++] = strsep(&argv[4], ",");
     n.chunk_bytes = must_parse(argv[5]);

@@ -45,7 +45,8 @@ class Gloo:
 
 class MXNet:
     def __init__(self) -> None:
-        import mxnet  # in a scheduler or server this serves, and never returns
+        # In a scheduler or server, the import serves and never returns.
+        import mxnet  # type: ignore[import-not-found]
 
         self.nd = mxnet.nd
         self.store = mxnet.kv.create("dist_sync")

@@ -14,7 +14,6 @@ COLOURS = {"bare": "#b8c2cc", "line rate": "#e4e7eb", "iperf3": "#b8c2cc"}
 PEER_COLOURS = {"Open MPI": "#e8a33d", "Gloo": "#d9663f", "MXNet": "#8e6bb0"}
 OUR_COLOUR = "#1668c1"
 PANELS_PER_ROW = 3
-STYLE = {"font.size": 9.5, "text.color": INK, "svg.hashsalt": "gradkv"}
 
 
 def _colour(row: str) -> str:
@@ -44,7 +43,7 @@ def _panel(axes: Axes, table: Table, column: str) -> None:
 def draw(table: Table, machine: str, folder: Path) -> None:
     across = min(len(table.columns), PANELS_PER_ROW)
     down = math.ceil(len(table.columns) / across)
-    with mpl.rc_context(STYLE):
+    with mpl.rc_context({"font.size": 9.5, "text.color": INK, "svg.hashsalt": "gradkv"}):
         height = down * (0.27 * len(table.samples) + 0.45) + 0.8
         figure = Figure(figsize=(9.5, height), layout="constrained")
         panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)

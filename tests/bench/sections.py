@@ -81,7 +81,9 @@ def loopback(setup: Setup, table: Table) -> None:
 
 def loopback4(setup: Setup, table: Table) -> None:
     """a step of 4 workers on loopback"""
-    systems = [system(servers) for servers in SERVER_COUNTS for system in (Gradkv, Bare)]
+    systems: list[System] = [
+        system(servers) for servers in SERVER_COUNTS for system in (Gradkv, Bare)
+    ]
     systems += [MXNet(1), ALLREDUCE, Bare(), OpenMpi(), Gloo()]
     with network.loopback() as net:
         compare(setup, table, net, 4, systems, sweep(0.2 if setup.quick else 0.4))

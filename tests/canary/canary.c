@@ -79,4 +79,5 @@ Test(sanitized, overflows_an_int)
 {
     volatile int largest = INT_MAX;
     largest += 1;
+    CHECK(largest != 0);
 }
