@@ -12,7 +12,8 @@ TestSuite(launcher, .timeout = 20);
 
 static fault err;
 
-/* Detects in an environment of nothing but the NAME=VALUE words of `variables`. */
+/* Detects in an environment of nothing but the NAME=VALUE words of `variables`. The first of a name
+ * counts. */
 static gkv_status detect_in(const char *variables, launcher *out)
 {
     char words[2048], *made[32] = {0}, **original = environ;
@@ -156,8 +157,8 @@ Test(launcher, ranks_of_one_launch_agree_and_launches_differ)
         launcher found[3];
         for (int k = 0; k < 3; k++) {
             char variables[256];
-            snprintf(variables, sizeof variables, "%s=%d %s %s", rows[i][0], k % 2, rows[i][1],
-                     k == 2 ? rows[i][2] : "");
+            snprintf(variables, sizeof variables, "%s=%d %s %s", rows[i][0], k % 2,
+                     k == 2 ? rows[i][2] : "", rows[i][1]);
             found[k] = detect(variables);
             cr_assert(port_of(&found[k]) > 1024 && port_of(&found[k]) < 32768);
         }
