@@ -137,10 +137,18 @@ static gkv_status parse_value(const option *row, void *target, const char *text,
 {
     void *field = (char *)target + row->offset;
     const char *expected = "";
+    bool on;
     switch (row->type) {
     case OPTION_BOOL:
         if (parse_bool(text, field))
             return GKV_OK;
+        expected = "true or false";
+        break;
+    case OPTION_SWITCH:
+        if (parse_bool(text, &on)) {
+            *(double *)field = on;
+            return GKV_OK;
+        }
         expected = "true or false";
         break;
     case OPTION_INT:
@@ -309,6 +317,9 @@ void option_format(const option *row, const void *target, char *out, size_t out_
     case OPTION_BOOL:
         text_copy(out, out_bytes, *(const bool *)field ? "true" : "false");
         break;
+    case OPTION_SWITCH:
+        text_copy(out, out_bytes, *(const double *)field != 0 ? "true" : "false");
+        break;
     case OPTION_INT:
     case OPTION_SIZE:
         text_append(out, out_bytes, "%" PRId64, *(const int64_t *)field);
@@ -331,4 +342,26 @@ void option_format(const option *row, const void *target, char *out, size_t out_
             text_append(out, out_bytes, "%s%" PRIu64, i ? "x" : "", dims->dims[i]);
         break;
     }
+}
+
+static size_t field_bytes(const option *row)
+{
+    return row->type == OPTION_BOOL     ? sizeof(bool)
+           : row->type == OPTION_CHOICE ? sizeof(int)
+           : row->type == OPTION_SHAPE  ? sizeof(shape)
+                                        : sizeof(uint64_t);
+}
+
+void option_copy(const option *row, void *to, const void *from)
+{
+    memcpy((char *)to + row->offset, (const char *)from + row->offset, field_bytes(row));
+}
+
+bool option_equal(const option *row, const void *a, const void *b)
+{
+    const void *left = (const char *)a + row->offset, *right = (const char *)b + row->offset;
+    if (row->type != OPTION_SHAPE)
+        return memcmp(left, right, field_bytes(row)) == 0;
+    const shape *x = left, *y = right;
+    return x->ndim == y->ndim && memcmp(x->dims, y->dims, x->ndim * sizeof *x->dims) == 0;
 }

@@ -10,6 +10,7 @@ typedef struct shape {
 
 typedef enum option_type {
     OPTION_BOOL,   /* bool: true/false, on/off, yes/no, 1/0 */
+    OPTION_SWITCH, /* the same as a double, 0 or 1 */
     OPTION_INT,    /* int64_t */
     OPTION_REAL,   /* double, finite */
     OPTION_SIZE,   /* uint64_t bytes: K, M, G and T are binary */
@@ -56,6 +57,10 @@ gkv_status option_read_environment(option_set *set, const char *prefix, fault *e
 
 /* Spells a row's value so that it parses back the same. Texts are not quoted. */
 void option_format(const option *row, const void *target, char *out, size_t out_bytes);
+
+/* Copy and compare one row's value between two targets. Not for texts. */
+void option_copy(const option *row, void *to, const void *from);
+bool option_equal(const option *row, const void *a, const void *b);
 
 #define OPTION_VALUE_BYTES 352 /* enough for any value but a text */
 

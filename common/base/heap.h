@@ -1,0 +1,27 @@
+/* A priority queue: the highest priority first, and among equals the oldest. Zeroed, it is empty. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct heap_entry {
+    int64_t priority;
+    uint64_t order;
+    void *item;
+} heap_entry;
+
+typedef struct heap {
+    heap_entry *entries;
+    size_t count, capacity;
+    uint64_t next_order;
+} heap;
+
+void heap_fini(heap *h);
+bool heap_push(heap *h, int64_t priority, void *item); /* false when out of memory */
+void *heap_pop(heap *h);                               /* NULL when empty */
+
+static inline void *heap_top(const heap *h)
+{
+    return h->count ? h->entries[0].item : NULL;
+}

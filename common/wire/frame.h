@@ -1,0 +1,116 @@
+/* Frames: a fixed header and a payload. docs/protocol.md describes each type's fields. */
+#pragma once
+
+#include "base/bytes.h"
+#include "base/fault.h"
+
+#define FRAME_HEADER_BYTES 72
+#define FRAME_MAX_PAYLOAD_BYTES MIB
+
+/* A part is stored in pages, counted from its first element. No frame crosses a page's end. */
+#define PAGE_ELEMS 65536
+
+/* These numbers go on the wire. */
+typedef enum frame_type {
+    /* Either way. */
+    FRAME_PING = 1,
+    FRAME_FAIL = 2,
+
+    /* To a shard, about one key. The shard answers each operation once. */
+    FRAME_DECLARE = 8,
+    FRAME_CREATE = 9,
+    FRAME_COMMIT = 10,
+    FRAME_DELETE = 11,
+    FRAME_CONFIGURE = 12,
+    FRAME_SET = 13,
+    FRAME_OPEN = 14,
+    FRAME_PUSH = 15,
+    FRAME_PULL = 16,
+
+    /* To a shard, about a run or a job. */
+    FRAME_JOIN = 32,
+    FRAME_ENTER = 33,
+    FRAME_DRAIN = 34,
+    FRAME_LEAVE = 35,
+    FRAME_ESTABLISH = 36,
+    FRAME_MEND = 37,
+    FRAME_WHY = 38,
+    FRAME_LIST = 39,
+    FRAME_SUMMARIZE = 40,
+    FRAME_JOBS = 41,
+    FRAME_DROP = 42,
+    FRAME_EVICT = 43,
+
+    /* From a shard. */
+    FRAME_REPLY = 64,
+    FRAME_REFUSAL = 65,
+    FRAME_RESULT = 66,
+    FRAME_SKIPPED = 67,
+    FRAME_RECEIPT = 68,
+    FRAME_NOTICE = 69,
+
+    FRAME_TYPE_LIMIT,
+} frame_type;
+
+enum {
+    FLAG_FIRST = 1 << 0,      /* set, push: the first frame for this part */
+    FLAG_LAST = 1 << 1,       /* result: the last one */
+    FLAG_ZSTD = 1 << 2,       /* the payload is compressed, on top of its codec */
+    FLAG_RECEIPT = 1 << 3,    /* set, push: send a receipt on arrival */
+    FLAG_EMPTY = 1 << 4,      /* push: contributes nothing, and stands for the whole part */
+    FLAG_SKIP = 1 << 5,       /* push: the round must change nothing */
+    FLAG_WANT = 1 << 6,       /* push: send the result's values */
+    FLAG_BASE = 1 << 7,       /* push, pull: the sender holds the values of `version` */
+    FLAG_DELTA = 1 << 8,      /* result: the change since then */
+    FLAG_OVERFLOW = 1 << 9,   /* result: some elements kept their old state */
+    FLAG_TORN = 1 << 10,      /* result: a failed run left this part in mid-round */
+    FLAG_NOT_YET = 1 << 11,   /* result: patience ran out before the version came */
+    FLAG_HOME = 1 << 12,      /* open: this is the collective's first part */
+    FLAG_LOOKUP = 1 << 13,    /* declare: only describe the key */
+    FLAG_CLAIM = 1 << 14,     /* declare: create it if it is missing, else describe it */
+    FLAG_NEW = 1 << 15,       /* reply to declare: the sender is to create the key */
+    FLAG_ADOPT = 1 << 16,     /* that reply, create: keep the values, and take these options */
+    FLAG_EVERYONE = 1 << 17,  /* fail: end the run even under on_loss=continue */
+    FLAG_ALL_PARTS = 1 << 18, /* list: not only those at home */
+};
+
+typedef struct frame {
+    uint8_t type;
+    uint8_t dtype;
+    uint8_t codec;
+    uint8_t epoch; /* counts the run's drains */
+    uint32_t len_bytes;
+    uint32_t flags;
+    uint32_t len_elems;
+    uint64_t key;
+    uint64_t offset; /* in elements, within the key */
+    uint64_t version;
+    uint64_t batch; /* which keys were written together, and by which write */
+    double weight;
+    uint32_t round;
+    uint32_t birth; /* tells a key from an earlier one of the same name */
+    uint32_t call;  /* echoed by the answer; 0 in frames about a key */
+    int32_t priority;
+} frame;
+
+static inline uint32_t batch_group(uint64_t batch)
+{
+    return (uint32_t)(batch >> 32);
+}
+
+void frame_encode(const frame *f, uint8_t out[FRAME_HEADER_BYTES]);
+
+/* Checks all that can be checked without knowing the key, so that the payload is safe to accept. */
+gkv_status frame_decode(const uint8_t in[FRAME_HEADER_BYTES], frame *f, fault *err);
+
+/* The payload of a refusal or a failure. */
+void put_fault(writer *w, const fault *why);
+void get_fault(reader *r, fault *why);
+
+#define fault_protocol(err, ...) fault_set(err, GKV_E_PROTOCOL, __VA_ARGS__)
+
+/* Fails if reading a payload did. */
+static inline gkv_status check_read(const reader *r, const char *what, fault *err)
+{
+    return r->failed ? fault_protocol(err, "malformed %s", what) : GKV_OK;
+}

@@ -1,0 +1,235 @@
+#include "wire/messages.h"
+
+#include "wire/hello.h"
+
+void put_entry(writer *w, const entry *e)
+{
+    size_t record = put_record(w);
+    put_text(w, e->job);
+    put_u64(w, e->run);
+    put_u32(w, e->rank);
+    put_u32(w, e->size);
+    put_u32(w, e->seat.server);
+    put_u32(w, e->seat.servers);
+    put_u32(w, e->seat.lane);
+    put_u32(w, e->seat.lanes);
+    put_u8(w, e->if_exists);
+    put_u8(w, e->on_loss);
+    put_u8(w, e->temporary);
+    put_u8(w, e->deterministic);
+    put_u8(w, e->regrouped);
+    put_record_end(w, record);
+}
+
+gkv_status get_entry(reader *outer, entry *e, fault *err)
+{
+    reader r = get_record(outer);
+    e->job = get_text(&r, GKV_MAX_JOB_BYTES);
+    e->run = get_u64(&r);
+    e->rank = get_u32(&r);
+    e->size = get_u32(&r);
+    e->seat.server = get_u32(&r);
+    e->seat.servers = get_u32(&r);
+    e->seat.lane = get_u32(&r);
+    e->seat.lanes = get_u32(&r);
+    e->if_exists = get_u8(&r);
+    e->on_loss = get_u8(&r);
+    e->temporary = get_u8(&r);
+    e->deterministic = get_u8(&r);
+    e->regrouped = get_u8(&r);
+    r.failed |= !*e->job || e->size > GKV_MAX_RANKS || e->if_exists > IF_EXISTS_FAIL ||
+                e->on_loss > ON_LOSS_CONTINUE || e->seat.server >= e->seat.servers ||
+                e->seat.servers > MAX_SERVERS || e->seat.lane >= e->seat.lanes ||
+                e->seat.lanes > MAX_LANES || e->run > INT64_MAX;
+    return check_read(&r, "entry to a job", err);
+}
+
+void put_job_state(writer *w, const job_state *state)
+{
+    put_u64(w, state->birth);
+    put_u64(w, state->last_run);
+    put_u64(w, state->keys);
+    put_u8(w, state->clean);
+}
+
+gkv_status get_job_state(reader *r, job_state *state, fault *err)
+{
+    state->birth = get_u64(r);
+    state->last_run = get_u64(r);
+    state->keys = get_u64(r);
+    state->clean = get_u8(r);
+    return check_read(r, "state of a job", err);
+}
+
+void put_application(writer *w, const application *a)
+{
+    put_entry(w, &a->entry);
+    put_u32(w, a->min_workers);
+    put_u64(w, a->warning_us);
+    put_u64(w, a->patience_us);
+    put_text(w, a->address);
+    put_u32(w, a->term_count);
+    for (uint32_t i = 0; i < a->term_count; i++) {
+        put_u64(w, a->terms[i].value);
+        put_text(w, a->terms[i].text);
+    }
+}
+
+gkv_status get_application(reader *r, application *a, fault *err)
+{
+    TRY(get_entry(r, &a->entry, err));
+    a->min_workers = get_u32(r);
+    a->warning_us = get_u64(r);
+    a->patience_us = get_u64(r);
+    a->address = get_text(r, ADDRESS_TEXT_BYTES - 1);
+    a->term_count = get_u32(r);
+    r->failed |= a->term_count > MAX_TERMS || a->entry.size == 0 || a->min_workers > GKV_MAX_RANKS ||
+                 (a->entry.rank >= a->entry.size && a->entry.rank != RANK_ANY);
+    for (uint32_t i = 0; !r->failed && i < a->term_count; i++) {
+        a->terms[i].value = get_u64(r);
+        a->terms[i].text = get_text(r, TERM_TEXT_BYTES - 1);
+    }
+    return check_read(r, "request to join", err);
+}
+
+void put_admission(writer *w, const admission *a)
+{
+    size_t record = put_record(w);
+    put_u64(w, a->run);
+    put_u32(w, a->rank);
+    put_u32(w, a->size);
+    put_u8(w, a->regrouped);
+    put_record_end(w, record);
+}
+
+gkv_status get_admission(reader *outer, admission *a, fault *err)
+{
+    reader r = get_record(outer);
+    a->run = get_u64(&r);
+    a->rank = get_u32(&r);
+    a->size = get_u32(&r);
+    a->regrouped = get_u8(&r);
+    r.failed |= a->run == 0 || a->rank >= a->size || a->size > GKV_MAX_RANKS;
+    return check_read(&r, "admission to a run", err);
+}
+
+static bool is_part_of(uint64_t first, uint64_t len, uint64_t total)
+{
+    return first <= total && len <= total - first;
+}
+
+void put_part_info(writer *w, const part_info *info)
+{
+    size_t record = put_record(w);
+    put_text(w, info->name);
+    put_u64(w, info->first);
+    put_u64(w, info->len);
+    put_u64(w, info->version);
+    put_u32(w, info->birth);
+    put_u8(w, info->torn);
+    put_spec(w, &info->spec);
+    put_record_end(w, record);
+}
+
+gkv_status get_part_info(reader *outer, part_info *info, fault *err)
+{
+    reader r = get_record(outer);
+    info->name = get_text(&r, GKV_MAX_KEY_BYTES);
+    info->first = get_u64(&r);
+    info->len = get_u64(&r);
+    info->version = get_u64(&r);
+    info->birth = get_u32(&r);
+    info->torn = get_u8(&r);
+    TRY(get_spec(&r, &info->spec, err));
+    r.failed |= !*info->name || !is_part_of(info->first, info->len, info->spec.len);
+    return check_read(&r, "description of a key", err);
+}
+
+void put_pull_request(writer *w, const pull_request *p)
+{
+    put_u64(w, p->end);
+    put_u64(w, p->least);
+    put_u64(w, p->aim);
+    put_u64(w, p->patience_us);
+}
+
+gkv_status get_pull_request(reader *r, pull_request *p, fault *err)
+{
+    p->end = get_u64(r);
+    p->least = get_u64(r);
+    p->aim = get_u64(r);
+    p->patience_us = get_u64(r);
+    return check_read(r, "pull", err);
+}
+
+void put_collective(writer *w, const collective *c, const key_spec *spec)
+{
+    put_text(w, c->name);
+    put_u64(w, c->first);
+    put_u64(w, c->len);
+    put_u64(w, spec->len);
+    put_u8(w, c->kind);
+    put_u8(w, (uint8_t)spec->dtype);
+    put_u8(w, (uint8_t)spec->reduce);
+    put_u8(w, (uint8_t)spec->pull_codec);
+    put_u8(w, spec->zstd);
+    put_u32(w, c->root);
+    put_u32(w, c->pair[0]);
+    put_u32(w, c->pair[1]);
+    put_f64(w, spec->pull_threshold);
+    put_f64(w, spec->pull_ratio);
+}
+
+static bool is_sound(const key_spec *s)
+{
+    if (!dtype_valid(s->dtype) || s->len > MAX_KEY_ELEMS || !reduce_name(s->reduce) ||
+        s->pull_codec >= CODEC_COUNT)
+        return false;
+    if (s->reduce == REDUCE_MEAN && !dtypes[s->dtype].is_float)
+        return false;
+    return s->pull_codec == CODEC_NONE ||
+           (dtypes[s->dtype].accumulator == GKV_DTYPE_F32 && s->pull_threshold >= 1e-30 &&
+            s->pull_threshold <= 1e30 && s->pull_ratio > 0 && s->pull_ratio <= 1);
+}
+
+gkv_status get_collective(reader *r, collective *c, key_spec *spec, fault *err)
+{
+    *spec = (key_spec){.staleness = STALENESS_UNBOUNDED};
+    c->name = get_text(r, GKV_MAX_KEY_BYTES);
+    c->first = get_u64(r);
+    c->len = get_u64(r);
+    spec->len = get_u64(r);
+    c->kind = get_u8(r);
+    spec->dtype = get_u8(r);
+    spec->reduce = get_u8(r);
+    spec->pull_codec = get_u8(r);
+    spec->zstd = get_u8(r);
+    c->root = get_u32(r);
+    c->pair[0] = get_u32(r);
+    c->pair[1] = get_u32(r);
+    spec->pull_threshold = get_f64(r);
+    spec->pull_ratio = get_f64(r);
+    spec->shape = (shape){1, {spec->len}};
+    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_BARRIER || !is_sound(spec) ||
+                 !is_part_of(c->first, c->len, spec->len) ||
+                 (c->kind != COLLECTIVE_ALLREDUCE &&
+                  (spec->reduce != REDUCE_SUM || spec->pull_codec != CODEC_NONE));
+    return check_read(r, "collective", err);
+}
+
+void put_hyper_change(writer *w, const hyper_change *change)
+{
+    put_u32(w, change->mask);
+    for (int i = 0; i < HYPER_COUNT; i++)
+        if (change->mask >> i & 1)
+            put_f64(w, change->values[i]);
+}
+
+gkv_status get_hyper_change(reader *r, hyper_change *change, fault *err)
+{
+    change->mask = get_u32(r);
+    r->failed |= change->mask >> HYPER_FIRST_FIXED != 0;
+    for (int i = 0; i < HYPER_COUNT; i++)
+        change->values[i] = change->mask >> i & 1 ? get_f64(r) : 0;
+    return check_read(r, "change of hyperparameters", err);
+}

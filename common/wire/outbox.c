@@ -1,0 +1,65 @@
+#include "wire/outbox.h"
+
+typedef struct queued {
+    frame frame;
+    slice payload;
+    packing how;
+    size_t own_bytes;
+} queued;
+
+static void enqueue(outbox *box, int64_t priority, queued item)
+{
+    queued *copy = pool_alloc(box->shop->pool, sizeof *copy);
+    if (copy && heap_push(&box->frames, priority, copy)) {
+        *copy = item;
+        box->own_bytes += item.own_bytes;
+    } else {
+        pool_release(copy);
+        slice_drop(&item.payload);
+        box->broken = true;
+    }
+    box->wake(box->wake_arg);
+}
+
+void outbox_add_values(outbox *box, const frame *f, slice payload, packing how)
+{
+    enqueue(box, f->priority, (queued){*f, payload, how, sizeof(queued)});
+}
+
+void outbox_add(outbox *box, const frame *f, writer *body)
+{
+    slice payload = {0};
+    if (body) {
+        if (body->failed || !slice_copy(box->shop->pool, body->data, body->len, &payload))
+            box->broken = true;
+        writer_fini(body);
+    }
+    enqueue(box, INT64_MAX, (queued){*f, payload, .own_bytes = sizeof(queued) + payload.len});
+}
+
+bool outbox_next(outbox *box, frame *f, slice *payload)
+{
+    queued *item = box->broken ? NULL : heap_pop(&box->frames);
+    if (!item)
+        return false;
+    *f = item->frame;
+    *payload = item->payload;
+    /* Without the memory to pack them, values can still go as they are. */
+    payload_encode(box->shop, f, payload, &(codec_params){.id = item->how.cast}, NULL);
+    if (item->how.zstd)
+        payload_compress(box->shop, f, payload);
+    f->len_bytes = (uint32_t)payload->len;
+    box->own_bytes -= item->own_bytes;
+    pool_release(item);
+    return true;
+}
+
+void outbox_clear(outbox *box)
+{
+    for (queued *item; (item = heap_pop(&box->frames));) {
+        slice_drop(&item->payload);
+        pool_release(item);
+    }
+    heap_fini(&box->frames);
+    box->own_bytes = 0;
+}

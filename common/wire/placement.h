@@ -1,0 +1,47 @@
+/* Where a key's elements live. Every client works this out alike from the key's name and length.
+ *
+ * A key is cut at chunk boundaries into one run of elements per server, and each run into one part
+ * per lane. So a server's share does not depend on anyone's lanes. Small keys use fewer servers and
+ * lanes, starting from the key's home, which depends on its name alone. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define MAX_SERVERS 4096
+
+/* Keys and collectives are known on the wire by a hash of their names, each kind apart. */
+uint64_t key_id(const char *name);
+uint64_t collective_id(const char *name);
+
+/* Shards are numbered server by server: server i has those from first_shard[i] to first_shard[i+1]. */
+typedef struct layout {
+    uint32_t servers;
+    uint32_t *first_shard;
+} layout;
+
+static inline uint32_t layout_shards(const layout *l)
+{
+    return l->first_shard[l->servers];
+}
+
+typedef struct span {
+    uint32_t shard;
+    uint64_t first, len;
+} span;
+
+/* Fills `out`, which has room for a span per shard, in the order of the elements. Returns how many
+ * there are: at least one, and the first is at home. */
+size_t place_key(const layout *l, uint64_t id, uint64_t len, span *out);
+
+uint32_t place_home(const layout *l, uint64_t id);
+
+/* One shard's position among the others. */
+typedef struct seat {
+    uint32_t server, servers;
+    uint32_t lane, lanes;
+} seat;
+
+/* The same from one shard's side. False if it has no part of the key. */
+bool place_at(const seat *at, uint64_t id, uint64_t len, span *out);

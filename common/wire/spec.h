@@ -1,0 +1,95 @@
+/* What a key is: its dtype, shape and options. A declaration travels as text, in the vocabulary of
+ * the options, so one table parses it, prints it and explains how two differ. */
+#pragma once
+
+#include "base/option.h"
+#include "codec/codec.h"
+#include "math/optimizer.h"
+
+#define MAX_KEY_ELEMS ((uint64_t)1 << 48)
+#define SPEC_TEXT_BYTES 1536
+#define STALENESS_UNBOUNDED (-1)
+
+typedef enum consistency { CONSISTENCY_SYNC, CONSISTENCY_ASYNC } consistency;
+
+typedef struct key_spec {
+    gkv_dtype dtype;
+    uint64_t len;
+    shape shape;
+    int reduce;      /* a reduce_op */
+    int consistency;
+    int64_t staleness;
+    int optimizer; /* an optimizer_id */
+    double hyper[HYPER_COUNT];
+    int codec, pull_codec; /* codec_ids */
+    double threshold, pull_threshold;
+    double ratio, pull_ratio;
+    bool zstd;
+    int64_t priority; /* each rank's own affair: never sent or compared */
+} key_spec;
+
+/* Options as the user gave them, before defaults that depend on each other are filled in. */
+typedef struct spec_draft {
+    key_spec spec;
+    uint64_t given;
+} spec_draft;
+
+option_set spec_options(spec_draft *draft); /* copy its `given` back after assigning */
+gkv_status spec_draft_parse(spec_draft *draft, const char *text, fault *err);
+
+/* Makes the spec of a tensor from its own options and, if not NULL, a connection's defaults. A
+ * default that does not apply to the key is left out; an option of its own is an error. */
+gkv_status spec_resolve(key_spec *spec, gkv_dtype dtype, uint64_t len, const spec_draft *own,
+                        const spec_draft *defaults, fault *err);
+
+/* The options that apply, but for the shape: "reduce=mean optimizer=sgd lr=0.05 ...". */
+void spec_format_options(const key_spec *spec, char out[SPEC_TEXT_BYTES]);
+
+/* "f32[784,10]" */
+void spec_format_tensor(const key_spec *spec, char *out, size_t out_bytes);
+
+/* False if they are the same. Otherwise spells the first difference, as each side has it. */
+bool spec_differ(const key_spec *a, const key_spec *b, char a_text[OPTION_VALUE_BYTES],
+                 char b_text[OPTION_VALUE_BYTES]);
+
+struct writer;
+struct reader;
+void put_spec(struct writer *w, const key_spec *spec);
+gkv_status get_spec(struct reader *r, key_spec *spec, fault *err);
+
+/* Hyperparameters that `configure` changes. */
+typedef struct hyper_change {
+    uint32_t mask; /* bit i: hyper_id i */
+    double values[HYPER_COUNT];
+} hyper_change;
+
+gkv_status hyper_change_parse(hyper_change *change, const char *text, fault *err);
+
+/* Applies the change, unless the optimizer does not take it. */
+gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double *hyper, fault *err);
+
+const char *hyper_name(hyper_id id);
+const char *reduce_name(int op);
+
+static inline codec_params spec_push_codec(const key_spec *spec)
+{
+    return (codec_params){spec->codec, (float)spec->threshold, (float)spec->ratio};
+}
+
+static inline codec_params spec_pull_codec(const key_spec *spec)
+{
+    return (codec_params){spec->pull_codec, (float)spec->pull_threshold, (float)spec->pull_ratio};
+}
+
+static inline bool codec_feeds_back(int id)
+{
+    return id != CODEC_NONE && !codec_is_cast(id);
+}
+
+/* Whether results carry the change of the weights. Quantizing the weights would swamp the update. */
+static inline bool spec_pulls_deltas(const key_spec *spec)
+{
+    return spec->optimizer != OPTIMIZER_NONE && codec_feeds_back(spec->pull_codec);
+}
+
+gkv_status check_name(const char *what, const char *name, size_t max_bytes, fault *err);
