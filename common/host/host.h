@@ -2,11 +2,10 @@
  * rank in allreduce mode has one. A host is used only by the thread that runs its loop. */
 #pragma once
 
+#include "net/loop.h"
 #include "net/stream.h"
 #include "shard/shard.h"
 #include "wire/hello.h"
-
-struct event_base;
 
 typedef struct host host;
 
@@ -24,6 +23,7 @@ gkv_status host_adopt(host *h, stream s, const hello *greeting, const grant *rig
 void host_turn(host *h);
 
 shard *host_shard(host *h);
+loop *host_loop(host *h); /* for a worker in the same thread to share */
 
 typedef struct host_stats {
     uint64_t connections;

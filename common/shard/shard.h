@@ -5,6 +5,8 @@
 #include "base/budget.h"
 #include "base/log.h"
 #include "math/kernels.h"
+#include "wire/endpoint.h"
+#include "wire/hello.h"
 
 typedef struct shard shard;
 
@@ -18,6 +20,37 @@ typedef struct shard_config {
     void (*budget_close)(void *arg, budget *b);
     void *budget_arg;
 } shard_config;
+
+/* NULL when out of memory. Run ids count microseconds from `clock_origin_us` before time 0, which
+ * should be the calendar's, so that they never repeat. */
+shard *shard_new(const shard_config *config, uint64_t clock_origin_us);
+void shard_free(shard *s); /* after every connection has been closed */
+
+typedef struct visitor {
+    const hello *greeting;
+    const grant *rights;
+    const char *address;
+    bool local; /* in the same process and thread */
+
+    /* Told when the endpoint has something new to send. It must not send from within the call. */
+    void (*wake)(void *arg);
+    void *wake_arg;
+} visitor;
+
+/* Gives the shard's end of a new connection. False when out of memory. */
+bool shard_connect(shard *s, const visitor *client, endpoint *out);
+
+/* Minds the deadlines. Call it every shard_tick_period_us(), which any frame may shorten. */
+void shard_tick(shard *s, uint64_t now_us);
+uint64_t shard_tick_period_us(const shard *s);
+
+/* Fails every live run, and dismisses everyone who waits for one. */
+void shard_fail(shard *s, const fault *why);
+
+size_t shard_peer_count(const shard *s);
+
+/* For receiving into, so that a frame can become a page without a copy. */
+pool *shard_pool(const shard *s);
 
 /* Bucket i counts rounds of at most 100 us * 4^i; the last, all longer ones. */
 #define LATENCY_BUCKETS 11

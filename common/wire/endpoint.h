@@ -10,8 +10,8 @@ typedef struct endpoint_ops {
      * the transport. May be NULL. Until receive(), nothing counts as having arrived. */
     slice (*destination)(void *self, const frame *f);
 
-    /* Takes in a whole frame. A failure ends the connection, and the other end is told why. */
-    gkv_status (*receive)(void *self, const frame *f, slice payload, uint64_t now_us, fault *err);
+    /* Takes in a whole frame, and may take its payload and leave it empty. A failure ends the connection, and the other end is told why. */
+    gkv_status (*receive)(void *self, const frame *f, slice *payload, uint64_t now_us, fault *err);
 
     /* Gives the next frame to send, with a reference to its payload, or leaves `f->type` 0. */
     gkv_status (*next)(void *self, frame *f, slice *payload, uint64_t now_us, fault *err);

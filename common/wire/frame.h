@@ -72,6 +72,7 @@ enum {
     FLAG_ADOPT = 1 << 16,     /* that reply, create: keep the values, and take these options */
     FLAG_EVERYONE = 1 << 17,  /* fail: end the run even under on_loss=continue */
     FLAG_ALL_PARTS = 1 << 18, /* list: not only those at home */
+    FLAG_FAILED = 1 << 19,    /* result: the job's last run failed, and there is no live one */
 };
 
 typedef struct frame {

@@ -1,0 +1,41 @@
+/* One thread's event loop and the connections on it. */
+#pragma once
+
+#include "base/list.h"
+
+#include <stdatomic.h>
+
+struct event_base;
+
+/* Work that is put off until the present event has been handled. */
+typedef struct task {
+    list link;
+    void (*run)(struct task *t);
+} task;
+
+typedef struct loop {
+    struct event_base *base;
+    list tasks;
+    list conns;       /* all of them, including those that are saying goodbye */
+    uint64_t spin_us; /* how long a turn polls before it sleeps */
+    uint64_t events;  /* counts the reads that brought something */
+
+    /* Any thread may read these. */
+    _Atomic uint64_t bytes_in, bytes_out;
+    uint64_t protocol_errors, timeouts;
+} loop;
+
+void loop_init(loop *l, struct event_base *base);
+
+/* Has the task run soon, once however often this is called. */
+static inline void loop_defer(loop *l, task *t)
+{
+    if (list_empty(&t->link))
+        list_append(&l->tasks, &t->link);
+}
+
+/* Runs the tasks that are due now. Those that they defer are left for the next call. */
+void loop_run_tasks(loop *l);
+
+/* Handles what is ready. With `block`, and no task left to run, waits until something is. */
+void loop_poll(loop *l, bool block);

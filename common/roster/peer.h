@@ -1,0 +1,35 @@
+/* A client, as one shard sees it. */
+#pragma once
+
+#include "base/list.h"
+#include "wire/hello.h"
+#include "wire/messages.h"
+#include "wire/outbox.h"
+
+typedef struct peer {
+    struct shard *shard;
+    outbox out;
+
+    identity who;
+    grant rights;
+    char address[ADDRESS_TEXT_BYTES];
+    uint64_t timeout_us;
+    bool local; /* in this process: its frames pass by pointer */
+
+    struct job *job; /* NULL until it joins or enters one */
+    seat seat;
+    bool observer;
+    struct run *run; /* NULL unless it is a member of the live run */
+    uint32_t rank;
+    bool dismissed; /* it has been told of a failure, and what it still sends is ignored */
+} peer;
+
+/* Each finishes `body`, which may be NULL. */
+void peer_reply(peer *p, const frame *asked, writer *body);
+void peer_refuse(peer *p, const frame *asked, const fault *why);
+
+/* A warning for the client's log. */
+void peer_notice(peer *p, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Drops what waits to be sent, and tells the client that it has no run any more. */
+void peer_dismiss(peer *p, const fault *why);

@@ -1,0 +1,84 @@
+/* A run and its members. Every shard keeps its own account of them, and none asks another. */
+#pragma once
+
+#include "roster/peer.h"
+
+typedef enum member_state {
+    MEMBER_EXPECTED, /* admitted, and yet to enter here */
+    MEMBER_ACTIVE,
+    MEMBER_DRAINING,
+    MEMBER_LEFT,
+    MEMBER_LOST,
+} member_state;
+
+typedef struct member {
+    member_state state;
+    peer *peer; /* NULL before it enters and once it is gone */
+    identity who;
+    char address[ADDRESS_TEXT_BYTES];
+    uint64_t changed_us;   /* when its state last changed */
+    uint64_t last_push_us; /* 0 if never */
+    uint64_t blamed_until_us;
+} member;
+
+typedef struct run {
+    uint64_t id;
+    uint32_t size;
+    uint8_t epoch;
+    bool live;
+    bool deterministic;
+    bool survives_loss; /* on_loss=continue */
+    uint64_t timeout_us;
+    uint64_t *kept_waiting_us; /* per rank */
+    member members[];
+} run;
+
+run *run_new(const entry *e, uint64_t timeout_us, uint64_t now_us); /* NULL when out of memory */
+void run_free(run *r);
+
+void run_seat(run *r, uint32_t rank, peer *p, uint64_t now_us);
+
+/* Whether rounds wait for it. */
+static inline bool member_counts(const member *m)
+{
+    return m->state <= MEMBER_ACTIVE;
+}
+
+static inline bool member_gone(const member *m)
+{
+    return m->state >= MEMBER_LEFT;
+}
+
+uint32_t run_count(const run *r, member_state state);
+
+/* If every member that is left is draining, lets them all go on, in the next epoch. */
+bool run_finish_drain(run *r, uint64_t now_us);
+
+/* Notes that rounds lacked only this rank from `since_us` until now. Many keys count as one. */
+void run_blame(run *r, uint32_t rank, uint64_t since_us, uint64_t now_us);
+
+/* Returned by value, to be used in place: "rank 3 (node7, pid 4121)". */
+typedef struct rank_text {
+    char text[PEER_TEXT_BYTES + 24];
+} rank_text;
+
+rank_text name_rank(uint32_t rank, const identity *who);
+rank_text run_name(const run *r, uint32_t rank);
+
+/* Something that waits for some ranks, for warnings and for `gradkv status`. */
+typedef struct stall {
+    const char *key;
+    uint64_t round;
+    uint64_t since_us;
+    uint32_t missing_count;
+    uint32_t missing[GKV_MAX_RANKS];
+    char text[FAULT_MESSAGE_BYTES];
+} stall;
+
+void stall_init(stall *s, const char *key, uint64_t round, uint64_t since_us);
+
+/* Sets the text to "SUBJECT: rank 3 (node7, pid 4121) has not DEED". `r` may be NULL. */
+void stall_word(stall *s, const run *r, const char *subject, const char *deed);
+
+/* False if nobody drains. */
+bool run_explain_drain(const run *r, stall *out);

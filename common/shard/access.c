@@ -1,0 +1,205 @@
+/* Sets and pulls. Both take effect on a whole part at one instant, between its rounds. */
+#include "shard/round.h"
+
+static gkv_status begin_set(message *m, waiter **out, fault *err)
+{
+    part *p = map_get(&m->job->parts, m->frame->key);
+    if (!p || !waiter_find(p, WAIT_CREATE, m->from))
+        p = part_find(m, err);
+    if (!p)
+        return err->status;
+    /* One value on its way fits into what is reserved for the accumulator. */
+    uint64_t extra_bytes = waiter_find(p, WAIT_SET, NULL) ? p->len * dtype_size(p->spec.dtype) : 0;
+    TRY(job_reserve(m->job, extra_bytes, err));
+    waiter *w = waiter_new(WAIT_SET, m->from, p, m->frame);
+    if (!w) {
+        job_release(m->job, extra_bytes);
+        return fault_no_memory(err);
+    }
+    w->set.value = (plane){.len = p->len, .dtype = p->spec.dtype};
+    w->set.reserved_bytes = extra_bytes;
+    *out = w;
+    return GKV_OK;
+}
+
+static gkv_status continue_set(message *m, waiter *w, fault *err)
+{
+    const frame *f = m->frame;
+    part *p = w->part;
+    if (w->set.whole || f->dtype != p->spec.dtype || f->codec != CODEC_NONE)
+        return fault_protocol(err, "values that do not fit key '%s'", p->name);
+    TRY(part_check_range(p, f, w->set.cursor, err));
+    slice values;
+    TRY(message_values(m, &values, err));
+    m->job->stats.plain_bytes_in += values.len;
+    bool stored =
+        plane_store(&w->set.value, m->job->shard->shop.pool, w->set.cursor, f->len_elems, values);
+    slice_drop(&values);
+    w->set.cursor += f->len_elems;
+    w->set.whole = w->set.cursor == p->len;
+    return stored ? GKV_OK : fault_no_memory(err);
+}
+
+gkv_status handle_set(message *m, fault *err)
+{
+    part *p = map_get(&m->job->parts, m->frame->key);
+    waiter *w = p ? waiter_find(p, WAIT_SET, m->from) : NULL;
+    if (m->frame->flags & FLAG_FIRST && w)
+        return fault_protocol(err, "two sets of '%s' at once", p->name);
+    if (m->frame->flags & FLAG_FIRST)
+        TRY(begin_set(m, &w, err));
+    if (!w)
+        return GKV_OK; /* the rest of a set that has been refused */
+    gkv_status status = continue_set(m, w, err);
+    if (status != GKV_OK)
+        waiter_free(w);
+    else if (w->set.whole)
+        access_settle(w->part);
+    return status;
+}
+
+static void install(waiter *w)
+{
+    part *p = w->part;
+    plane_clear(&p->planes[PLANE_VALUE]);
+    plane_clear(&p->planes[PLANE_MASTER]);
+    plane_clear(&p->planes[PLANE_RESIDUAL]);
+    part_drop_packets(p);
+    p->planes[PLANE_VALUE] = w->set.value;
+    w->set.value.pages = NULL;
+    p->version += p->state == PART_READY;
+    p->batch = w->asked.batch;
+    p->torn = false;
+    p->exact = true;
+    if (p->state == PART_FILLING && !p->home) {
+        waiter_free(waiter_find(p, WAIT_CREATE, NULL));
+        part_set_state(p, PART_READY);
+    }
+    outbox_add(&w->peer->out, &(frame){FRAME_REPLY, .key = p->id, .version = p->version}, NULL);
+    waiter_free(w);
+}
+
+static frame result_header(const waiter *w)
+{
+    const part *p = w->part;
+    bool failed = !p->job->clean && !job_live_run(p->job);
+    return (frame){FRAME_RESULT,
+                   .flags = (p->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0),
+                   .key = p->id,
+                   .version = p->version,
+                   .batch = p->batch,
+                   .priority = w->asked.priority};
+}
+
+static bool can_use_packets(const waiter *w)
+{
+    const part *p = w->part;
+    bool has_base = w->asked.flags & FLAG_BASE && w->asked.version + 1 == p->version;
+    return !list_empty(&p->packets) && !w->peer->local && w->asked.offset == p->first &&
+           w->pull.end == p->first + p->len && (has_base || !spec_pulls_deltas(&p->spec));
+}
+
+static void send_packets(const waiter *w)
+{
+    LIST_EACH (packet, kept, &w->part->packets, link) {
+        frame f = kept->frame;
+        f.version = w->part->version;
+        f.batch = w->part->batch;
+        f.priority = w->asked.priority;
+        part_send(w->part, w->peer, &f, slice_ref(kept->payload), (packing){0});
+    }
+}
+
+static void send_pages(const waiter *w)
+{
+    part *p = w->part;
+    bool cast = p->spec.consistency == CONSISTENCY_ASYNC && !p->exact && !w->peer->observer;
+    packing how = {cast ? p->spec.pull_codec : CODEC_NONE, p->spec.zstd};
+    uint64_t at = w->asked.offset - p->first, end = w->pull.end - p->first;
+    do {
+        frame f = result_header(w);
+        f.dtype = (uint8_t)p->spec.dtype;
+        f.offset = p->first + at;
+        f.len_elems = (uint32_t)(page_end(at, end) - at);
+        slice values = f.len_elems ? plane_slice(&p->planes[PLANE_VALUE], at, f.len_elems) : (slice){0};
+        at += f.len_elems;
+        f.flags |= at == end ? FLAG_LAST : 0;
+        part_send(p, w->peer, &f, values, how);
+    } while (at < end);
+}
+
+static void consider_pull(waiter *w)
+{
+    part *p = w->part;
+    bool patient = p->job->shard->now_us - w->since_us < w->pull.patience_us;
+    if (part_in_flux(p) || round_holds_back(p, w->peer) ||
+        (patient && p->version < max_u64(w->pull.least, w->pull.aim)))
+        return;
+    if (p->version < w->pull.least) {
+        frame f = result_header(w);
+        f.flags |= FLAG_LAST | FLAG_NOT_YET;
+        outbox_add(&w->peer->out, &f, NULL);
+    } else if (can_use_packets(w)) {
+        send_packets(w);
+    } else {
+        send_pages(w);
+    }
+    waiter_free(w);
+}
+
+static void serve_pulls(part *p)
+{
+    LIST_EACH (waiter, w, &p->waiters, in_part)
+        if (w->kind == WAIT_PULL)
+            consider_pull(w);
+}
+
+static waiter *find_whole_set(const part *p)
+{
+    LIST_EACH (waiter, w, &p->waiters, in_part)
+        if (w->kind == WAIT_SET && w->set.whole)
+            return w;
+    return NULL;
+}
+
+void access_settle(part *p)
+{
+    serve_pulls(p);
+    for (waiter *w; !part_in_flux(p) && (w = find_whole_set(p));) {
+        install(w);
+        serve_pulls(p);
+    }
+}
+
+gkv_status pull_begin(peer *from, part *p, const frame *asked, const pull_request *request,
+                      fault *err)
+{
+    if (waiter_find(p, WAIT_PULL, from))
+        return fault_protocol(err, "two pulls of '%s' at once", p->name);
+    waiter *w = waiter_new(WAIT_PULL, from, p, asked);
+    if (!w)
+        return fault_no_memory(err);
+    w->pull = *request;
+    consider_pull(w);
+    return GKV_OK;
+}
+
+gkv_status handle_pull(message *m, fault *err)
+{
+    pull_request request;
+    TRY(get_pull_request(&m->body, &request, err));
+    part *p = part_find(m, err);
+    if (!p)
+        return err->status;
+    uint64_t first = m->frame->offset;
+    if (first < p->first || first > request.end || request.end > p->first + p->len)
+        return fault_protocol(err, "a pull beyond this part of '%s'", p->name);
+    return pull_begin(m->from, p, m->frame, &request, err);
+}
+
+void pulls_expire(job *j)
+{
+    LIST_EACH (waiter, w, &j->waiters, in_job)
+        if (w->kind == WAIT_PULL)
+            consider_pull(w);
+}

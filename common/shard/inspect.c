@@ -1,0 +1,199 @@
+/* Questions about keys and jobs. Each answer takes bounded time, so asking never stalls a run. */
+
+#include "shard/round.h"
+#include "wire/reports.h"
+
+#include <fnmatch.h>
+
+#define LIST_PAGE_PARTS 1024
+#define LIST_PAGE_BYTES (256 * KIB)
+#define MOST_WAITS 64
+
+/* The first part after the one that a page of the list ended with, which may be gone by now. */
+static part *resume_listing(const job *j, uint64_t id, uint64_t serial)
+{
+    part *last = map_get(&j->parts, id);
+    if (last && last->serial == serial && !last->collective.kind)
+        return LIST_AFTER(&j->keys, last, part, link);
+    LIST_EACH (part, p, &j->keys, link)
+        if (p->serial > serial)
+            return p;
+    return NULL;
+}
+
+gkv_status handle_list(message *m, fault *err)
+{
+    uint64_t id = get_u64(&m->body), serial = get_u64(&m->body);
+    const char *glob = get_text(&m->body, GKV_MAX_KEY_BYTES);
+    TRY(check_read(&m->body, "listing", err));
+    if (!m->job->birth)
+        return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", m->job->name);
+    writer body = {0};
+    size_t records = put_record(&body);
+    part *p = resume_listing(m->job, id, serial);
+    for (size_t n = 0; p && n < LIST_PAGE_PARTS && body.len < LIST_PAGE_BYTES; n++) {
+        bool wanted = p->state == PART_READY && (p->home || m->frame->flags & FLAG_ALL_PARTS);
+        if (wanted && fnmatch(glob, p->name, 0) == 0) {
+            part_info info;
+            part_describe(p, &info);
+            put_part_info(&body, &info);
+        }
+        id = p->id;
+        serial = p->serial;
+        p = LIST_AFTER(&m->job->keys, p, part, link);
+    }
+    put_record_end(&body, records);
+    put_u8(&body, p != NULL);
+    put_u64(&body, id);
+    put_u64(&body, serial);
+    peer_reply(m->from, m->frame, &body);
+    return GKV_OK;
+}
+
+gkv_status handle_summarize(message *m, fault *err)
+{
+    const frame *f = m->frame;
+    double min = get_f64(&m->body), max = get_f64(&m->body);
+    TRY(check_read(&m->body, "request for statistics", err));
+    part *p = part_find(m, err);
+    if (!p)
+        return err->status;
+    uint64_t at = f->offset - p->first;
+    if (f->offset < p->first || at > p->len || f->len_elems > min_u64(p->len - at, SUMMARIZE_ELEMS))
+        return fault_protocol(err, "statistics beyond this part of '%s'", p->name);
+    summary s = {0};
+    uint64_t bins[GKV_HISTOGRAM_BINS] = {0};
+    for (uint64_t end = at + f->len_elems; at < end; at = page_end(at, end)) {
+        const void *values = plane_at(&p->planes[PLANE_VALUE], at);
+        if (f->flags & FLAG_WANT)
+            summary_histogram(bins, min, max, p->spec.dtype, values, page_end(at, end) - at);
+        else
+            summary_add(&s, p->spec.dtype, values, page_end(at, end) - at);
+    }
+    writer body = {0};
+    put_summary(&body, &s, bins);
+    peer_reply(m->from, f, &body);
+    return GKV_OK;
+}
+
+static void put_ranks(writer *w, const job *j)
+{
+    uint64_t now_us = j->shard->now_us;
+    size_t list_start = put_record(w);
+    if (j->run && (j->run->live || !gathering_waits(&j->gathering))) {
+        for (uint32_t rank = 0; rank < j->run->size && w->len < MIB / 2; rank++) {
+            const member *m = &j->run->members[rank];
+            static const char *const states[] = {"joining", "active", "draining", "closed", "lost"};
+            const char *state = j->run->live || member_gone(m) ? states[m->state] : "stopped";
+            put_rank_report(w, &(rank_report){rank, m->who.pid, m->who.name, m->who.host, m->address,
+                                              state,
+                                              m->last_push_us ? now_us - m->last_push_us : UINT64_MAX,
+                                              j->run->kept_waiting_us[rank]});
+        }
+    }
+    LIST_EACH (applicant, a, &j->gathering.applicants, link) {
+        const peer *p = a->peer;
+        uint32_t rank = job_live_run(j) ? RANK_ANY : a->form.entry.rank;
+        if (!p->run && a->form.entry.seat.server == 0 && w->len < MIB / 2)
+            put_rank_report(w, &(rank_report){rank, p->who.pid, p->who.name, p->who.host, p->address,
+                                              "joining", UINT64_MAX, 0});
+    }
+    put_record_end(w, list_start);
+}
+
+static void put_stall(writer *w, const job *j, const stall *s, size_t *count)
+{
+    put_wait_report(w, &(wait_report){s->key, s->text, s->round, j->shard->now_us - s->since_us,
+                                      s->missing_count, s->missing});
+    *count = w->len < MIB - 128 * KIB ? *count + 1 : MOST_WAITS;
+}
+
+static void put_waits(writer *w, const job *j)
+{
+    const run *r = job_live_run(j);
+    size_t list_start = put_record(w), count = 0;
+    stall s;
+    if (gathering_explain(&j->gathering, r, &s))
+        put_stall(w, j, &s, &count);
+    if (r && j->seat.server == 0 && j->seat.lane == 0 && run_explain_drain(r, &s))
+        put_stall(w, j, &s, &count);
+    LIST_EACH (open_round, open, &j->rounds, link) {
+        if (count == MOST_WAITS)
+            break;
+        if (open->part->home && round_explain(open, &s))
+            put_stall(w, j, &s, &count);
+    }
+    LIST_EACH (waiter, waiting, &j->waiters, in_job) {
+        if (count == MOST_WAITS)
+            break;
+        if (waiting == waiter_find(waiting->part, WAIT_DECLARE, NULL) &&
+            declarations_explain(waiting->part, &s))
+            put_stall(w, j, &s, &count);
+    }
+    put_record_end(w, list_start);
+}
+
+static void put_job(writer *w, const job *j)
+{
+    bool failed = j->failure.status != GKV_OK, gathers = gathering_waits(&j->gathering);
+    const applicant *first = LIST_HEAD_OF(&j->gathering.applicants, applicant, link);
+    bool starting = gathers && !job_live_run(j);
+    job_report report = {
+        .name = j->name,
+        .state = job_live_run(j) ? "running" : gathers ? "gathering" : failed ? "failed" : "idle",
+        .failure = failed ? j->failure.message : "",
+        .temporary = starting ? first->form.entry.temporary : j->temporary,
+        .leads = starting || (j->seat.server == 0 && j->seat.lane == 0),
+        .size = starting ? first->form.entry.size : j->run ? j->run->size : 0,
+        .keys = j->stats.keys,
+        .value_bytes = j->stats.value_bytes,
+        .memory_bytes = j->stats.memory_bytes,
+        .rounds = j->stats.rounds,
+        .bytes_in = j->stats.wire_bytes_in,
+        .bytes_out = j->stats.wire_bytes_out,
+    };
+    put_job_report(w, &report);
+    put_ranks(w, j);
+    put_waits(w, j);
+}
+
+/* Describes the next few jobs after a name. An empty reply means that there are no more. */
+gkv_status handle_jobs(message *m, fault *err)
+{
+    const char *after = get_text(&m->body, GKV_MAX_JOB_BYTES);
+    TRY(check_read(&m->body, "request for jobs", err));
+    writer body = {0};
+    LIST_EACH (job, j, &m->from->shard->jobs, link) {
+        if (body.len > 32 * KIB)
+            break;
+        if (strcmp(j->name, after) > 0 && (j->birth || gathering_waits(&j->gathering)) &&
+            peer_may_see(m->from, j->name))
+            put_job(&body, j);
+    }
+    peer_reply(m->from, m->frame, &body);
+    return GKV_OK;
+}
+
+/* Says whom the operation with this id waits for. The text is empty if nobody. */
+gkv_status handle_why(message *m, fault *err)
+{
+    (void)err;
+    const part *p = map_get(&m->job->parts, m->frame->key);
+    const run *r = job_live_run(m->job);
+    stall s;
+    bool known = p ? (p->round && round_explain(p->round, &s)) || declarations_explain(p, &s)
+                   : m->frame->key == FENCE_ID && r && run_explain_drain(r, &s);
+    writer body = {0};
+    put_text(&body, known ? s.text : "");
+    peer_reply(m->from, m->frame, &body);
+    return GKV_OK;
+}
+
+void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job), void *arg)
+{
+    LIST_EACH (job, j, &s->jobs, link)
+        if (j->birth)
+            visit(arg, &(job_view){j->name, job_live_run(j) != NULL, &j->stats,
+                                   j->run ? j->run->size : 0,
+                                   j->run ? j->run->kept_waiting_us : NULL});
+}

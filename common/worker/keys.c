@@ -1,0 +1,311 @@
+/* Looking keys up, and making, setting, configuring and deleting them. */
+#include "base/hash.h"
+#include "worker/state.h"
+
+#include <inttypes.h>
+
+static gkv_status check_tensor(const op *o, const gkv_tensor *t, fault *err)
+{
+    const key_spec *spec = &o->key->spec;
+    bool ranged = o->args.flags & GKV_RANGE;
+    bool fits = ranged ? o->args.first <= spec->len && t->len <= spec->len - o->args.first
+                       : t->len == spec->len;
+    if (!t->dtype || (fits && t->dtype == spec->dtype))
+        return GKV_OK;
+    char tensor[OPTION_VALUE_BYTES];
+    spec_format_tensor(spec, tensor, sizeof tensor);
+    if (ranged && !fits)
+        return fault_set(err, GKV_E_INVALID, "%" PRIu64 " elements from %" PRIu64 " are beyond %s",
+                         t->len, o->args.first, tensor);
+    return fault_set(err, GKV_E_MISMATCH,
+                     "it is %s, of %" PRIu64 " elements, but %s was given %" PRIu64 " of %s", tensor,
+                     spec->len, op_verb(o), t->len, dtypes[t->dtype].name);
+}
+
+static gkv_status check_fit(const op *o, fault *err)
+{
+    const key_spec *spec = o->kind == GKV_INIT ? o->spec : &o->key->spec;
+    bool stored = o->kind == GKV_INIT || op_pushes(o);
+    if (stored && spec->consistency == CONSISTENCY_ASYNC && worker_of(o)->config.deterministic)
+        return fault_set(err, GKV_E_UNSUPPORTED, "deterministic=true cannot do consistency=async");
+    if (o->kind == GKV_CONFIGURE) {
+        double hyper[HYPER_COUNT];
+        memcpy(hyper, spec->hyper, sizeof hyper);
+        return hyper_change_apply(o->change, spec->optimizer, hyper, err);
+    }
+    if (!op_pushes(o) && o->kind != GKV_PULL && o->kind != GKV_SET)
+        return GKV_OK;
+    TRY(check_tensor(o, &o->args.in, err));
+    return check_tensor(o, &o->args.out, err);
+}
+
+gkv_status op_check_fit(const op *o, fault *err)
+{
+    return check_fit(o, err) == GKV_OK ? GKV_OK : op_explain(o, err);
+}
+
+void key_learn(op *o, const frame *reply, const part_info *info)
+{
+    worker *w = worker_of(o);
+    key *k = o->key;
+    int64_t priority = o->kind == GKV_INIT ? o->spec->priority
+                       : k->known          ? k->spec.priority
+                                           : w->config.priority;
+    if (k->birth != info->birth || k->spec.len != info->spec.len || k->spec.dtype != info->spec.dtype)
+        key_forget(k);
+    k->known = true;
+    k->spec = info->spec;
+    k->spec.priority = priority;
+    k->birth = info->birth;
+    k->round = reply->round;
+    k->era = w->era;
+    o->result.version = info->version;
+}
+
+uint32_t op_new_birth(const op *o)
+{
+    return (uint32_t)hash_u64(o->id + o->request->serial, worker_of(o)->config.seed) | 1;
+}
+
+static void ask_about_part(op *o, piece *p, frame f, uint32_t birth)
+{
+    writer body = {0};
+    put_part_info(&body, &(part_info){o->args.key, p->span.first, p->span.len, .birth = birth,
+                                      .spec = *o->spec});
+    f.birth = birth;
+    op_ask(o, p, f, &body);
+}
+
+static void ask_every_part(op *o, frame f)
+{
+    f.birth = o->key->birth;
+    for (size_t i = 0; i < o->piece_count; i++)
+        op_ask(o, &o->pieces[i], f, NULL);
+}
+
+/* ---- Sending a value ---- */
+
+static void send_value(op *o, void (*then)(op *o))
+{
+    key *k = o->key;
+    o->header = (frame){FRAME_SET, (uint8_t)k->spec.dtype, .key = o->id, .batch = o->request->batch,
+                        .birth = k->birth,
+                        .priority = (int32_t)k->spec.priority + o->args.priority};
+    /* A set may have to be made again, so its request goes on lending what this step drops. */
+    if (!o->source.owner && !o->args.stream)
+        o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
+                            k->spec.len * dtype_size(k->spec.dtype)};
+    k->has_base = false;
+    op_send_values(o);
+    op_wait(o, then);
+}
+
+static void after_set(op *o)
+{
+    if (o->reply_flags & FLAG_LOOKUP && !o->failed) {
+        o->looked_again = true;
+        key_forget(o->key);
+        op_requeue(o, false);
+        return;
+    }
+    o->result.version = o->pieces[0].version;
+    op_finish(o);
+}
+
+void set_start(op *o)
+{
+    if (op_place(o, o->key->spec.len))
+        send_value(o, after_set);
+}
+
+/* ---- Creating ---- */
+
+static void conclude_declaration(op *o)
+{
+    worker *w = worker_of(o);
+    if (o->failed)
+        key_forget(o->key);
+    /* The others may be waiting for this key, or have been told that all is well with it. */
+    if (o->failed && o->kind == GKV_INIT && (w->size > 1 || w->config.survives_loss))
+        worker_fail(w, &o->request->error, 0);
+    else
+        op_finish(o);
+}
+
+/* Whether the last step failed, and the parts that it made are being taken back. */
+static bool undone(op *o)
+{
+    if (!o->failed)
+        return false;
+    if (o->kind != GKV_INIT || worker_of(o)->size <= 1)
+        ask_every_part(o, (frame){FRAME_DELETE});
+    op_wait(o, conclude_declaration);
+    return true;
+}
+
+static void after_commit(op *o)
+{
+    const gkv_op *a = &o->args;
+    key *k = o->key;
+    size_t bytes = a->in.len * dtype_size(a->in.dtype);
+    if (undone(o))
+        return;
+    if (a->out.dtype && a->out.data != a->in.data && bytes > 0)
+        memcpy(a->out.data, a->in.data, bytes);
+    if (!a->stream && key_base(worker_of(o), k)) {
+        memcpy(k->base, a->in.data, bytes);
+        k->base_version = 0;
+        k->has_base = true;
+    }
+    o->result.created = true;
+    op_finish(o);
+}
+
+static void after_fill(op *o)
+{
+    if (undone(o))
+        return;
+    op_ask(o, &o->pieces[0], (frame){FRAME_COMMIT}, NULL);
+    op_wait(o, after_commit);
+}
+
+static void after_create(op *o)
+{
+    if (!undone(o))
+        send_value(o, after_fill);
+}
+
+static void after_adoption(op *o)
+{
+    if (!o->failed && o->args.out.dtype)
+        pull_values(o, conclude_declaration);
+    else
+        conclude_declaration(o);
+}
+
+static void create_other_parts(op *o, uint32_t flags, void (*then)(op *o))
+{
+    for (size_t i = 1; i < o->piece_count; i++)
+        ask_about_part(o, &o->pieces[i], (frame){FRAME_CREATE, .flags = flags}, o->key->birth);
+    op_wait(o, then);
+}
+
+static void declare(op *o, uint32_t flags, void (*then)(op *o))
+{
+    worker *w = worker_of(o);
+    /* No run has made the job on every shard, so the first observer to write does. */
+    for (uint32_t i = 0; w->config.observer && !w->established && i < layout_shards(&w->layout); i++)
+        outbox_add(&w->channels[i]->out, &(frame){FRAME_ESTABLISH, .offset = w->config.seed}, NULL);
+    w->established = true;
+    if (!op_place(o, o->spec->len))
+        return;
+    ask_about_part(o, &o->pieces[0], (frame){FRAME_DECLARE, .flags = flags}, op_new_birth(o));
+    op_wait(o, then);
+}
+
+static void after_declaration(op *o)
+{
+    if (o->failed)
+        conclude_declaration(o);
+    else if (o->reply_flags & FLAG_NEW)
+        create_other_parts(o, 0, after_create);
+    else if (o->reply_flags & FLAG_ADOPT)
+        create_other_parts(o, FLAG_ADOPT, after_adoption);
+    else
+        after_adoption(o);
+}
+
+void init_start(op *o)
+{
+    declare(o, 0, after_declaration);
+}
+
+/* ---- Looking up ---- */
+
+static void after_lookup(op *o)
+{
+    worker *w = worker_of(o);
+    if (o->failed && o->resolved && op_pushes(o)) {
+        fault why;
+        fault_format(&why, GKV_E_NOT_FOUND, "key '%s' was deleted before a push of it", o->args.key);
+        worker_fail(w, &why, 0);
+    } else if (o->failed && o->resolved && o->kind == GKV_PULL && o->request->unresolved == 0) {
+        op_step_aside(o);
+        pull_over(o);
+    } else if (o->failed) {
+        op_resolve(o);
+        op_finish(o);
+    } else if (o->reply_flags & FLAG_NEW) {
+        o->result.created = true;
+        op_resolve(o);
+        create_other_parts(o, FLAG_CLAIM, after_create);
+    } else {
+        op_requeue(o, false);
+    }
+}
+
+static void look_up(op *o, void (*then)(op *o))
+{
+    if (!op_place(o, 0))
+        return;
+    writer body = {0};
+    put_text(&body, o->args.key);
+    op_ask(o, &o->pieces[0], (frame){FRAME_DECLARE, .flags = FLAG_LOOKUP}, &body);
+    op_wait(o, then);
+}
+
+void lookup_start(op *o)
+{
+    if (o->kind == GKV_SET)
+        declare(o, FLAG_CLAIM, after_lookup);
+    else
+        look_up(o, after_lookup);
+}
+
+/* ---- Deleting and configuring ---- */
+
+static void after_delete(op *o)
+{
+    key_forget(o->key);
+    op_finish(o);
+}
+
+static void delete_parts(op *o)
+{
+    if (!o->failed && !op_place(o, o->key->spec.len))
+        return;
+    if (!o->failed)
+        ask_every_part(o, (frame){FRAME_DELETE});
+    op_wait(o, after_delete);
+}
+
+/* A member deletes the key that it knew. If another rank has already done so and declared the name
+ * again, the new key stays. */
+void delete_start(op *o)
+{
+    if (o->key->known && !worker_of(o)->config.observer)
+        delete_parts(o);
+    else
+        look_up(o, delete_parts);
+}
+
+void configure_start(op *o)
+{
+    worker *w = worker_of(o);
+    key *k = o->key;
+    fault unused;
+    hyper_change_apply(o->change, k->spec.optimizer, k->spec.hyper, &unused);
+    if (!op_place(o, k->spec.len))
+        return;
+    for (piece *p = o->pieces; p < o->pieces + o->piece_count; p++) {
+        writer body = {0};
+        put_hyper_change(&body, o->change);
+        frame f = {FRAME_CONFIGURE, .key = o->id, .birth = k->birth};
+        f.flags = w->config.observer ? FLAG_WANT : 0;
+        if (w->config.observer)
+            op_ask(o, p, f, &body);
+        else
+            outbox_add(&w->channels[p->span.shard]->out, &f, &body);
+    }
+    op_wait(o, op_finish);
+}

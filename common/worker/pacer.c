@@ -1,0 +1,72 @@
+#include "worker/pacer.h"
+
+#include "base/util.h"
+
+#include <math.h>
+
+#define MIN_WINDOW_BYTES (64.0 * KIB)
+#define FIRST_WINDOW_BYTES (256.0 * KIB)
+#define MAX_WINDOW_BYTES (256.0 * MIB)
+
+/* How long a queue may be, beyond half the idle round trip. It covers the scheduler's jitter. */
+#define QUEUE_US 4000
+
+/* So many frames and receipts make a window. */
+#define STEPS 4
+
+void pacer_init(pacer *p)
+{
+    *p = (pacer){.window_bytes = FIRST_WINDOW_BYTES};
+}
+
+bool pacer_allows(const pacer *p, const gauge *g)
+{
+    /* With no receipt to come, nothing would open the window again. */
+    return g->mark_count == 0 ||
+           (g->mark_count < GAUGE_MARKS && (double)g->in_flight_bytes < p->window_bytes);
+}
+
+size_t pacer_frame_bytes(const pacer *p)
+{
+    return (size_t)p->window_bytes / STEPS;
+}
+
+bool pacer_sent(const pacer *p, gauge *g, size_t bytes, uint64_t now_us)
+{
+    g->in_flight_bytes += bytes;
+    g->unmarked_bytes += bytes;
+    if ((double)g->unmarked_bytes < p->window_bytes / (2 * STEPS))
+        return false;
+    bool limited = (double)g->in_flight_bytes >= p->window_bytes / 2;
+    g->marks[(g->first_mark + g->mark_count++) % GAUGE_MARKS] =
+        (mark){g->unmarked_bytes, now_us, limited};
+    g->unmarked_bytes = 0;
+    return true;
+}
+
+void gauge_observe(gauge *g, uint64_t delay_us)
+{
+    if (g->idle_delay_us == 0 || delay_us < g->idle_delay_us)
+        g->idle_delay_us = max_u64(delay_us, 1);
+}
+
+bool pacer_receipt(pacer *p, gauge *g, uint64_t now_us)
+{
+    if (g->mark_count == 0)
+        return false;
+    mark m = g->marks[g->first_mark];
+    g->first_mark = (g->first_mark + 1) % GAUGE_MARKS;
+    g->mark_count--;
+    g->in_flight_bytes -= m.bytes;
+
+    uint64_t delay_us = max_u64(now_us - m.sent_us, 1);
+    gauge_observe(g, delay_us);
+    /* Over a window's worth of receipts, this moves it to where the delay would be on target, but
+     * at most to twice or half its size. */
+    double target_us = 1.5 * (double)g->idle_delay_us + QUEUE_US;
+    double change = fmax(-0.5, fmin(1, target_us / (double)delay_us - 1));
+    if (change < 0 || m.limited)
+        p->window_bytes += change * (double)m.bytes / p->links;
+    p->window_bytes = fmax(MIN_WINDOW_BYTES, fmin(MAX_WINDOW_BYTES, p->window_bytes));
+    return true;
+}

@@ -1,0 +1,49 @@
+/* Paces a worker's links, from loopback to slow ones with delay.
+ *
+ * Each link may have a window's worth of bytes that its shard has not yet received. The window grows
+ * while receipts come back about as fast as on an idle link, and shrinks when they take longer, so
+ * queues stay short and priorities mean something. All links share one window. That keeps them in
+ * step, which matters because a range closes only as fast as its slowest contribution. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct pacer {
+    double window_bytes;
+    uint32_t links;
+} pacer;
+
+/* A frame that asked for a receipt. */
+typedef struct mark {
+    uint64_t bytes; /* that the receipt covers */
+    uint64_t sent_us;
+    bool limited; /* the window was mostly in use */
+} mark;
+
+#define GAUGE_MARKS 64
+
+/* One link's account. Zeroed, it is idle. */
+typedef struct gauge {
+    uint64_t in_flight_bytes, unmarked_bytes;
+    uint64_t idle_delay_us; /* the shortest round trip so far */
+    mark marks[GAUGE_MARKS];
+    uint32_t first_mark, mark_count;
+} gauge;
+
+void pacer_init(pacer *p);
+
+bool pacer_allows(const pacer *p, const gauge *g);
+
+/* The size that frames should have. */
+size_t pacer_frame_bytes(const pacer *p);
+
+/* Accounts for a frame, and says whether it is to ask for a receipt. */
+bool pacer_sent(const pacer *p, gauge *g, size_t bytes, uint64_t now_us);
+
+/* False if no receipt was due. */
+bool pacer_receipt(pacer *p, gauge *g, uint64_t now_us);
+
+/* Any round trip tells something of the link's delay. */
+void gauge_observe(gauge *g, uint64_t delay_us);

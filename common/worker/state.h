@@ -1,0 +1,143 @@
+/* The inside of a worker.
+ *
+ * Each key has a queue of operations, and only the one at its head runs. That alone keeps one rank's
+ * calls in order, holds a push until the previous round has closed, and lets keys pass each other.
+ * A running operation is a chain of steps: each sends frames, and names what to do `then`. */
+#pragma once
+
+#include "base/map.h"
+#include "wire/outbox.h"
+#include "worker/pacer.h"
+#include "worker/worker.h"
+
+/* A connection to a shard. */
+typedef struct channel {
+    worker *worker;
+    uint32_t shard;
+    bool local;
+    outbox out;   /* messages, which go first */
+    heap sending; /* pieces with values to send, which become frames as the link takes them */
+    gauge gauge;
+    char label[];
+} channel;
+
+/* A key, or the name of a collective. */
+typedef struct key {
+    uint64_t id;
+    list link, in_ready;
+    list ops;
+    size_t users;        /* operations that point to it */
+    size_t declarations; /* inits and deletes among them */
+
+    bool known; /* whether what follows is */
+    key_spec spec;
+    uint32_t birth;
+    uint64_t era;
+    uint32_t round;
+
+    float *residual; /* what the codec has yet to send */
+    uint64_t residual_len;
+    uint8_t *base; /* the value at `base_version`, which pulled changes are added to */
+    uint64_t base_version;
+    bool has_base;
+} key;
+
+struct worker {
+    worker_config config;
+    workshop shop;
+    uint64_t now_us; /* of the event in hand */
+    fault failure;
+
+    layout layout;
+    channel **channels;
+    span *spans; /* scratch, one per shard */
+    pacer pacer;
+
+    uint32_t rank, size; /* 0 of 0 outside a run */
+    uint8_t epoch;
+    uint64_t era; /* grows whenever the count of rounds starts again */
+    bool draining, established;
+
+    map keys;
+    list all_keys;
+    list ready; /* keys whose first operation may be able to start */
+    bool settling;
+    list requests;
+    uint64_t next_serial;
+    map calls;
+    uint32_t next_call;
+    op *fence; /* that waits for the operations marked `fenced` */
+    uint64_t copied_bytes;
+
+    list in_flight; /* operations that await answers, by when they last made progress */
+    uint64_t warned_us, stalled_us, trimmed_us;
+    char stalled[GKV_MAX_KEY_BYTES + 32]; /* what the last WHY was about */
+};
+
+static inline worker *worker_of(const op *o)
+{
+    return o->request->worker;
+}
+
+/* schedule.c */
+void worker_settle(worker *w); /* starts what can start; every entry into the worker ends with it */
+void op_note_failure(op *o, const fault *why);
+void op_fail(op *o, const fault *why); /* notes it and finishes */
+void op_fail_no_memory(op *o);
+void op_finish(op *o);    /* may release its request */
+void op_sent(op *o);      /* its values are all on their way */
+void op_step_aside(op *o); /* leaves the key's queue, unfinished */
+void op_requeue(op *o, bool last);
+void op_resolve(op *o);
+void key_resolve_ops(key *k);
+void key_forget(key *k);
+void keys_free(worker *w);
+void requests_fail(worker *w);
+
+/* channel.c */
+bool op_place(op *o, uint64_t len); /* false when out of memory, after failing the operation */
+void op_ask(op *o, piece *p, frame f, writer *body); /* sends a message, and awaits its answer */
+void op_send_values(op *o);
+void op_wait(op *o, void (*then)(op *o)); /* runs `then` at once if there is nothing to wait for */
+void op_answered(op *o, piece *p);
+piece *op_find_piece(op *o, uint32_t shard);
+void call_start(op *o);
+extern const endpoint_ops channel_ops;
+
+/* worker.c */
+#define WHY_CALL UINT32_MAX
+void stall_explained(worker *w, const char *text);
+
+/* keys.c */
+gkv_status op_check_fit(const op *o, fault *err);
+void key_learn(op *o, const frame *reply, const part_info *info);
+uint32_t op_new_birth(const op *o);
+void lookup_start(op *o); /* makes the key known, or for a set creates it */
+void init_start(op *o);
+void delete_start(op *o);
+void configure_start(op *o);
+void set_start(op *o);
+
+/* push.c */
+gkv_status push_merge(op *o, fault *err);
+bool push_is_sound(const op *o);
+void push_start(op *o);
+void collective_start(op *o);
+void drain_start(op *o);
+bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload); /* true if its last */
+
+/* pull.c */
+void pull_start(op *o);
+void pull_values(op *o, void (*then)(op *o));
+void op_expect_values(op *o, frame *asking);
+void op_took_values(op *o);
+slice result_destination(op *o, piece *p, const frame *f);
+gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fault *err);
+uint8_t *key_base(const worker *w, key *k); /* NULL if it needs none */
+
+/* consistency.c */
+uint64_t request_tag(const request *r, uint64_t stamp, bool reads);
+void pull_over(op *o); /* finishes or repeats the request's pulls, after the last of them */
+
+/* ring.c */
+void ring_start(op *o);

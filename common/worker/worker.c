@@ -1,0 +1,166 @@
+/* A worker's life, its failure, and the watch that it keeps on stalls. */
+#include "base/text.h"
+#include "worker/state.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define TRIM_PERIOD_US 20000000
+
+worker *worker_new(const worker_config *config)
+{
+    worker *w = calloc(1, sizeof *w);
+    if (!w)
+        return NULL;
+    w->config = *config;
+    pacer_init(&w->pacer);
+    list_init(&w->all_keys);
+    list_init(&w->ready);
+    list_init(&w->requests);
+    list_init(&w->in_flight);
+    w->layout.first_shard = calloc(1, sizeof *w->layout.first_shard);
+    if (workshop_init(&w->shop, config->kernels) && w->layout.first_shard)
+        return w;
+    worker_free(w);
+    return NULL;
+}
+
+void worker_free(worker *w)
+{
+    if (!w)
+        return;
+    for (uint32_t i = 0; w->layout.first_shard && i < layout_shards(&w->layout); i++)
+        free(w->channels[i]);
+    keys_free(w);
+    map_fini(&w->calls);
+    workshop_fini(&w->shop);
+    free(w->layout.first_shard);
+    free(w->channels);
+    free(w->spans);
+    free(w);
+}
+
+static bool grow(void *array, size_t count, size_t item_bytes)
+{
+    void *bigger = realloc(*(void **)array, count * item_bytes);
+    if (bigger)
+        *(void **)array = bigger;
+    return bigger != NULL;
+}
+
+bool worker_add_link(worker *w, const link_config *config, endpoint *out)
+{
+    layout *l = &w->layout;
+    uint32_t index = layout_shards(l);
+    size_t label_bytes = strlen(config->label) + 1;
+    channel *c = calloc(1, sizeof *c + label_bytes);
+    if (!c || !grow(&w->channels, index + 1, sizeof(channel *)) ||
+        !grow(&w->spans, index + 1, sizeof *w->spans) ||
+        !grow(&l->first_shard, l->servers + 2, sizeof *l->first_shard)) {
+        free(c);
+        return false;
+    }
+    c->worker = w;
+    c->shard = index;
+    c->local = config->local;
+    c->out = (outbox){.shop = &w->shop, .wake = config->wake, .wake_arg = config->wake_arg};
+    memcpy(c->label, config->label, label_bytes);
+    w->channels[index] = c;
+    w->pacer.links += !c->local;
+    l->servers += config->new_server;
+    l->first_shard[l->servers] = index + 1;
+    *out = (endpoint){&channel_ops, c};
+    return true;
+}
+
+const layout *worker_layout(const worker *w)
+{
+    return &w->layout;
+}
+
+pool *worker_pool(const worker *w)
+{
+    return w->shop.pool;
+}
+
+void worker_enter(worker *w, uint32_t rank, uint32_t size)
+{
+    w->rank = rank;
+    w->size = size;
+    w->epoch = 0;
+    w->era++;
+}
+
+void worker_fail(worker *w, const fault *why, uint32_t flags)
+{
+    if (w->failure.status != GKV_OK)
+        return;
+    w->failure = *why;
+    for (uint32_t i = 0; i < layout_shards(&w->layout); i++) {
+        outbox_clear(&w->channels[i]->out);
+        heap_fini(&w->channels[i]->sending);
+    }
+    w->config.failed(w->config.arg, &w->failure, flags);
+    worker_settle(w);
+}
+
+const fault *worker_failure(const worker *w)
+{
+    return w->failure.status != GKV_OK ? &w->failure : NULL;
+}
+
+void worker_cancel_all(worker *w)
+{
+    LIST_EACH (request, r, &w->requests, link)
+        r->cancelled = true;
+}
+
+bool worker_idle(const worker *w)
+{
+    return list_empty(&w->requests);
+}
+
+/* Only a shard knows whom an operation waits for. */
+static void ask_why(worker *w, op *o)
+{
+    const piece *p = o->pieces;
+    while (!p->awaited)
+        p++;
+    if (*o->args.key)
+        snprintf(w->stalled, sizeof w->stalled, "%s of '%s'", op_verb(o), o->args.key);
+    else
+        snprintf(w->stalled, sizeof w->stalled, "a %s", op_verb(o));
+    w->warned_us = w->now_us;
+    w->stalled_us = w->now_us - o->progress_us;
+    outbox_add(&w->channels[p->span.shard]->out, &(frame){FRAME_WHY, .key = o->id, .call = WHY_CALL},
+               NULL);
+}
+
+void stall_explained(worker *w, const char *text)
+{
+    if (w->stalled_us < w->config.stall_timeout_us) {
+        if (*text)
+            log_warn(w->config.log, "waiting %s on %s", text_duration(w->stalled_us).text, text);
+        return;
+    }
+    fault why;
+    fault_format(&why, GKV_E_TIMEOUT, "gave up after %s (stall_timeout) on %s",
+                 text_duration(w->config.stall_timeout_us).text, *text ? text : w->stalled);
+    worker_fail(w, &why, FLAG_EVERYONE);
+}
+
+void worker_tick(worker *w, uint64_t now_us)
+{
+    w->now_us = now_us;
+    if (now_us - w->trimmed_us >= TRIM_PERIOD_US) {
+        w->trimmed_us = now_us;
+        pool_trim(w->shop.pool);
+    }
+    op *oldest = LIST_HEAD_OF(&w->in_flight, op, in_flight);
+    if (!oldest)
+        return;
+    uint64_t waited_us = now_us - oldest->progress_us, warning_us = w->config.stall_warning_us;
+    if (waited_us >= w->config.stall_timeout_us ||
+        (waited_us >= warning_us && now_us - w->warned_us >= warning_us))
+        ask_why(w, oldest);
+}
