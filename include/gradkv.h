@@ -161,6 +161,9 @@ gkv_status gkv_health(gkv *kv);
  * Call it before gkv_close() when the worker gives up, so that the run does not count as clean. */
 gkv_status gkv_abort(gkv *kv, const char *why);
 
+/* The same, but under on_loss=continue only this rank goes, and the others take it as lost. */
+gkv_status gkv_abandon(gkv *kv, const char *why);
+
 typedef enum gkv_log_level {
     GKV_LOG_ERROR = 1,
     GKV_LOG_WARN = 2,
@@ -250,6 +253,11 @@ gkv_status gkv_barrier(gkv *kv);
 /* For a rank that has run out of data: after its last push, rounds and collectives go on without
  * it. Returns when every rank has called it, and then all take part again. */
 gkv_status gkv_drain(gkv *kv);
+
+/* Drains, and under on_loss=continue then waits until there are `min_workers`, admits the workers that
+ * wait in gkv_open() and gives out ranks: read gkv_rank() and gkv_size() again. The members keep their
+ * order. No other call on `kv` may overlap it. Not in allreduce mode. */
+gkv_status gkv_regroup(gkv *kv);
 
 /* ---- Batches and requests ------------------------------------------------------------------- */
 

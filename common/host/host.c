@@ -82,9 +82,8 @@ gkv_status host_adopt(host *h, stream s, const hello *greeting, const grant *rig
 
 void host_turn(host *h)
 {
-    loop_poll(&h->loop, true);
-    loop_run_tasks(&h->loop);
     keep_time(h);
+    loop_turn(&h->loop);
 }
 
 shard *host_shard(host *h)

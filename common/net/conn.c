@@ -54,10 +54,17 @@ struct conn {
     _Alignas(8) uint8_t inbox[INBOX_BYTES];
 };
 
+static void set_stuck(conn *c, uint64_t since_us)
+{
+    c->loop->stuck += (size_t)((since_us != 0) - (c->stuck_us != 0));
+    c->stuck_us = since_us;
+}
+
 /* ---- Ending ---- */
 
 static void conn_free(conn *c)
 {
+    set_stuck(c, 0);
     list_remove(&c->link);
     list_remove(&c->reading.link);
     list_remove(&c->writing.link);
@@ -349,7 +356,7 @@ static void write_failed(conn *c, const fault *why)
 static void wait_for_room(conn *c, uint64_t now_us, bool progressed)
 {
     if (progressed || !c->stuck_us)
-        c->stuck_us = now_us;
+        set_stuck(c, now_us);
     event_add(c->writable, NULL);
 }
 
@@ -386,7 +393,7 @@ static void write_some(conn *c)
     else if (n == STREAM_AGAIN)
         wait_for_room(c, now_us, total > 0);
     else
-        c->stuck_us = 0;
+        set_stuck(c, 0);
 }
 
 static void run_writing(task *t)
@@ -476,12 +483,11 @@ void conn_attach(conn *c, endpoint end)
     c->end = end;
 }
 
-bool conns_sending(const loop *l)
+
+
+int conn_descriptor(const conn *c)
 {
-    LIST_EACH (conn, c, &l->conns, link)
-        if (c->closed_us ? !c->dead && c->written < c->farewell.len : c->stuck_us != 0)
-            return true;
-    return false;
+    return c->stream.fd;
 }
 
 void conns_free(loop *l, const fault *why)

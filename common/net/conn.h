@@ -17,6 +17,8 @@ conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us);
 /* From here on the endpoint is told when the connection ends, after which `c` must not be used. */
 void conn_attach(conn *c, endpoint end);
 
+int conn_descriptor(const conn *c);
+
 /* An endpoint's `wake`. */
 void conn_wake(void *c);
 
@@ -25,9 +27,6 @@ void conn_wake(void *c);
  * for a second at most, until the other end has read what was sent. */
 void conn_close(conn *c, const fault *why, uint32_t flags);
 #define CONN_QUIET UINT32_MAX
-
-/* Whether any connection has bytes that its socket has not taken. */
-bool conns_sending(const loop *l);
 
 /* Closes the loop's connections, with no more lingering. */
 void conns_free(loop *l, const fault *why);

@@ -22,7 +22,8 @@ void loop_run_tasks(loop *l)
         t->run(t);
 }
 
-void loop_poll(loop *l, bool block)
+void loop_turn(loop *l)
 {
-    event_base_loop(l->base, EVLOOP_ONCE | (block && list_empty(&l->tasks) ? 0 : EVLOOP_NONBLOCK));
+    event_base_loop(l->base, EVLOOP_ONCE | (list_empty(&l->tasks) ? 0 : EVLOOP_NONBLOCK));
+    loop_run_tasks(l);
 }

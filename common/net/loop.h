@@ -18,6 +18,7 @@ typedef struct loop {
     list tasks;
     list conns;       /* all of them, including those that are saying goodbye */
     uint64_t spin_us; /* how long a turn polls before it sleeps */
+    size_t stuck;     /* connections with bytes that their sockets have not taken */
     uint64_t events;  /* counts the reads that brought something */
 
     /* Any thread may read these. */
@@ -37,5 +38,11 @@ static inline void loop_defer(loop *l, task *t)
 /* Runs the tasks that are due now. Those that they defer are left for the next call. */
 void loop_run_tasks(loop *l);
 
-/* Handles what is ready. With `block`, and no task left to run, waits until something is. */
-void loop_poll(loop *l, bool block);
+/* Handles what is ready, and runs the tasks. If no task is due, first waits until something is. */
+void loop_turn(loop *l);
+
+/* Whether it has more to do than to wait for input. */
+static inline bool loop_busy(const loop *l)
+{
+    return l->stuck > 0 || !list_empty(&l->tasks);
+}

@@ -313,10 +313,10 @@ gkv_status handle_configure(message *m, fault *err)
 gkv_status handle_mend(message *m, fault *err)
 {
     (void)err;
+    peer_reply(m->from, m->frame, NULL);
     if (m->frame->key == 0) {
         LIST_EACH (part, each, &m->job->keys, link)
             each->batch = 0;
-        peer_reply(m->from, m->frame, NULL);
         return GKV_OK;
     }
     part *p = map_get(&m->job->parts, m->frame->key);

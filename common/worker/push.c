@@ -63,7 +63,9 @@ static void share_result(op *leader, op *merged)
 static void after_round(op *o)
 {
     if (o->failed) {
-        worker_fail(worker_of(o), &o->request->error, 0);
+        fault why;
+        fault_format(&why, GKV_E_PROTOCOL, "a server refused a %s of '%s'", op_verb(o), o->args.key);
+        worker_fail(worker_of(o), &why, 0);
         return;
     }
     if (o->reply_flags & FLAG_OVERFLOW)

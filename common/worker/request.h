@@ -40,6 +40,7 @@ struct op {
         writer body;  /* goes out, and is replaced by the reply's */
         bool one_way; /* there is no reply */
     } call;
+    bool declines;    /* a broadcast that this rank takes part in, but has no use for */
     uint32_t pair[2]; /* of a step of the ring: the sender, and the receiver that hosts it */
 
     /* The rest is the worker's. */

@@ -420,7 +420,7 @@ static gkv_status check_role(const worker *w, const op *o, fault *err)
         return fault_set(err, GKV_E_INVALID, "root %d is not one of the %u ranks", o->args.root,
                          w->size);
     bool is_root = (uint32_t)o->args.root == w->rank;
-    if (!(is_root ? o->args.in.dtype : o->args.out.dtype))
+    if (!(is_root ? o->args.in.dtype : o->args.out.dtype) && !o->declines)
         return fault_set(err, GKV_E_INVALID, "rank %u needs an %s", w->rank,
                          is_root ? "input" : "output");
     return GKV_OK;

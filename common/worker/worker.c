@@ -120,6 +120,21 @@ bool worker_idle(const worker *w)
     return list_empty(&w->requests);
 }
 
+bool worker_in_rounds(const worker *w)
+{
+    LIST_EACH (request, r, &w->requests, link)
+        for (const op *o = r->ops; o < r->ops + r->count; o++)
+            if (!o->finished && (op_pushes(o) || op_is_collective(o)))
+                return true;
+    return false;
+}
+
+void worker_forget_job(worker *w)
+{
+    w->established = false;
+    w->config.seed += 2;
+}
+
 /* Only a shard knows whom an operation waits for. */
 static void ask_why(worker *w, op *o)
 {

@@ -58,3 +58,7 @@ const fault *worker_failure(const worker *w); /* NULL while it lives */
 
 void worker_cancel_all(worker *w); /* as gkv_cancel() */
 bool worker_idle(const worker *w); /* whether it holds no request */
+bool worker_in_rounds(const worker *w); /* whether a push or collective is unfinished */
+
+/* After an observer has dropped its job. Its next write makes the job anew. */
+void worker_forget_job(worker *w);

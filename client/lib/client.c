@@ -1,0 +1,212 @@
+/* A connection's event loop, and the worker and host on it. */
+#include "client/lib/client.h"
+
+#include "base/clock.h"
+#include "base/hash.h"
+
+#include <event2/event.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define INTERRUPT_PERIOD_US 100000
+
+static void work(void *arg)
+{
+    gkv *kv = arg;
+    loop_run_tasks(kv->loop);
+    requests_complete(kv);
+}
+
+static void turn(void *arg)
+{
+    gkv *kv = arg;
+    if (kv->host)
+        host_turn(kv->host);
+    else
+        loop_turn(kv->loop);
+    requests_complete(kv);
+}
+
+static bool busy(void *arg)
+{
+    const gkv *kv = arg;
+    return kv->unreported > 0 || loop_busy(kv->loop);
+}
+
+static void on_tick(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    gkv *kv = arg;
+    worker_tick(kv->worker, clock_now_us());
+    stop_accepting_when_full(kv);
+}
+
+static void on_failure(void *arg, const fault *why, uint32_t flags)
+{
+    gkv *kv = arg;
+    kv->failure = *why;
+    kv->failed = true;
+    flags = kv->leaving ? CONN_QUIET : flags;
+    for (uint32_t i = 0; i < shard_count(kv); i++) {
+        conn *c = kv->conns[i];
+        kv->conns[i] = NULL;
+        if (c)
+            conn_close(c, why, flags);
+    }
+    shortcut_close(&kv->shortcut, why, flags);
+}
+
+/* Only one thread at a time uses the base, and libevent's own locks are a setting of the process. */
+static struct event_base *new_base(void)
+{
+    struct event_config *config = event_config_new();
+    if (!config)
+        return NULL;
+    event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV);
+    struct event_base *base = event_base_new_with_config(config);
+    event_config_free(config);
+    return base;
+}
+
+static bool start_worker(gkv *kv)
+{
+    const settings *s = &kv->settings;
+    uint64_t salt = hash_text(kv->greeting.who.host, (uintptr_t)kv ^ (uint64_t)kv->pid);
+    kv->worker = worker_new(&(worker_config){
+        .kernels = kernels_best(),
+        .log = &kv->log,
+        .stall_warning_us = s->stall_warning_us,
+        .stall_timeout_us = s->stall_timeout_us,
+        .priority = s->key_defaults.spec.priority,
+        .observer = is_observer(kv),
+        .deterministic = s->deterministic,
+        .survives_loss = s->on_loss == ON_LOSS_CONTINUE,
+        .ring = s->algorithm == ALGORITHM_RING,
+        .seed = hash_u64(clock_read_us(CLOCK_REALTIME), salt) | 1,
+        .failed = on_failure,
+        .arg = kv,
+    });
+    uint64_t shortest_us = min_u64(s->stall_warning_us, s->stall_timeout_us);
+    struct timeval period = timeval_from_us(min_u64(shortest_us / 4, INTERRUPT_PERIOD_US));
+    kv->ticker = event_new(kv->base, -1, EV_PERSIST, on_tick, kv);
+    return kv->worker && kv->ticker && event_add(kv->ticker, &period) == 0;
+}
+
+gkv_status client_start(gkv *kv, fault *err)
+{
+    static const logger silent = {0}; /* the worker reports whatever its own shard would */
+    list_init(&kv->completed);
+    kv->base = new_base();
+    if (!kv->base)
+        return fault_errno(err, "cannot make an event loop");
+    loop_init(&kv->own_loop, kv->base);
+    kv->loop = &kv->own_loop;
+    if (kv->settings.mode == MODE_ALLREDUCE) {
+        kv->host = host_new(kv->base, &(shard_config){.kernels = kernels_best(), .log = &silent});
+        if (!kv->host)
+            return fault_no_memory(err);
+        kv->loop = host_loop(kv->host);
+    }
+    shortcut_init(&kv->shortcut, kv->loop);
+    if (!start_worker(kv))
+        return fault_no_memory(err);
+    return driver_init(&kv->driver, kv->base, &(driver_hooks){request_accept, work, turn, busy, kv},
+                       err);
+}
+
+void client_free(gkv *kv)
+{
+    driver_stop(&kv->driver);
+    fault closed;
+    fault_format(&closed, GKV_E_LOST, "%s has closed its connection", kv->greeting.who.name);
+    if (kv->worker)
+        worker_fail(kv->worker, &closed, 0);
+    acceptor_free(kv->acceptor);
+    host_free(kv->host, kv->failed ? kv->failure.message : closed.message);
+    if (kv->base) {
+        conns_free(&kv->own_loop, &closed);
+        requests_complete(kv);
+    }
+    tracer_free(kv->tracer);
+    worker_free(kv->worker);
+    driver_fini(&kv->driver);
+    if (kv->ticker)
+        event_free(kv->ticker);
+    if (kv->base)
+        event_base_free(kv->base);
+    tls_context_unref(kv->security);
+    settings_fini(&kv->settings);
+    free(kv->server_ids);
+    free(kv->conns);
+    free(kv);
+}
+
+gkv_status client_check(const gkv *kv, fault *err)
+{
+    if (!kv)
+        return fault_set(err, GKV_E_INVALID, "the connection is NULL");
+    if (kv->pid != getpid())
+        return fault_set(err, GKV_E_INVALID,
+                         "this connection belongs to process %d, and cannot be used after a fork: "
+                         "open another",
+                         (int)kv->pid);
+    return GKV_OK;
+}
+
+gkv_status client_check_blocking(const gkv *kv, fault *err)
+{
+    TRY(client_check(kv, err));
+    if (driver_current())
+        return fault_set(err, GKV_E_INVALID, "a callback cannot make a call that blocks");
+    return GKV_OK;
+}
+
+gkv_status client_health(const gkv *kv, fault *err)
+{
+    if (!kv->failed)
+        return GKV_OK;
+    *err = kv->failure;
+    return err->status;
+}
+
+void client_fail(gkv *kv, const fault *why, uint32_t flags)
+{
+    bool held = driver_current() == &kv->driver;
+    if (!held)
+        driver_claim(&kv->driver);
+    worker_fail(kv->worker, why, flags);
+    if (!held)
+        driver_release(&kv->driver);
+}
+
+bool client_interrupted(const gkv *kv)
+{
+    return kv->hooks.interrupted && kv->hooks.interrupted(kv->hooks.arg);
+}
+
+typedef struct condition {
+    gkv *kv;
+    bool (*holds)(gkv *kv);
+    bool held;
+} condition;
+
+static bool condition_met(void *arg)
+{
+    condition *c = arg;
+    if (!c->held && driver_current() == &c->kv->driver)
+        c->held = c->holds(c->kv);
+    return c->held;
+}
+
+gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err)
+{
+    condition c = {kv, done};
+    for (uint64_t now_us; (now_us = clock_now_us()) < deadline_us;) {
+        if (driver_wait(&kv->driver, condition_met, &c,
+                        min_u64(deadline_us, now_us + INTERRUPT_PERIOD_US)))
+            return GKV_OK;
+        if (client_interrupted(kv))
+            return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
+    }
+    return fault_set(err, GKV_E_PENDING, "the time has run out");
+}

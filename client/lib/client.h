@@ -1,0 +1,128 @@
+/* The inside of a connection, which the library's files share. */
+#pragma once
+
+#include "client/lib/driver.h"
+#include "client/lib/settings.h"
+#include "client/lib/trace.h"
+#include "host/host.h"
+#include "net/acceptor.h"
+#include "net/conn.h"
+#include "net/shortcut.h"
+#include "worker/worker.h"
+
+struct gkv {
+    /* Fixed once it is open. */
+    settings settings;
+    gkv_hooks hooks;
+    logger log;
+    pid_t pid;
+    hello greeting;
+    tls_context *security;
+    uint64_t *server_ids;
+    bool resumed;
+    fault no_job; /* why an observer cannot use keys, if it cannot */
+    driver driver;
+
+    /* For any thread. */
+    _Atomic int rank, size;
+    _Atomic uint64_t run;
+    _Atomic bool failed;
+    fault failure; /* set before `failed` */
+
+    /* For the thread that holds the loop. */
+    struct event_base *base;
+    struct event *ticker;
+    loop *loop; /* the host's, or this one: */
+    loop own_loop;
+    worker *worker;
+    conn **conns; /* of the worker, by shard; NULL for its own and for those that have ended */
+    bool leaving; /* the connections end with no farewell */
+    size_t unreported;
+    list completed;
+    tracer *tracer;
+
+    /* In allreduce mode. */
+    host *host;
+    shortcut shortcut;
+    acceptor *acceptor;
+};
+
+struct gkv_request {
+    request core;
+    gkv *kv;
+    list link; /* in the driver's inbox, and later among the completed */
+    _Atomic unsigned refs, state;
+    gkv_callback callback;
+    void *callback_arg;
+};
+
+static inline bool is_observer(const gkv *kv)
+{
+    return kv->settings.role == ROLE_OBSERVER;
+}
+
+/* errors.c */
+fault *thread_fault(void); /* what gkv_error() reads */
+
+/* client.c: the loop and what is on it. */
+gkv_status client_start(gkv *kv, fault *err);
+void client_free(gkv *kv);
+gkv_status client_check(const gkv *kv, fault *err);          /* that this process may use it */
+gkv_status client_check_blocking(const gkv *kv, fault *err); /* and that this thread may wait */
+gkv_status client_health(const gkv *kv, fault *err);
+void client_fail(gkv *kv, const fault *why, uint32_t flags);
+bool client_interrupted(const gkv *kv);
+
+/* Runs the loop until `done`, which is called while holding it. GKV_E_PENDING at the deadline. */
+gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err);
+
+/* links.c: connections to the shards, in their order. */
+gkv_status connect_servers(gkv *kv, fault *err);
+gkv_status connect_root(gkv *kv, address_text *own, fault *err);
+gkv_status connect_ranks(gkv *kv, reader *addresses, fault *err);
+void stop_accepting_when_full(gkv *kv);
+bool hosts_live_run(gkv *kv);
+
+/* membership.c */
+gkv_status join_run(gkv *kv, fault *err);
+gkv_status observe_job(gkv *kv, fault *err);
+gkv_status finish_rounds(gkv *kv, fault *err); /* drains, and waits for the last results */
+gkv_status leave_run(gkv *kv, fault *err);
+
+/* recovery.c */
+gkv_status mend_keys(gkv *kv, fault *err);
+
+/* requests.c */
+gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size, gkv_request **out,
+                       fault *err);
+gkv_status request_new_blank(gkv *kv, int kind, size_t count, gkv_request **out, fault *err);
+gkv_status request_execute(gkv_request *r, fault *err); /* submits and waits, and frees nothing */
+void request_accept(void *kv, list *item);
+void requests_complete(gkv *kv);
+
+/* Calls one shard, and finishes `body`. The caller finishes `reply`, which may be NULL. */
+gkv_status call_shard(gkv *kv, uint32_t shard, frame f, writer *body, writer *reply, fault *err);
+
+/* Makes the same call to the shards from `first` on. On success `*replies`, if not NULL, gets the
+ * request, whose i-th operation holds the i-th reply. */
+gkv_status call_shards(gkv *kv, uint32_t first, frame f, writer *body, gkv_request **replies,
+                       fault *err);
+
+static inline reader reply_of(const gkv_request *r, size_t index)
+{
+    const writer *body = &r->core.ops[index].call.body;
+    return reader_of(body->data, body->len);
+}
+
+static inline uint32_t shard_count(const gkv *kv)
+{
+    return layout_shards(worker_layout(kv->worker));
+}
+
+seat seat_of(const gkv *kv, uint32_t shard);
+
+/* keys.c: shows `visit` the job's parts: with FLAG_ALL_PARTS all, and otherwise one per key. */
+typedef gkv_status (*part_visitor)(void *arg, const part_info *info, fault *err);
+gkv_status list_parts(gkv *kv, const char *glob, uint32_t flags, part_visitor visit, void *arg,
+                      fault *err);
+gkv_status check_job(const gkv *kv, fault *err);

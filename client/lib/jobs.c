@@ -1,0 +1,205 @@
+/* The servers' jobs: putting the shards' reports together, and administration. */
+#include "base/hash.h"
+#include "base/map.h"
+#include "base/text.h"
+#include "client/lib/client.h"
+#include "client/lib/listing.h"
+#include "wire/reports.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define MOST_WAITS 64
+
+static double seconds(uint64_t us)
+{
+    return us == UINT64_MAX ? -1 : (double)us / 1e6;
+}
+
+/* Who the ranks are is told by the shard that forms the runs, or by the first if it is not asked. */
+static void take_ranks(gkv_list *l, gkv_job_info *job, reader records)
+{
+    rank_report report;
+    size_t count = 0;
+    for (reader counting = records; get_rank_report(&counting, &report);)
+        count++;
+    const gkv_rank_info **ranks = listing_alloc(l, count * sizeof(gkv_rank_info *));
+    gkv_rank_info *infos = listing_alloc(l, count * sizeof *infos);
+    job->ranks = ranks;
+    job->rank_count = 0;
+    while (ranks && infos && get_rank_report(&records, &report)) {
+        infos[job->rank_count] = (gkv_rank_info){
+            .rank = (int)report.rank,
+            .name = listing_text(l, report.name),
+            .host = listing_text(l, report.host),
+            .address = listing_text(l, report.address),
+            .pid = report.pid,
+            .state = listing_text(l, report.state),
+            .last_push_s = seconds(report.since_push_us),
+            .kept_waiting_s = seconds(report.kept_waiting_us),
+        };
+        ranks[job->rank_count] = &infos[job->rank_count];
+        job->rank_count++;
+    }
+}
+
+/* Shards see different keys, and mostly the same waits. */
+static void update_ranks(gkv_job_info *job, reader records)
+{
+    rank_report report;
+    while (get_rank_report(&records, &report)) {
+        if (report.rank >= job->rank_count || job->ranks[report.rank]->rank != (int)report.rank)
+            continue;
+        gkv_rank_info *info = (gkv_rank_info *)job->ranks[report.rank];
+        double pushed_s = seconds(report.since_push_us);
+        if (pushed_s >= 0 && (info->last_push_s < 0 || pushed_s < info->last_push_s))
+            info->last_push_s = pushed_s;
+        info->kept_waiting_s = fmax(info->kept_waiting_s, seconds(report.kept_waiting_us));
+    }
+}
+
+static void add_wait(gkv_list *l, gkv_job_info *job, const wait_report *report)
+{
+    if (!job->waits)
+        job->waits = listing_alloc(l, (MOST_WAITS + 1) * sizeof(gkv_wait_info *));
+    gkv_wait_info *info = listing_alloc(l, sizeof *info);
+    if (!job->waits || !info)
+        return;
+    *info = (gkv_wait_info){
+        .key = listing_text(l, report->key),
+        .round = report->round,
+        .waiting_s = seconds(report->waiting_us),
+        .missing = listing_copy(l, report->missing, report->missing_count * sizeof(int)),
+        .missing_count = report->missing_count,
+        .text = listing_text(l, report->text),
+    };
+    const gkv_wait_info **waits = (const gkv_wait_info **)job->waits;
+    size_t at = job->wait_count;
+    for (; at > 0 && waits[at - 1]->waiting_s < info->waiting_s; at--)
+        waits[at] = waits[at - 1];
+    waits[at] = info;
+    job->wait_count = min_u64(job->wait_count + 1, MOST_WAITS);
+}
+
+static void merge_report(gkv_list *l, gkv_job_info *job, const job_report *report, reader *reply)
+{
+    reader ranks = get_record(reply), waits = get_record(reply);
+    if (!job->state || report->leads) {
+        job->state = listing_text(l, report->state);
+        job->failure = listing_text(l, report->failure);
+        job->temporary = report->temporary;
+        job->size = (int)report->size;
+        take_ranks(l, job, ranks);
+    } else {
+        update_ranks(job, ranks);
+    }
+    job->keys += report->keys;
+    job->bytes += report->value_bytes;
+    job->memory_bytes += report->memory_bytes;
+    job->rounds += report->rounds;
+    job->bytes_in += report->bytes_in;
+    job->bytes_out += report->bytes_out;
+    for (wait_report wait; get_wait_report(&waits, &wait);)
+        add_wait(l, job, &wait);
+}
+
+static gkv_job_info *find_or_add(gkv_list *l, map *by_name, const char *name)
+{
+    gkv_job_info *job = map_get(by_name, hash_text(name, 0));
+    if (job)
+        return job;
+    job = listing_add(l, sizeof *job);
+    if (!job || !map_put(by_name, hash_text(name, 0), job))
+        return NULL;
+    job->name = listing_text(l, name);
+    return job;
+}
+
+static gkv_status ask_shard(gkv *kv, uint32_t shard, gkv_list *l, map *by_name, fault *err)
+{
+    char after[GKV_MAX_JOB_BYTES + 1] = "";
+    for (bool more = true; more;) {
+        writer body = {0}, page;
+        put_text(&body, after);
+        TRY(call_shard(kv, shard, (frame){FRAME_JOBS}, &body, &page, err));
+        reader reply = reader_of(page.data, page.len);
+        more = page.len > 0;
+        for (job_report report; !l->failed && get_job_report(&reply, &report);) {
+            gkv_job_info *job = find_or_add(l, by_name, report.name);
+            l->failed |= !job;
+            reply.failed |= strcmp(report.name, after) <= 0;
+            if (job)
+                merge_report(l, job, &report, &reply);
+            text_copy(after, sizeof after, report.name);
+        }
+        writer_fini(&page);
+        TRY(l->failed ? fault_no_memory(err) : check_read(&reply, "report of a job", err));
+    }
+    return GKV_OK;
+}
+
+gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
+{
+    fault *err = thread_fault();
+    TRY(client_check_blocking(kv, err));
+    if (!jobs)
+        return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
+    *jobs = NULL;
+    gkv_list *l = listing_new(LIST_OF_JOBS);
+    map by_name = {0};
+    gkv_status status = l ? GKV_OK : fault_no_memory(err);
+    for (uint32_t shard = 0; status == GKV_OK && shard < shard_count(kv); shard++)
+        status = ask_shard(kv, shard, l, &by_name, err);
+    map_fini(&by_name);
+    if (status == GKV_OK)
+        listing_sort(l);
+    return listing_finish(l, status, jobs, err);
+}
+
+/* Succeeds if any shard had something to do: the others may have been quicker, or have lost the job. */
+static gkv_status administer(gkv *kv, frame_type type, uint32_t rank, const char *why)
+{
+    fault *err = thread_fault();
+    TRY(client_check_blocking(kv, err));
+    if (!is_observer(kv))
+        return fault_set(err, GKV_E_UNSUPPORTED, "only role=observer can administer a job");
+    if (!kv->settings.job)
+        return check_job(kv, err);
+    char reason[FAULT_MESSAGE_BYTES / 2];
+    text_escape(reason, sizeof reason, why && *why ? why : "no reason given");
+    gkv_status overall = GKV_E_NOT_FOUND;
+    for (uint32_t shard = 0; shard < shard_count(kv); shard++) {
+        writer body = {0};
+        if (type == FRAME_EVICT) {
+            put_u32(&body, rank);
+            put_text(&body, reason);
+        }
+        gkv_status status = call_shard(kv, shard, (frame){(uint8_t)type}, &body, NULL, err);
+        if (status == GKV_OK)
+            overall = GKV_OK;
+        else if (status != GKV_E_NOT_FOUND)
+            return status;
+    }
+    return overall;
+}
+
+gkv_status gkv_drop(gkv *kv)
+{
+    TRY(administer(kv, FRAME_DROP, 0, NULL));
+    driver_claim(&kv->driver);
+    worker_forget_job(kv->worker);
+    driver_release(&kv->driver);
+    return GKV_OK;
+}
+
+gkv_status gkv_evict(gkv *kv, int rank, const char *why)
+{
+    if (rank < 0)
+        return fault_set(thread_fault(), GKV_E_INVALID, "there is no rank %d", rank);
+    return administer(kv, FRAME_EVICT, (uint32_t)rank, why);
+}
+
+gkv_status gkv_abort_run(gkv *kv, const char *why)
+{
+    return administer(kv, FRAME_EVICT, RANK_ANY, why);
+}

@@ -1,0 +1,266 @@
+/* Connecting a worker to its shards: the lanes of the servers, or in allreduce mode the ranks. */
+#include "base/clock.h"
+#include "base/text.h"
+#include "client/lib/client.h"
+#include "net/dial.h"
+
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define FIRST_WARNING_US 10000000
+
+typedef struct attempt {
+    gkv *kv;
+    char label[sizeof(address_text) + 32];
+    uint64_t began_us, warn_us;
+} attempt;
+
+static bool give_up(void *arg)
+{
+    attempt *a = arg;
+    uint64_t now_us = clock_now_us();
+    if (now_us >= a->warn_us) {
+        log_warn(&a->kv->log, "waiting %s for %s", text_duration(now_us - a->began_us).text, a->label);
+        a->warn_us = now_us + a->kv->settings.stall_warning_us;
+    }
+    return a->kv->failed || client_interrupted(a->kv);
+}
+
+/* With the loop held. Makes room for one more link, unless the worker has failed. */
+static gkv_status prepare_link(gkv *kv, fault *err)
+{
+    TRY(client_health(kv, err));
+    conn **conns = realloc(kv->conns, (shard_count(kv) + 1) * sizeof(conn *));
+    if (!conns)
+        return fault_no_memory(err);
+    kv->conns = conns;
+    conns[shard_count(kv)] = NULL;
+    return GKV_OK;
+}
+
+static gkv_status attach_stream(gkv *kv, stream s, const char *label, bool new_server, fault *err)
+{
+    if (prepare_link(kv, err) != GKV_OK) {
+        stream_close(&s);
+        return err->status;
+    }
+    conn *c = conn_new(kv->loop, s, worker_pool(kv->worker), kv->settings.timeout_us);
+    endpoint end;
+    if (c && worker_add_link(kv->worker, &(link_config){label, new_server, false, conn_wake, c}, &end)) {
+        conn_attach(c, end);
+        kv->conns[shard_count(kv) - 1] = c;
+        return GKV_OK;
+    }
+    fault_format(err, GKV_E_MEMORY, "out of memory");
+    if (c)
+        conn_close(c, err, CONN_QUIET);
+    return err->status;
+}
+
+/* Dials one lane, and makes it the worker's next shard. Only the first lane is waited for. */
+static gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how,
+                          welcome *answer, fault *err)
+{
+    gkv *kv = a->kv;
+    hello greeting = kv->greeting;
+    greeting.lane = lane;
+    a->began_us = clock_now_us();
+    a->warn_us = a->began_us + min_u64(FIRST_WARNING_US, kv->settings.stall_warning_us);
+    how.security = kv->security;
+    how.give_up = give_up;
+    how.arg = a;
+    if (how.once)
+        how.deadline_us = a->began_us + max_u64(kv->settings.timeout_us, FIRST_WARNING_US);
+    stream s;
+    if (dial(to, &greeting, &how, &s, answer, err) != GKV_OK) {
+        TRY(client_health(kv, err));
+        return err->status;
+    }
+    driver_claim(&kv->driver);
+    gkv_status status = attach_stream(kv, s, a->label, lane == 0, err);
+    driver_release(&kv->driver);
+    return status;
+}
+
+static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, fault *err)
+{
+    const address *all = kv->settings.addresses, *to = &all[index];
+    attempt a = {kv};
+    snprintf(a.label, sizeof a.label, "server %s", address_format(to).text);
+    welcome first, other;
+    TRY(link_to(&a, to, 0, (dial_config){.deadline_us = deadline_us}, &first, err));
+    kv->server_ids[index] = first.server_id;
+    for (uint32_t i = 0; i < index; i++)
+        if (kv->server_ids[i] == first.server_id)
+            return fault_set(err, GKV_E_INVALID, "servers: %s and %s are the same server",
+                             address_format(&all[i]).text, address_format(to).text);
+    for (uint32_t lane = 1; lane < first.lanes; lane++) {
+        TRY(link_to(&a, to, lane, (dial_config){.once = true}, &other, err));
+        if (other.server_id != first.server_id || other.incarnation != first.incarnation)
+            return fault_set(err, GKV_E_LOST, "%s has restarted, or is more than one server", a.label);
+    }
+    log_info(&kv->log, "%s has %u lanes", a.label, first.lanes);
+    return GKV_OK;
+}
+
+gkv_status connect_servers(gkv *kv, fault *err)
+{
+    uint64_t deadline_us = clock_now_us() + kv->settings.connect_timeout_us;
+    kv->server_ids = calloc(kv->settings.address_count, sizeof *kv->server_ids);
+    if (!kv->server_ids)
+        return fault_no_memory(err);
+    for (uint32_t i = 0; i < kv->settings.address_count; i++)
+        TRY(connect_server(kv, i, deadline_us, err));
+    return GKV_OK;
+}
+
+/* ---- Allreduce mode ---- */
+
+static gkv_status attach_own_shard(gkv *kv, fault *err)
+{
+    shortcut *s = &kv->shortcut;
+    TRY(prepare_link(kv, err));
+    endpoint near, far;
+    if (!shard_connect(host_shard(kv->host),
+                       &(visitor){&kv->greeting, &GRANT_ALL, "local", true, shortcut_wake, s}, &far))
+        return fault_no_memory(err);
+    if (!worker_add_link(kv->worker, &(link_config){"this rank", true, true, shortcut_wake, s}, &near)) {
+        fault_format(err, GKV_E_MEMORY, "out of memory");
+        far.ops->closed(far.self, err, clock_now_us());
+        return err->status;
+    }
+    s->ends[0] = near;
+    s->ends[1] = far;
+    return GKV_OK;
+}
+
+static gkv_status link_to_self(gkv *kv, fault *err)
+{
+    driver_claim(&kv->driver);
+    gkv_status status = attach_own_shard(kv, err);
+    driver_release(&kv->driver);
+    return status;
+}
+
+static void note_if_running(void *arg, const job_view *job)
+{
+    *(bool *)arg |= job->running;
+}
+
+bool hosts_live_run(gkv *kv)
+{
+    bool running = false;
+    shard_each_job(host_shard(kv->host), note_if_running, &running);
+    return running;
+}
+
+static bool is_full(gkv *kv)
+{
+    return hosts_live_run(kv) && shard_peer_count(host_shard(kv->host)) >= (size_t)kv->settings.size;
+}
+
+/* That frees the root's port for the program's next connection. */
+void stop_accepting_when_full(gkv *kv)
+{
+    if (kv->acceptor && is_full(kv)) {
+        acceptor *old = kv->acceptor;
+        kv->acceptor = NULL;
+        acceptor_free(old);
+    }
+}
+
+static void on_arrival(void *arg, arrival *client)
+{
+    gkv *kv = arg;
+    fault ignored;
+    /* Unanswered, a rank that is early for the next connection tries again. */
+    if (is_full(kv) || client->greeting.lane != 0)
+        stream_close(&client->stream);
+    else if (acceptor_welcome(&client->stream, &(welcome){client->greeting.version, 1}, &ignored) == GKV_OK)
+        host_adopt(kv->host, client->stream, &client->greeting, &client->rights,
+                   address_format(&client->peer).text, &ignored);
+}
+
+static gkv_status start_accepting(gkv *kv, address at, address_text *own, fault *err)
+{
+    acceptor_config config = {
+        .listen = at,
+        .security = kv->security,
+        .insecure = kv->settings.insecure,
+        .remedy = "give key_file (see gradkv keygen), certificates, or insecure=true",
+        .log = &kv->log,
+        .max_pending = GKV_MAX_RANKS,
+        .arrived = on_arrival,
+        .arg = kv,
+    };
+    driver_claim(&kv->driver);
+    gkv_status status = acceptor_new(&kv->acceptor, kv->base, &config, err);
+    if (status == GKV_OK) {
+        at = acceptor_address(kv->acceptor);
+        *own = address_format(&at);
+    }
+    driver_release(&kv->driver);
+    return status == GKV_OK ? GKV_OK : fault_prefix(err, "rank %u", kv->settings.rank);
+}
+
+/* A host's own name may resolve to loopback, or to an address that is translated on the way. */
+static address listening_address(const gkv *kv, address root)
+{
+    struct in6_addr scratch;
+    bool numeric = inet_pton(AF_INET, root.host, &scratch) == 1 ||
+                   inet_pton(AF_INET6, root.host, &scratch) == 1;
+    if (!numeric && !address_is_loopback(&root) && (kv->security || kv->settings.insecure))
+        text_copy(root.host, sizeof root.host, "0.0.0.0");
+    return root;
+}
+
+gkv_status connect_root(gkv *kv, address_text *own, fault *err)
+{
+    const settings *s = &kv->settings;
+    *own->text = '\0';
+    if (s->rank == 0) {
+        TRY(link_to_self(kv, err));
+        return s->size == 1 ? GKV_OK
+                            : start_accepting(kv, listening_address(kv, s->addresses[0]), own, err);
+    }
+    attempt a = {kv};
+    snprintf(a.label, sizeof a.label, "rank 0 (%s)", address_format(&s->addresses[0]).text);
+    welcome answer;
+    dial_config how = {.deadline_us = clock_now_us() + s->connect_timeout_us};
+    if (link_to(&a, &s->addresses[0], 0, how, &answer, err) != GKV_OK)
+        return fault_prefix(err, "rank 0");
+
+    /* The address that reaches the root is the likeliest to be reachable by the other ranks. */
+    driver_claim(&kv->driver);
+    address here = kv->conns[0] ? address_local(conn_descriptor(kv->conns[0])) : (address){0};
+    driver_release(&kv->driver);
+    TRY(client_health(kv, err));
+    here.port = 0;
+    return start_accepting(kv, here, own, err);
+}
+
+gkv_status connect_ranks(gkv *kv, reader *addresses, fault *err)
+{
+    driver_claim(&kv->driver);
+    stop_accepting_when_full(kv);
+    driver_release(&kv->driver);
+    for (uint32_t rank = 0; rank < (uint32_t)kv->settings.size; rank++) {
+        const char *text = get_text(addresses, ADDRESS_TEXT_BYTES);
+        TRY(check_read(addresses, "list of the ranks' addresses", err));
+        if (rank == 0)
+            continue;
+        if (rank == kv->settings.rank) {
+            TRY(link_to_self(kv, err));
+            continue;
+        }
+        attempt a = {kv};
+        snprintf(a.label, sizeof a.label, "rank %u (%s)", rank, text);
+        address to;
+        welcome answer;
+        dial_config how = {.once = true, .any_host_name = true};
+        if (address_parse(&to, text, err) != GKV_OK || link_to(&a, &to, 0, how, &answer, err) != GKV_OK)
+            return kv->failed ? err->status : fault_prefix(err, "rank %u", rank);
+    }
+    return GKV_OK;
+}

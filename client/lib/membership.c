@@ -1,0 +1,331 @@
+/* Joining a run or watching a job, regrouping, and leaving. */
+#include "base/clock.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "client/lib/client.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+seat seat_of(const gkv *kv, uint32_t shard)
+{
+    const layout *l = worker_layout(kv->worker);
+    uint32_t server = 0;
+    while (shard >= l->first_shard[server + 1])
+        server++;
+    const uint32_t *first = &l->first_shard[server];
+    uint32_t servers = kv->host ? (uint32_t)kv->settings.size : l->servers;
+    return (seat){server, servers, shard - first[0], first[1] - first[0]};
+}
+
+static entry entry_for(const gkv *kv, const admission *place, uint32_t shard)
+{
+    const settings *s = &kv->settings;
+    return (entry){
+        .job = s->job,
+        .run = place->run,
+        .rank = place->rank,
+        .size = place->size,
+        .seat = seat_of(kv, shard),
+        .if_exists = (uint8_t)s->if_exists,
+        .on_loss = (uint8_t)s->on_loss,
+        .temporary = s->temporary,
+        .deterministic = s->deterministic,
+        .regrouped = place->regrouped,
+    };
+}
+
+/* ---- Entering ---- */
+
+static gkv_status refuse_lost_part(const gkv *kv, uint32_t shard, uint32_t other, fault *err)
+{
+    const address *servers = kv->settings.addresses;
+    return fault_set(err, GKV_E_DATA,
+                     "server %s has lost its part of job '%s', or never had the one that server %s "
+                     "holds: to start afresh, open it with if_exists=replace",
+                     address_format(&servers[seat_of(kv, shard).server]).text, kv->settings.job,
+                     address_format(&servers[seat_of(kv, other).server]).text);
+}
+
+/* Sums up the shards' answers, which must all be of the same job. */
+static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_state *all, fault *err)
+{
+    for (uint32_t i = 0; i < replies->core.count; i++) {
+        reader reply = reply_of(replies, i);
+        job_state one;
+        TRY(get_job_state(&reply, &one, err));
+        if (i == 0) {
+            *all = one;
+            continue;
+        }
+        /* A run makes the job wherever it is missing, so the younger one is the stand-in. */
+        bool younger = one.birth == 0 || (all->birth != 0 && one.birth > all->birth);
+        if (one.birth != all->birth && !kv->host)
+            return refuse_lost_part(kv, younger ? i : 0, younger ? 0 : i, err);
+        all->clean &= one.clean && one.last_run == all->last_run;
+        all->keys += one.keys;
+    }
+    return GKV_OK;
+}
+
+static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault *err)
+{
+    gkv_request *r;
+    TRY(request_new_blank(kv, OP_CALL, shard_count(kv), &r, err));
+    for (uint32_t i = 0; i < r->core.count; i++) {
+        op *o = &r->core.ops[i];
+        entry e = entry_for(kv, place, i);
+        o->call.shard = i;
+        o->call.frame.type = FRAME_ENTER;
+        put_entry(&o->call.body, &e);
+    }
+    gkv_status status = request_execute(r, err);
+    if (status == GKV_OK)
+        status = merge_states(kv, r, state, err);
+    gkv_request_free(r);
+    return status;
+}
+
+static gkv_status take_place(gkv *kv, const admission *place, job_state *state, fault *err)
+{
+    driver_claim(&kv->driver);
+    worker_enter(kv->worker, place->rank, place->size);
+    driver_release(&kv->driver);
+    kv->rank = (int)place->rank;
+    kv->size = (int)place->size;
+    kv->run = place->run;
+    TRY(enter(kv, place, state, err));
+    /* A rank that was lost in mid-push, now or in the last run, may have left parts a round apart. */
+    if (place->regrouped || (!state->clean && state->keys > 0)) {
+        if (place->rank == 0)
+            TRY(mend_keys(kv, err));
+        if (gkv_barrier(kv) != GKV_OK)
+            return (*err = *thread_fault()).status;
+    }
+    return GKV_OK;
+}
+
+/* ---- Joining ---- */
+
+static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t shard,
+                     const char *own_address)
+{
+    static const char *const agreed[] = {"servers", "mode",      "deterministic", "on_loss",
+                                         "min_workers", "if_exists", "algorithm"};
+    const settings *s = &kv->settings;
+    char texts[COUNT_OF(agreed)][TERM_TEXT_BYTES];
+    application form = {
+        .entry = entry_for(kv, wish, shard),
+        .min_workers = (uint32_t)s->min_workers,
+        .warning_us = s->stall_warning_us,
+        .patience_us = wish->regrouped ? s->stall_timeout_us : s->connect_timeout_us,
+        .address = own_address,
+        .term_count = COUNT_OF(agreed),
+    };
+    for (size_t i = 0; i < COUNT_OF(agreed); i++) {
+        settings_format(s, agreed[i], texts[i], sizeof texts[i]);
+        form.terms[i] = (term){hash_text(texts[i], 0), texts[i]};
+    }
+    /* Servers are known by what they say they are, since ranks may reach them by different names. */
+    form.terms[0].value =
+        kv->host ? 0 : hash_bytes(kv->server_ids, s->address_count * sizeof *kv->server_ids, 0);
+    put_application(w, &form);
+}
+
+/* On success the caller frees the request, and `addresses` reads from it. */
+static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_request **out,
+                        reader *addresses, fault *err)
+{
+    const layout *l = worker_layout(kv->worker);
+    gkv_request *r;
+    TRY(request_new_blank(kv, OP_CALL, place->regrouped ? 1 : l->servers, &r, err));
+    for (uint32_t i = 0; i < r->core.count; i++) {
+        op *o = &r->core.ops[i];
+        o->call.shard = l->first_shard[i];
+        o->call.frame.type = FRAME_JOIN;
+        o->call.one_way = i > 0;
+        put_form(&o->call.body, kv, place, o->call.shard, own_address);
+    }
+    gkv_status status = request_execute(r, err);
+    *addresses = reply_of(r, 0);
+    if (status == GKV_OK)
+        status = get_admission(addresses, place, err);
+    if (status == GKV_OK)
+        *out = r;
+    else
+        gkv_request_free(r);
+    return status;
+}
+
+gkv_status join_run(gkv *kv, fault *err)
+{
+    const settings *s = &kv->settings;
+    address_text own = {""};
+    TRY(kv->host ? connect_root(kv, &own, err) : connect_servers(kv, err));
+
+    admission place = {.rank = s->rank, .size = (uint32_t)s->size};
+    gkv_request *r;
+    reader addresses;
+    TRY(apply(kv, &place, own.text, &r, &addresses, err));
+    gkv_status status = kv->host ? connect_ranks(kv, &addresses, err) : GKV_OK;
+    gkv_request_free(r);
+    TRY(status);
+
+    job_state state = {0};
+    TRY(take_place(kv, &place, &state, err));
+    kv->resumed = state.keys > 0;
+    if (kv->resumed && place.rank == 0 && !place.regrouped)
+        log_warn(&kv->log, "resuming job '%s' with its %" PRIu64 " keys; if_exists=replace starts afresh",
+                 s->job, state.keys);
+    return GKV_OK;
+}
+
+static gkv_status regroup(gkv *kv, fault *err)
+{
+    admission place = {.rank = (uint32_t)kv->rank, .size = (uint32_t)kv->size, .regrouped = true};
+    gkv_request *r;
+    reader addresses;
+    TRY(apply(kv, &place, "", &r, &addresses, err));
+    gkv_request_free(r);
+    job_state state;
+    return place.run == kv->run ? GKV_OK : take_place(kv, &place, &state, err);
+}
+
+static bool is_idle(gkv *kv)
+{
+    return worker_idle(kv->worker);
+}
+
+static bool has_no_rounds(gkv *kv)
+{
+    return !worker_in_rounds(kv->worker);
+}
+
+gkv_status finish_rounds(gkv *kv, fault *err)
+{
+    if (gkv_drain(kv) != GKV_OK)
+        return (*err = *thread_fault()).status;
+    /* They have all closed, but their results may still be on the way. */
+    return client_run_until(kv, has_no_rounds, UINT64_MAX, err);
+}
+
+gkv_status gkv_regroup(gkv *kv)
+{
+    fault *err = thread_fault();
+    TRY(client_check_blocking(kv, err));
+    if (kv->host)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "mode=allreduce cannot do regroup: its ranks hold the keys");
+    TRY(finish_rounds(kv, err));
+    if (kv->settings.on_loss == ON_LOSS_FAIL || regroup(kv, err) == GKV_OK)
+        return GKV_OK;
+    client_fail(kv, err, 0);
+    return err->status;
+}
+
+/* ---- Observing ---- */
+
+static gkv_status choose_job(gkv *kv, fault *err)
+{
+    gkv_list *jobs;
+    if (gkv_jobs(kv, &jobs) != GKV_OK)
+        return (*err = *thread_fault()).status;
+    size_t count = gkv_list_count(jobs);
+    char names[512] = "";
+    for (size_t i = 0; i < count; i++)
+        text_append(names, sizeof names, "%s'%s'", i ? ", " : "", gkv_list_job(jobs, i)->name);
+    if (count == 1)
+        kv->settings.job = strdup(gkv_list_job(jobs, 0)->name);
+    else if (count == 0)
+        fault_format(&kv->no_job, GKV_E_NOT_FOUND, "the servers have no job, and none was named");
+    else
+        fault_format(&kv->no_job, GKV_E_INVALID, "the servers have %zu jobs, so name one: %s", count,
+                     names);
+    gkv_list_free(jobs);
+    return count == 1 && !kv->settings.job ? fault_no_memory(err) : GKV_OK;
+}
+
+gkv_status observe_job(gkv *kv, fault *err)
+{
+    TRY(connect_servers(kv, err));
+    if (!kv->settings.job)
+        TRY(choose_job(kv, err));
+    if (!kv->settings.job)
+        return GKV_OK;
+    /* A job whose keys cannot be read can still be looked at and dropped. */
+    job_state state = {0};
+    gkv_status status = enter(kv, &(admission){0}, &state, err);
+    kv->resumed = state.keys > 0;
+    if (status != GKV_E_MISMATCH && status != GKV_E_DATA)
+        return status;
+    kv->no_job = *err;
+    return GKV_OK;
+}
+
+/* ---- Leaving ---- */
+
+static gkv_status take_leave(gkv *kv, fault *err)
+{
+    gkv_request *r;
+    TRY(request_new_blank(kv, OP_SETTLE, 1, &r, err));
+    gkv_status status = request_execute(r, err);
+    gkv_request_free(r);
+    TRY(status);
+    /* The first shard last, since it may start the next run as soon as this one is over. */
+    TRY(call_shards(kv, 1, (frame){FRAME_LEAVE}, NULL, NULL, err));
+    return call_shard(kv, 0, (frame){FRAME_LEAVE}, NULL, NULL, err);
+}
+
+static bool all_have_left(gkv *kv)
+{
+    return !hosts_live_run(kv) || kv->failed;
+}
+
+static bool all_have_hung_up(gkv *kv)
+{
+    return shard_peer_count(host_shard(kv->host)) == 0;
+}
+
+/* This rank holds part of every key, so it stays for as long as anyone may need it. */
+static gkv_status serve_the_others(gkv *kv, fault *err)
+{
+    const settings *s = &kv->settings;
+    uint64_t began_us = clock_now_us(), deadline_us = began_us + s->stall_timeout_us;
+    for (;;) {
+        uint64_t until_us = min_u64(deadline_us, clock_now_us() + s->stall_warning_us);
+        gkv_status status = client_run_until(kv, all_have_left, until_us, err);
+        if (status != GKV_E_PENDING)
+            return status;
+        short_text waited = text_duration(clock_now_us() - began_us);
+        if (until_us == deadline_us)
+            return fault_set(err, GKV_E_TIMEOUT,
+                             "rank %d gave up after %s (stall_timeout) on the others to close",
+                             kv->rank, waited.text);
+        log_warn(&kv->log, "waiting %s for the other ranks to close", waited.text);
+    }
+}
+
+gkv_status leave_run(gkv *kv, fault *err)
+{
+    driver_claim(&kv->driver);
+    driver_release(&kv->driver); /* which takes in what has been submitted */
+    driver_claim(&kv->driver);
+    worker_cancel_all(kv->worker);
+    driver_release(&kv->driver);
+    if (!is_observer(kv))
+        TRY(take_leave(kv, err));
+    TRY(client_run_until(kv, is_idle, UINT64_MAX, err));
+    if (kv->host)
+        TRY(serve_the_others(kv, err));
+    TRY(client_health(kv, err));
+
+    fault closed;
+    fault_format(&closed, GKV_E_INVALID, "the connection is closed");
+    driver_claim(&kv->driver);
+    kv->leaving = true;
+    worker_fail(kv->worker, &closed, 0);
+    driver_release(&kv->driver);
+    if (kv->host)
+        client_run_until(kv, all_have_hung_up, clock_now_us() + kv->settings.stall_timeout_us, &closed);
+    return GKV_OK;
+}

@@ -1,0 +1,265 @@
+/* Requests, on their way from a caller's thread to the worker and back. */
+#include "base/clock.h"
+#include "client/lib/client.h"
+#include "roster/run.h"
+
+#include <stdlib.h>
+
+#define INTERRUPT_PERIOD_US 100000
+
+enum { STATE_DONE = 1, STATE_CALLBACK_CLAIMED = 2, STATE_CALLBACK_SET = 4 };
+
+static void unref(gkv_request *r)
+{
+    if (--r->refs == 0) {
+        request_fini(&r->core);
+        free(r);
+    }
+}
+
+static void on_reported(request *core)
+{
+    gkv_request *r = CONTAINER_OF(core, gkv_request, core);
+    r->refs++;
+    r->kv->unreported--;
+    list_append(&r->kv->completed, &r->link);
+}
+
+static void on_released(request *core)
+{
+    unref(CONTAINER_OF(core, gkv_request, core));
+}
+
+void request_accept(void *arg, list *item)
+{
+    gkv *kv = arg;
+    gkv_request *r = CONTAINER_OF(item, gkv_request, link);
+    r->core.reported = on_reported;
+    r->core.released = on_released;
+    kv->unreported++;
+    worker_submit(kv->worker, &r->core, clock_now_us());
+}
+
+static gkv_status outcome(const gkv_request *r, fault *err)
+{
+    if (r->core.error.status != GKV_OK)
+        *err = r->core.error;
+    return r->core.error.status;
+}
+
+static void run_callback(gkv_request *r)
+{
+    r->callback(r->callback_arg, r, outcome(r, thread_fault()));
+}
+
+void requests_complete(gkv *kv)
+{
+    if (list_empty(&kv->completed))
+        return;
+    for (gkv_request *r; (r = LIST_POP(&kv->completed, gkv_request, link));) {
+        if (kv->tracer)
+            tracer_add(kv->tracer, &r->core, clock_now_us());
+        if (atomic_fetch_or(&r->state, STATE_DONE) & STATE_CALLBACK_SET)
+            run_callback(r);
+        unref(r);
+    }
+    driver_notify(&kv->driver);
+}
+
+static gkv_status allocate(gkv *kv, gkv_request **out, fault *err)
+{
+    gkv_request *r = malloc(sizeof *r);
+    if (!r)
+        return fault_no_memory(err);
+    r->core.ops = NULL;
+    r->kv = kv;
+    atomic_init(&r->refs, 1);
+    atomic_init(&r->state, 0);
+    *out = r;
+    return GKV_OK;
+}
+
+gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size, gkv_request **out,
+                       fault *err)
+{
+    TRY(check_job(kv, err));
+    gkv_request *r;
+    TRY(allocate(kv, &r, err));
+    gkv_status status = request_init(&r->core, ops, count, op_size, &kv->settings.key_defaults, err);
+    if (status == GKV_OK)
+        *out = r;
+    else
+        unref(r);
+    return status;
+}
+
+gkv_status request_new_blank(gkv *kv, int kind, size_t count, gkv_request **out, fault *err)
+{
+    gkv_request *r;
+    TRY(allocate(kv, &r, err));
+    gkv_status status = request_init_blank(&r->core, kind, count, err);
+    if (status == GKV_OK)
+        *out = r;
+    else
+        unref(r);
+    return status;
+}
+
+static void post(gkv_request *r, bool will_wait)
+{
+    r->refs++;
+    driver_post(&r->kv->driver, &r->link, will_wait);
+}
+
+static bool is_done(void *arg)
+{
+    const gkv_request *r = arg;
+    return r->state & STATE_DONE;
+}
+
+/* GKV_OK once it is done, whatever its outcome. */
+static gkv_status await(gkv_request *r, uint64_t deadline_us, fault *err)
+{
+    for (;;) {
+        uint64_t until_us = min_u64(deadline_us, clock_now_us() + INTERRUPT_PERIOD_US);
+        if (driver_wait(&r->kv->driver, is_done, r, until_us))
+            return GKV_OK;
+        if (until_us == deadline_us)
+            return fault_set(err, GKV_E_PENDING, "the request has not completed yet");
+        if (client_interrupted(r->kv))
+            return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
+    }
+}
+
+gkv_status request_execute(gkv_request *r, fault *err)
+{
+    gkv *kv = r->kv;
+    post(r, true);
+    if (await(r, UINT64_MAX, err) == GKV_OK)
+        return outcome(r, err);
+    fault why;
+    fault_format(&why, GKV_E_ABORTED, "%s was interrupted",
+                 name_rank((uint32_t)kv->rank, &kv->greeting.who).text);
+    client_fail(kv, &why, 0);
+    while (await(r, UINT64_MAX, err) != GKV_OK)
+        continue;
+    return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
+}
+
+static gkv_status call(gkv *kv, uint32_t first, uint32_t count, frame f, writer *body,
+                       gkv_request **replies, fault *err)
+{
+    gkv_request *r = NULL;
+    gkv_status status = body && body->failed ? fault_no_memory(err)
+                                             : request_new_blank(kv, OP_CALL, count, &r, err);
+    for (uint32_t i = 0; status == GKV_OK && i < count; i++) {
+        op *o = &r->core.ops[i];
+        o->call.shard = first + i;
+        o->call.frame = f;
+        if (body)
+            put_bytes(&o->call.body, body->data, body->len);
+    }
+    if (body)
+        writer_fini(body);
+    if (status == GKV_OK)
+        status = request_execute(r, err);
+    if (status == GKV_OK && replies)
+        *replies = r;
+    else
+        gkv_request_free(r);
+    return status;
+}
+
+gkv_status call_shards(gkv *kv, uint32_t first, frame f, writer *body, gkv_request **replies,
+                       fault *err)
+{
+    return call(kv, first, shard_count(kv) - first, f, body, replies, err);
+}
+
+gkv_status call_shard(gkv *kv, uint32_t shard, frame f, writer *body, writer *reply, fault *err)
+{
+    gkv_request *r;
+    TRY(call(kv, shard, 1, f, body, &r, err));
+    if (reply) {
+        *reply = r->core.ops[0].call.body;
+        r->core.ops[0].call.body = (writer){0};
+    }
+    gkv_request_free(r);
+    return GKV_OK;
+}
+
+/* ---- The public calls ---- */
+
+gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
+                            gkv_request **submitted)
+{
+    fault *err = thread_fault();
+    if (!submitted)
+        return fault_set(err, GKV_E_INVALID, "gkv_submit needs somewhere to put the request");
+    *submitted = NULL;
+    TRY(client_check(kv, err));
+    TRY(request_new(kv, ops, count, op_size, submitted, err));
+    post(*submitted, false);
+    return GKV_OK;
+}
+
+gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
+                             gkv_request **completed)
+{
+    fault *err = thread_fault();
+    if (completed)
+        *completed = NULL;
+    TRY(client_check_blocking(kv, err));
+    gkv_request *r;
+    TRY(request_new(kv, ops, count, op_size, &r, err));
+    gkv_status status = request_execute(r, err);
+    if (status == GKV_OK && completed)
+        *completed = r;
+    else
+        unref(r);
+    return status;
+}
+
+gkv_status gkv_wait(gkv_request *r, double timeout_s)
+{
+    fault *err = thread_fault();
+    if (!r)
+        return fault_set(err, GKV_E_INVALID, "the request is NULL");
+    if (is_done(r))
+        return outcome(r, err);
+    TRY(timeout_s == 0 ? client_check(r->kv, err) : client_check_blocking(r->kv, err));
+    if (timeout_s == 0)
+        return fault_set(err, GKV_E_PENDING, "the request has not completed yet");
+    bool bounded = timeout_s > 0 && timeout_s < 1e12;
+    TRY(await(r, bounded ? clock_now_us() + (uint64_t)(timeout_s * 1e6) : UINT64_MAX, err));
+    return outcome(r, err);
+}
+
+gkv_status gkv_on_complete(gkv_request *r, gkv_callback callback, void *arg)
+{
+    if (!r || !callback || atomic_fetch_or(&r->state, STATE_CALLBACK_CLAIMED) & STATE_CALLBACK_CLAIMED)
+        return fault_set(thread_fault(), GKV_E_INVALID, "a request takes exactly one callback");
+    r->callback = callback;
+    r->callback_arg = arg;
+    if (atomic_fetch_or(&r->state, STATE_CALLBACK_SET) & STATE_DONE)
+        run_callback(r);
+    return GKV_OK;
+}
+
+void gkv_cancel(gkv_request *r)
+{
+    if (r)
+        r->core.cancelled = true;
+}
+
+const gkv_result *gkv_request_result(gkv_request *r, size_t index)
+{
+    bool good = r && is_done(r) && r->core.error.status == GKV_OK && index < r->core.count;
+    return good ? &r->core.ops[index].result : NULL;
+}
+
+void gkv_request_free(gkv_request *r)
+{
+    if (r)
+        unref(r);
+}

@@ -1,0 +1,252 @@
+#include "client/lib/settings.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "client/lib/launcher.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define CHOICES(function, ...)                                                                     \
+    const char *function(int id)                                                                   \
+    {                                                                                              \
+        static const char *const names[] = {__VA_ARGS__};                                          \
+        return NAME_AT(names, id);                                                                 \
+    }
+
+CHOICES(mode_name, "ps", "allreduce")
+static CHOICES(algorithm_name, "direct", "ring")
+static CHOICES(if_exists_name, "resume", "replace", "fail")
+static CHOICES(role_name, "worker", "observer")
+static CHOICES(on_loss_name, "fail", "continue")
+
+#define AT(field) offsetof(settings, field)
+#define WAIT_RANGE 0.01, 1e8
+
+static const option rows[] = {
+    {"servers", OPTION_TEXT, AT(servers), NULL, "host:port,...; the port defaults to 7411"},
+    {"mode", OPTION_CHOICE, AT(mode), NULL, "ps with servers, otherwise allreduce",
+     .choice = mode_name},
+    {"root", OPTION_TEXT, AT(root), NULL, "host[:port] where rank 0 listens in allreduce mode"},
+    {"algorithm", OPTION_CHOICE, AT(algorithm), "direct", "or ring, for allreduce in that mode",
+     .choice = algorithm_name},
+    {"job", OPTION_TEXT, AT(job), NULL, "its name; without one it is temporary"},
+    {"if_exists", OPTION_CHOICE, AT(if_exists), "resume", "or replace, or fail",
+     .choice = if_exists_name},
+    {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
+    {"size", OPTION_INT, AT(size), NULL, "the number of ranks", 1, GKV_MAX_RANKS},
+    {"name", OPTION_TEXT, AT(name), NULL, "how errors call this worker; its host and pid"},
+    {"role", OPTION_CHOICE, AT(role), "worker", "an observer does not join the run",
+     .choice = role_name},
+    {"deterministic", OPTION_BOOL, AT(deterministic), "false", "sum in rank order"},
+    {"on_loss", OPTION_CHOICE, AT(on_loss), "fail", "or continue without a lost rank",
+     .choice = on_loss_name},
+    {"min_workers", OPTION_INT, AT(min_workers), "1", "that open and regroup wait for", 1,
+     GKV_MAX_RANKS},
+    {"timeout", OPTION_TIME, AT(timeout_us), "10s", "silence after which a peer is dead", 0.05,
+     86400},
+    {"connect_timeout", OPTION_TIME, AT(connect_timeout_us), NULL,
+     "for servers and ranks to start: 5m, or 3s for an observer", WAIT_RANGE},
+    {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s", "log whom a wait is for", WAIT_RANGE},
+    {"stall_timeout", OPTION_TIME, AT(stall_timeout_us), "30m", "end the wait", WAIT_RANGE},
+    {"key_file", OPTION_TEXT, AT(key_file), NULL, "a pre-shared key from gradkv keygen"},
+    {"tls_ca", OPTION_TEXT, AT(tls_ca), NULL, "the authority that signed the peers' certificates"},
+    {"tls_cert", OPTION_TEXT, AT(tls_cert), NULL, "this worker's certificate"},
+    {"tls_key", OPTION_TEXT, AT(tls_key), NULL, "and its private key"},
+    {"insecure", OPTION_BOOL, AT(insecure), "false", "let a rank listen beyond loopback without TLS"},
+    {"log", OPTION_CHOICE, AT(log), "warn", "off, error, warn, info or debug",
+     .choice = log_level_name},
+    {"trace", OPTION_TEXT, AT(trace), NULL, "a Chrome trace file; %r stands for the rank"},
+};
+
+static option_set own_options(settings *s)
+{
+    return (option_set){rows, COUNT_OF(rows), s};
+}
+
+static gkv_status replace_text(char **field, const char *text, fault *err)
+{
+    free(*field);
+    *field = strdup(text);
+    return *field ? GKV_OK : fault_no_memory(err);
+}
+
+static gkv_status parse_addresses(settings *s, const char *name, const char *text, fault *err)
+{
+    size_t most = 1;
+    for (const char *c = text; *c; c++)
+        most += *c == ',' || *c == ' ';
+    s->addresses = calloc(most, sizeof *s->addresses);
+    if (!s->addresses)
+        return fault_no_memory(err);
+    while (text += strspn(text, ", "), *text) {
+        char one[sizeof(address_text)];
+        size_t len = strcspn(text, ", ");
+        text_copy(one, min_u64(len + 1, sizeof one), text);
+        
+        if (address_parse(&s->addresses[s->address_count++], one, err) != GKV_OK)
+            return fault_prefix(err, "%s", name);
+        text += len;
+    }
+    if (s->address_count > MAX_SERVERS)
+        return fault_set(err, GKV_E_INVALID, "there can be at most %d servers", MAX_SERVERS);
+    return s->address_count ? GKV_OK : fault_set(err, GKV_E_INVALID, "%s names no host", name);
+}
+
+static gkv_status settle_rank(settings *s, const option_set *set, const launcher *from, fault *err)
+{
+    if (!option_given(set, "size"))
+        s->size = from->size > 0 ? from->size : 1;
+    int64_t rank = from->rank >= 0 ? from->rank : s->on_loss == ON_LOSS_CONTINUE ? -1 : 0;
+    if (s->rank_text && strcmp(s->rank_text, "auto") == 0) {
+        rank = -1;
+    } else if (s->rank_text) {
+        char *end;
+        rank = strtoll(s->rank_text, &end, 10);
+        if (*end || rank < 0)
+            return fault_set(err, GKV_E_INVALID, "rank=%s: expected a number from 0, or auto",
+                             s->rank_text);
+    }
+    if (s->size > GKV_MAX_RANKS)
+        return fault_set(err, GKV_E_INVALID, "a run has at most %d ranks", GKV_MAX_RANKS);
+    if (from->rank >= 0 && from->size < 0 && !option_given(set, "size"))
+        return fault_set(err, GKV_E_INVALID,
+                         "%s gives the rank but not the number of ranks: set GRADKV_SIZE", from->name);
+    if (rank >= s->size)
+        return fault_set(err, GKV_E_INVALID,
+                         "rank=%" PRId64 " is not below size=%" PRId64 ": give the number of ranks "
+                         "as size or GRADKV_SIZE",
+                         rank, s->size);
+    s->rank = rank < 0 ? RANK_ANY : (uint32_t)rank;
+    return GKV_OK;
+}
+
+static gkv_status name_temporary_job(settings *s, const launcher *from, fault *err)
+{
+    char name[GKV_MAX_JOB_BYTES + 1] = "unnamed";
+    s->temporary = true;
+    if (s->size == 1 && s->on_loss == ON_LOSS_FAIL)
+        text_append(name, sizeof name, "-%d-%" PRIx64, (int)getpid(),
+                    clock_now_us() ^ (uintptr_t)s << 16 >> 16);
+    else if (*from->run_id)
+        text_append(name, sizeof name, "-%s", from->run_id);
+    return replace_text(&s->job, name, err);
+}
+
+static gkv_status refuse(const char *what, const char *why, fault *err)
+{
+    return fault_set(err, GKV_E_UNSUPPORTED, "%s: %s", what, why);
+}
+
+static gkv_status check_mode(const settings *s, fault *err)
+{
+    if (s->algorithm == ALGORITHM_RING && s->deterministic)
+        return refuse("algorithm=ring cannot do deterministic=true", "it does not sum in rank order",
+                      err);
+    if (s->mode == MODE_PS && s->algorithm == ALGORITHM_RING && s->role == ROLE_WORKER)
+        return refuse("mode=ps cannot do algorithm=ring", "a ring is among the ranks", err);
+    if (s->mode == MODE_PS)
+        return s->servers ? GKV_OK
+                          : fault_set(err, GKV_E_INVALID, "mode=ps needs servers=host:port,...");
+    if (s->role == ROLE_OBSERVER)
+        return refuse("mode=allreduce cannot do role=observer", "give servers=host:port,...", err);
+    if (s->on_loss == ON_LOSS_CONTINUE)
+        return refuse("mode=allreduce cannot do on_loss=continue",
+                      "a lost rank takes its part of every key with it", err);
+    return GKV_OK;
+}
+
+static gkv_status settle_root(settings *s, const launcher *from, fault *err)
+{
+    if (s->size == 1) {
+        s->rank = 0;
+        return GKV_OK;
+    }
+    if (s->rank == RANK_ANY)
+        return refuse("mode=allreduce cannot do rank=auto", "rank 0 has to know that it is", err);
+    if (!s->root && !*from->root)
+        return fault_set(err, GKV_E_INVALID,
+                         "%" PRId64 " ranks need somewhere to meet: give servers=host:port,..., or "
+                         "for allreduce mode root=host:port of rank 0",
+                         s->size);
+    return parse_addresses(s, "root", s->root ? s->root : from->root, err);
+}
+
+static gkv_status settle(settings *s, const option_set *set, fault *err)
+{
+    if (!option_given(set, "mode"))
+        s->mode = s->servers ? MODE_PS : MODE_ALLREDUCE;
+    if (!option_given(set, "connect_timeout"))
+        s->connect_timeout_us = s->role == ROLE_OBSERVER ? 3000000 : 300000000;
+    TRY(check_mode(s, err));
+    if (s->job)
+        TRY(check_name("job", s->job, GKV_MAX_JOB_BYTES, err));
+    if (s->mode == MODE_PS)
+        TRY(parse_addresses(s, "servers", s->servers, err));
+    if (s->role == ROLE_OBSERVER)
+        return GKV_OK;
+
+    launcher from;
+    TRY(launcher_detect(&from, err));
+    s->launcher = from.name;
+    TRY(settle_rank(s, set, &from, err));
+    if (!s->job)
+        TRY(name_temporary_job(s, &from, err));
+    return s->mode == MODE_ALLREDUCE ? settle_root(s, &from, err) : GKV_OK;
+}
+
+gkv_status settings_init(settings *s, const char *options, fault *err)
+{
+    *s = (settings){0};
+    option_set sets[] = {own_options(s), spec_options(&s->key_defaults)};
+    TRY(option_set_defaults(&sets[0], err));
+    TRY(option_parse(sets, COUNT_OF(sets), options, err));
+    for (size_t i = 0; i < COUNT_OF(sets); i++)
+        TRY(option_read_environment(&sets[i], "GRADKV_", err));
+    s->key_defaults.given = sets[1].given;
+    if (option_given(&sets[1], "shape"))
+        return fault_set(err, GKV_E_INVALID, "shape is an option of one key: give it to init");
+    return settle(s, &sets[0], err);
+}
+
+void settings_fini(settings *s)
+{
+    option_set set = own_options(s);
+    option_set_fini(&set);
+    free(s->addresses);
+}
+
+void settings_format(const settings *s, const char *name, char *out, size_t out_bytes)
+{
+    char value[TERM_TEXT_BYTES / 4] = "";
+    for (const option *row = rows; row < rows + COUNT_OF(rows); row++)
+        if (strcmp(row->name, name) == 0)
+            option_format(row, s, value, sizeof value);
+    char raw[TERM_TEXT_BYTES];
+    snprintf(raw, sizeof raw, "%s=%s", name, value);
+    text_escape(out, out_bytes, raw);
+}
+
+/* The public view of both tables. */
+static gkv_option_info catalogue[128];
+
+static void fill_catalogue(void)
+{
+    spec_draft draft = {0};
+    option_set sets[] = {own_options(NULL), spec_options(&draft)};
+    gkv_option_info *info = catalogue;
+    for (size_t i = 0; i < COUNT_OF(sets); i++)
+        for (const option *row = sets[i].rows; row < sets[i].rows + sets[i].count; row++)
+            *info++ = (gkv_option_info){row->name, row->fallback ? row->fallback : "", row->help, i > 0};
+}
+
+const gkv_option_info *gkv_option(size_t index)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, fill_catalogue);
+    return index < COUNT_OF(catalogue) && catalogue[index].name ? &catalogue[index] : NULL;
+}

@@ -1,0 +1,36 @@
+/* A connection's options, from the caller, the environment and the launcher. */
+#pragma once
+
+#include "net/address.h"
+#include "wire/messages.h"
+
+typedef enum mode { MODE_PS, MODE_ALLREDUCE } mode;
+typedef enum algorithm { ALGORITHM_DIRECT, ALGORITHM_RING } algorithm;
+typedef enum role { ROLE_WORKER, ROLE_OBSERVER } role;
+
+typedef struct settings {
+    /* As given. */
+    char *servers, *root, *job, *rank_text, *name;
+    int mode, algorithm, if_exists, role, on_loss, log;
+    int64_t size, min_workers;
+    bool deterministic, insecure;
+    uint64_t timeout_us, connect_timeout_us, stall_warning_us, stall_timeout_us;
+    char *key_file, *tls_ca, *tls_cert, *tls_key;
+    char *trace;
+    spec_draft key_defaults;
+
+    /* Worked out from those. */
+    uint32_t rank; /* or RANK_ANY */
+    bool temporary;
+    address *addresses; /* of the servers, or of the root */
+    uint32_t address_count;
+    const char *launcher;
+} settings;
+
+gkv_status settings_init(settings *s, const char *options, fault *err);
+void settings_fini(settings *s); /* also after a failure */
+
+/* Spells one option as "name=value". */
+void settings_format(const settings *s, const char *name, char *out, size_t out_bytes);
+
+const char *mode_name(int id);
