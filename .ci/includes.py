@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
-COMMON = ["base", "math", "codec", "wire", "shard", "roster", "worker", "net", "store", "host"]
+COMMON = ["base", "math", "codec", "wire", "roster", "shard", "worker", "net", "store", "host"]
 PURE = ["common/shard", "common/roster", "common/worker"]
 
 # Each layer, with those that it may include beside itself and the public header.

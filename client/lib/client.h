@@ -85,7 +85,7 @@ bool hosts_live_run(gkv *kv);
 
 /* membership.c */
 gkv_status join_run(gkv *kv, fault *err);
-gkv_status observe_job(gkv *kv, fault *err);
+gkv_status watch_job(gkv *kv, fault *err);
 gkv_status finish_rounds(gkv *kv, fault *err); /* drains, and waits for the last results */
 gkv_status leave_run(gkv *kv, fault *err);
 
@@ -101,7 +101,7 @@ void request_accept(void *kv, list *item);
 void requests_complete(gkv *kv);
 
 /* Calls one shard, and finishes `body`. The caller finishes `reply`, which may be NULL. */
-gkv_status call_shard(gkv *kv, uint32_t shard, frame f, writer *body, writer *reply, fault *err);
+gkv_status call_shard(gkv *kv, uint32_t index, frame f, writer *body, writer *reply, fault *err);
 
 /* Makes the same call to the shards from `first` on. On success `*replies`, if not NULL, gets the
  * request, whose i-th operation holds the i-th reply. */
@@ -119,7 +119,7 @@ static inline uint32_t shard_count(const gkv *kv)
     return layout_shards(worker_layout(kv->worker));
 }
 
-seat seat_of(const gkv *kv, uint32_t shard);
+seat seat_of(const gkv *kv, uint32_t index);
 
 /* keys.c: shows `visit` the job's parts: with FLAG_ALL_PARTS all, and otherwise one per key. */
 typedef gkv_status (*part_visitor)(void *arg, const part_info *info, fault *err);

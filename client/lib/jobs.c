@@ -115,13 +115,13 @@ static gkv_job_info *find_or_add(gkv_list *l, map *by_name, const char *name)
     return job;
 }
 
-static gkv_status ask_shard(gkv *kv, uint32_t shard, gkv_list *l, map *by_name, fault *err)
+static gkv_status ask_shard(gkv *kv, uint32_t index, gkv_list *l, map *by_name, fault *err)
 {
     char after[GKV_MAX_JOB_BYTES + 1] = "";
     for (bool more = true; more;) {
         writer body = {0}, page;
         put_text(&body, after);
-        TRY(call_shard(kv, shard, (frame){FRAME_JOBS}, &body, &page, err));
+        TRY(call_shard(kv, index, (frame){FRAME_JOBS}, &body, &page, err));
         reader reply = reader_of(page.data, page.len);
         more = page.len > 0;
         for (job_report report; !l->failed && get_job_report(&reply, &report);) {
@@ -148,8 +148,8 @@ gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
     gkv_list *l = listing_new(LIST_OF_JOBS);
     map by_name = {0};
     gkv_status status = l ? GKV_OK : fault_no_memory(err);
-    for (uint32_t shard = 0; status == GKV_OK && shard < shard_count(kv); shard++)
-        status = ask_shard(kv, shard, l, &by_name, err);
+    for (uint32_t index = 0; status == GKV_OK && index < shard_count(kv); index++)
+        status = ask_shard(kv, index, l, &by_name, err);
     map_fini(&by_name);
     if (status == GKV_OK)
         listing_sort(l);
@@ -168,13 +168,13 @@ static gkv_status administer(gkv *kv, frame_type type, uint32_t rank, const char
     char reason[FAULT_MESSAGE_BYTES / 2];
     text_escape(reason, sizeof reason, why && *why ? why : "no reason given");
     gkv_status overall = GKV_E_NOT_FOUND;
-    for (uint32_t shard = 0; shard < shard_count(kv); shard++) {
+    for (uint32_t index = 0; index < shard_count(kv); index++) {
         writer body = {0};
         if (type == FRAME_EVICT) {
             put_u32(&body, rank);
             put_text(&body, reason);
         }
-        gkv_status status = call_shard(kv, shard, (frame){(uint8_t)type}, &body, NULL, err);
+        gkv_status status = call_shard(kv, index, (frame){(uint8_t)type}, &body, NULL, err);
         if (status == GKV_OK)
             overall = GKV_OK;
         else if (status != GKV_E_NOT_FOUND)

@@ -27,14 +27,14 @@ static gkv_status visit_page(reader *reply, part_visitor visit, void *arg, fault
 gkv_status list_parts(gkv *kv, const char *glob, uint32_t flags, part_visitor visit, void *arg,
                       fault *err)
 {
-    for (uint32_t shard = 0; shard < shard_count(kv); shard++) {
+    for (uint32_t index = 0; index < shard_count(kv); index++) {
         uint64_t id = 0, serial = 0;
         for (bool more = true; more;) {
             writer body = {0}, page;
             put_u64(&body, id);
             put_u64(&body, serial);
             put_text(&body, glob);
-            TRY(call_shard(kv, shard, (frame){FRAME_LIST, .flags = flags}, &body, &page, err));
+            TRY(call_shard(kv, index, (frame){FRAME_LIST, .flags = flags}, &body, &page, err));
             reader reply = reader_of(page.data, page.len);
             gkv_status status = visit_page(&reply, visit, arg, err);
             more = get_u8(&reply);

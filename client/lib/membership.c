@@ -7,18 +7,18 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-seat seat_of(const gkv *kv, uint32_t shard)
+seat seat_of(const gkv *kv, uint32_t index)
 {
     const layout *l = worker_layout(kv->worker);
     uint32_t server = 0;
-    while (shard >= l->first_shard[server + 1])
+    while (index >= l->first_shard[server + 1])
         server++;
     const uint32_t *first = &l->first_shard[server];
     uint32_t servers = kv->host ? (uint32_t)kv->settings.size : l->servers;
-    return (seat){server, servers, shard - first[0], first[1] - first[0]};
+    return (seat){server, servers, index - first[0], first[1] - first[0]};
 }
 
-static entry entry_for(const gkv *kv, const admission *place, uint32_t shard)
+static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
 {
     const settings *s = &kv->settings;
     return (entry){
@@ -26,7 +26,7 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t shard)
         .run = place->run,
         .rank = place->rank,
         .size = place->size,
-        .seat = seat_of(kv, shard),
+        .seat = seat_of(kv, index),
         .if_exists = (uint8_t)s->if_exists,
         .on_loss = (uint8_t)s->on_loss,
         .temporary = s->temporary,
@@ -37,13 +37,13 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t shard)
 
 /* ---- Entering ---- */
 
-static gkv_status refuse_lost_part(const gkv *kv, uint32_t shard, uint32_t other, fault *err)
+static gkv_status refuse_lost_part(const gkv *kv, uint32_t index, uint32_t other, fault *err)
 {
     const address *servers = kv->settings.addresses;
     return fault_set(err, GKV_E_DATA,
                      "server %s has lost its part of job '%s', or never had the one that server %s "
                      "holds: to start afresh, open it with if_exists=replace",
-                     address_format(&servers[seat_of(kv, shard).server]).text, kv->settings.job,
+                     address_format(&servers[seat_of(kv, index).server]).text, kv->settings.job,
                      address_format(&servers[seat_of(kv, other).server]).text);
 }
 
@@ -107,7 +107,7 @@ static gkv_status take_place(gkv *kv, const admission *place, job_state *state, 
 
 /* ---- Joining ---- */
 
-static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t shard,
+static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t index,
                      const char *own_address)
 {
     static const char *const agreed[] = {"servers", "mode",      "deterministic", "on_loss",
@@ -115,7 +115,7 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t s
     const settings *s = &kv->settings;
     char texts[COUNT_OF(agreed)][TERM_TEXT_BYTES];
     application form = {
-        .entry = entry_for(kv, wish, shard),
+        .entry = entry_for(kv, wish, index),
         .min_workers = (uint32_t)s->min_workers,
         .warning_us = s->stall_warning_us,
         .patience_us = wish->regrouped ? s->stall_timeout_us : s->connect_timeout_us,
@@ -245,7 +245,7 @@ static gkv_status choose_job(gkv *kv, fault *err)
     return count == 1 && !kv->settings.job ? fault_no_memory(err) : GKV_OK;
 }
 
-gkv_status observe_job(gkv *kv, fault *err)
+gkv_status watch_job(gkv *kv, fault *err)
 {
     TRY(connect_servers(kv, err));
     if (!kv->settings.job)

@@ -33,7 +33,7 @@ static gkv_status open_client(gkv *kv, const char *options, fault *err)
     TRY(tls_context_new(&kv->security, &(tls_files){s->key_file, s->tls_ca, s->tls_cert, s->tls_key},
                         err));
     TRY(client_start(kv, err));
-    TRY(is_observer(kv) ? observe_job(kv, err) : join_run(kv, err));
+    TRY(is_observer(kv) ? watch_job(kv, err) : join_run(kv, err));
     if (s->trace) {
         driver_claim(&kv->driver);
         gkv_status status = tracer_new(&kv->tracer, s->trace, kv->rank, kv->size, err);

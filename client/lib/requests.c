@@ -176,10 +176,10 @@ gkv_status call_shards(gkv *kv, uint32_t first, frame f, writer *body, gkv_reque
     return call(kv, first, shard_count(kv) - first, f, body, replies, err);
 }
 
-gkv_status call_shard(gkv *kv, uint32_t shard, frame f, writer *body, writer *reply, fault *err)
+gkv_status call_shard(gkv *kv, uint32_t index, frame f, writer *body, writer *reply, fault *err)
 {
     gkv_request *r;
-    TRY(call(kv, shard, 1, f, body, &r, err));
+    TRY(call(kv, index, 1, f, body, &r, err));
     if (reply) {
         *reply = r->core.ops[0].call.body;
         r->core.ops[0].call.body = (writer){0};
