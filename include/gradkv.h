@@ -254,9 +254,9 @@ gkv_status gkv_barrier(gkv *kv);
  * it. Returns when every rank has called it, and then all take part again. */
 gkv_status gkv_drain(gkv *kv);
 
-/* Drains, and under on_loss=continue then waits until there are `min_workers`, admits the workers that
- * wait in gkv_open() and gives out ranks: read gkv_rank() and gkv_size() again. The members keep their
- * order. No other call on `kv` may overlap it. Not in allreduce mode. */
+/* Drains, and under on_loss=continue then waits until there are `min_workers`, admits the workers
+ * that wait in gkv_open() and gives out ranks: read gkv_rank() and gkv_size() again. The members
+ * keep their order. No other call on `kv` may overlap it. Not in allreduce mode. */
 gkv_status gkv_regroup(gkv *kv);
 
 /* ---- Batches and requests ------------------------------------------------------------------- */

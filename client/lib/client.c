@@ -56,7 +56,8 @@ static void on_failure(void *arg, const fault *why, uint32_t flags)
     shortcut_close(&kv->shortcut, why, flags);
 }
 
-/* Only one thread at a time uses the base, and libevent's own locks are a setting of the process. */
+/* Only one thread at a time uses the base, and libevent's own locks are a setting of the process.
+ */
 static struct event_base *new_base(void)
 {
     struct event_config *config = event_config_new();

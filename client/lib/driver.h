@@ -14,8 +14,9 @@ struct event;
 struct event_base;
 
 typedef struct driver_hooks {
-    /* Called by the thread that holds the loop. `accept` takes a posted item; `work` does what can be
-     * done at once; `turn` waits for events; `busy` says whether the loop may be left unattended. */
+    /* Called by the thread that holds the loop. `accept` takes a posted item; `work` does what can
+     * be done at once; `turn` waits for events; `busy` says whether the loop may be left
+     * unattended. */
     void (*accept)(void *arg, list *item);
     void (*work)(void *arg);
     void (*turn)(void *arg);

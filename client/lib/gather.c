@@ -33,7 +33,8 @@ static gkv_status exchange_offers(gkv *kv, const char *name, gkv_tensor data, in
 {
     offers[kv->rank] = (offer){data.dtype, (int64_t)data.len, root};
     gkv_tensor table = GKV_I64(offers, (size_t)kv->size * sizeof *offers / sizeof(int64_t));
-    TRY(run_apart(kv, &(gkv_op){GKV_ALLREDUCE, .key = name, .in = table, .out = table}, 1, false, err));
+    TRY(run_apart(kv, &(gkv_op){GKV_ALLREDUCE, .key = name, .in = table, .out = table}, 1, false,
+                  err));
     for (int rank = 0; rank < kv->size; rank++) {
         const offer *o = &offers[rank];
         if (o->dtype && (!dtype_valid((int)o->dtype) || (uint64_t)o->len > MAX_KEY_ELEMS))
@@ -76,9 +77,12 @@ static gkv_status check_arguments(gkv *kv, gkv_tensor data, gkv_list **parts, fa
 {
     TRY(client_check_blocking(kv, err));
     if (is_observer(kv))
-        return fault_set(err, GKV_E_UNSUPPORTED, "role=observer cannot gather: it is not part of a run");
-    if (!parts || !dtype_valid((int)data.dtype) || data.len > MAX_KEY_ELEMS || (data.len && !data.data))
-        return fault_set(err, GKV_E_INVALID, "gather needs a tensor, and somewhere to put the list");
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "role=observer cannot gather: it is not part of a run");
+    if (!parts || !dtype_valid((int)data.dtype) || data.len > MAX_KEY_ELEMS ||
+        (data.len && !data.data))
+        return fault_set(err, GKV_E_INVALID,
+                         "gather needs a tensor, and somewhere to put the list");
     *parts = NULL;
     return GKV_OK;
 }

@@ -16,7 +16,8 @@ static double seconds(uint64_t us)
     return us == UINT64_MAX ? -1 : (double)us / 1e6;
 }
 
-/* Who the ranks are is told by the shard that forms the runs, or by the first if it is not asked. */
+/* Who the ranks are is told by the shard that forms the runs, or by the first if it is not asked.
+ */
 static void take_ranks(gkv_list *l, gkv_job_info *job, reader records)
 {
     rank_report report;
@@ -156,7 +157,8 @@ gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
     return listing_finish(l, status, jobs, err);
 }
 
-/* Succeeds if any shard had something to do: the others may have been quicker, or have lost the job. */
+/* Succeeds if any shard had something to do: the others may have been quicker, or have lost the
+ * job. */
 static gkv_status administer(gkv *kv, frame_type type, uint32_t rank, const char *why)
 {
     fault *err = thread_fault();

@@ -127,8 +127,8 @@ gkv_status gkv_keys(gkv *kv, const char *glob, gkv_list **keys)
 }
 
 /* Has every part go through its next stretch of elements, from `at` on. */
-static gkv_status summarize_stretch(const describer *d, const gkv_key_info *key, frame f, uint64_t at,
-                                    summary *all, gkv_summary *out, fault *err)
+static gkv_status summarize_stretch(const describer *d, const gkv_key_info *key, frame f,
+                                    uint64_t at, summary *all, gkv_summary *out, fault *err)
 {
     gkv_request *r;
     TRY(request_new_blank(d->kv, OP_CALL, key->part_count, &r, err));
@@ -190,7 +190,8 @@ static gkv_status stat_key(describer *d, const char *name, bool summarize, fault
     if (status == GKV_OK)
         status = describe(d, &info, err);
     writer_fini(&answer);
-    return status == GKV_OK && summarize ? summarize_key(d, d->list->items[0], info.birth, err) : status;
+    return status == GKV_OK && summarize ? summarize_key(d, d->list->items[0], info.birth, err)
+                                         : status;
 }
 
 gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys)

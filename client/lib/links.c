@@ -21,7 +21,8 @@ static bool give_up(void *arg)
     attempt *a = arg;
     uint64_t now_us = clock_now_us();
     if (now_us >= a->warn_us) {
-        log_warn(&a->kv->log, "waiting %s for %s", text_duration(now_us - a->began_us).text, a->label);
+        log_warn(&a->kv->log, "waiting %s for %s", text_duration(now_us - a->began_us).text,
+                 a->label);
         a->warn_us = now_us + a->kv->settings.stall_warning_us;
     }
     return a->kv->failed || client_interrupted(a->kv);
@@ -47,7 +48,8 @@ static gkv_status attach_stream(gkv *kv, stream s, const char *label, bool new_s
     }
     conn *c = conn_new(kv->loop, s, worker_pool(kv->worker), kv->settings.timeout_us);
     endpoint end;
-    if (c && worker_add_link(kv->worker, &(link_config){label, new_server, false, conn_wake, c}, &end)) {
+    if (c &&
+        worker_add_link(kv->worker, &(link_config){label, new_server, false, conn_wake, c}, &end)) {
         conn_attach(c, end);
         kv->conns[shard_count(kv) - 1] = c;
         return GKV_OK;
@@ -98,7 +100,8 @@ static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, 
     for (uint32_t lane = 1; lane < first.lanes; lane++) {
         TRY(link_to(&a, to, lane, (dial_config){.once = true}, &other, err));
         if (other.server_id != first.server_id || other.incarnation != first.incarnation)
-            return fault_set(err, GKV_E_LOST, "%s has restarted, or is more than one server", a.label);
+            return fault_set(err, GKV_E_LOST, "%s has restarted, or is more than one server",
+                             a.label);
     }
     log_info(&kv->log, "%s has %u lanes", a.label, first.lanes);
     return GKV_OK;
@@ -123,9 +126,11 @@ static gkv_status attach_own_shard(gkv *kv, fault *err)
     TRY(prepare_link(kv, err));
     endpoint near, far;
     if (!shard_connect(host_shard(kv->host),
-                       &(visitor){&kv->greeting, &GRANT_ALL, "local", true, shortcut_wake, s}, &far))
+                       &(visitor){&kv->greeting, &GRANT_ALL, "local", true, shortcut_wake, s},
+                       &far))
         return fault_no_memory(err);
-    if (!worker_add_link(kv->worker, &(link_config){"this rank", true, true, shortcut_wake, s}, &near)) {
+    if (!worker_add_link(kv->worker, &(link_config){"this rank", true, true, shortcut_wake, s},
+                         &near)) {
         fault_format(err, GKV_E_MEMORY, "out of memory");
         far.ops->closed(far.self, err, clock_now_us());
         return err->status;
@@ -157,7 +162,8 @@ bool hosts_live_run(gkv *kv)
 
 static bool is_full(gkv *kv)
 {
-    return hosts_live_run(kv) && shard_peer_count(host_shard(kv->host)) >= (size_t)kv->settings.size;
+    return hosts_live_run(kv) &&
+           shard_peer_count(host_shard(kv->host)) >= (size_t)kv->settings.size;
 }
 
 /* That frees the root's port for the program's next connection. */
@@ -177,7 +183,8 @@ static void on_arrival(void *arg, arrival *client)
     /* Unanswered, a rank that is early for the next connection tries again. */
     if (is_full(kv) || client->greeting.lane != 0)
         stream_close(&client->stream);
-    else if (acceptor_welcome(&client->stream, &(welcome){client->greeting.version, 1}, &ignored) == GKV_OK)
+    else if (acceptor_welcome(&client->stream, &(welcome){client->greeting.version, 1}, &ignored) ==
+             GKV_OK)
         host_adopt(kv->host, client->stream, &client->greeting, &client->rights,
                    address_format(&client->peer).text, &ignored);
 }
@@ -259,7 +266,8 @@ gkv_status connect_ranks(gkv *kv, reader *addresses, fault *err)
         address to;
         welcome answer;
         dial_config how = {.once = true, .any_host_name = true};
-        if (address_parse(&to, text, err) != GKV_OK || link_to(&a, &to, 0, how, &answer, err) != GKV_OK)
+        if (address_parse(&to, text, err) != GKV_OK ||
+            link_to(&a, &to, 0, how, &answer, err) != GKV_OK)
             return kv->failed ? err->status : fault_prefix(err, "rank %u", rank);
     }
     return GKV_OK;

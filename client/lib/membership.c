@@ -48,7 +48,8 @@ static gkv_status refuse_lost_part(const gkv *kv, uint32_t index, uint32_t other
 }
 
 /* Sums up the shards' answers, which must all be of the same job. */
-static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_state *all, fault *err)
+static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_state *all,
+                               fault *err)
 {
     for (uint32_t i = 0; i < replies->core.count; i++) {
         reader reply = reply_of(replies, i);
@@ -95,7 +96,8 @@ static gkv_status take_place(gkv *kv, const admission *place, job_state *state, 
     kv->size = (int)place->size;
     kv->run = place->run;
     TRY(enter(kv, place, state, err));
-    /* A rank that was lost in mid-push, now or in the last run, may have left parts a round apart. */
+    /* A rank that was lost in mid-push, now or in the last run, may have left parts a round apart.
+     */
     if (place->regrouped || (!state->clean && state->keys > 0)) {
         if (place->rank == 0)
             TRY(mend_keys(kv, err));
@@ -110,7 +112,7 @@ static gkv_status take_place(gkv *kv, const admission *place, job_state *state, 
 static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t index,
                      const char *own_address)
 {
-    static const char *const agreed[] = {"servers", "mode",      "deterministic", "on_loss",
+    static const char *const agreed[] = {"servers",     "mode",      "deterministic", "on_loss",
                                          "min_workers", "if_exists", "algorithm"};
     const settings *s = &kv->settings;
     char texts[COUNT_OF(agreed)][TERM_TEXT_BYTES];
@@ -126,7 +128,8 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
         settings_format(s, agreed[i], texts[i], sizeof texts[i]);
         form.terms[i] = (term){hash_text(texts[i], 0), texts[i]};
     }
-    /* Servers are known by what they say they are, since ranks may reach them by different names. */
+    /* Servers are known by what they say they are, since ranks may reach them by different names.
+     */
     form.terms[0].value =
         kv->host ? 0 : hash_bytes(kv->server_ids, s->address_count * sizeof *kv->server_ids, 0);
     put_application(w, &form);
@@ -175,7 +178,8 @@ gkv_status join_run(gkv *kv, fault *err)
     TRY(take_place(kv, &place, &state, err));
     kv->resumed = state.keys > 0;
     if (kv->resumed && place.rank == 0 && !place.regrouped)
-        log_warn(&kv->log, "resuming job '%s' with its %" PRIu64 " keys; if_exists=replace starts afresh",
+        log_warn(&kv->log,
+                 "resuming job '%s' with its %" PRIu64 " keys; if_exists=replace starts afresh",
                  s->job, state.keys);
     return GKV_OK;
 }
@@ -239,8 +243,8 @@ static gkv_status choose_job(gkv *kv, fault *err)
     else if (count == 0)
         fault_format(&kv->no_job, GKV_E_NOT_FOUND, "the servers have no job, and none was named");
     else
-        fault_format(&kv->no_job, GKV_E_INVALID, "the servers have %zu jobs, so name one: %s", count,
-                     names);
+        fault_format(&kv->no_job, GKV_E_INVALID, "the servers have %zu jobs, so name one: %s",
+                     count, names);
     gkv_list_free(jobs);
     return count == 1 && !kv->settings.job ? fault_no_memory(err) : GKV_OK;
 }
@@ -326,6 +330,7 @@ gkv_status leave_run(gkv *kv, fault *err)
     worker_fail(kv->worker, &closed, 0);
     driver_release(&kv->driver);
     if (kv->host)
-        client_run_until(kv, all_have_hung_up, clock_now_us() + kv->settings.stall_timeout_us, &closed);
+        client_run_until(kv, all_have_hung_up, clock_now_us() + kv->settings.stall_timeout_us,
+                         &closed);
     return GKV_OK;
 }

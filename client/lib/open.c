@@ -30,8 +30,8 @@ static gkv_status open_client(gkv *kv, const char *options, fault *err)
     TRY(settings_init(&kv->settings, options, err));
     kv->log = (logger){s->log, kv->hooks.log, kv->hooks.arg, "gradkv"};
     introduce(kv);
-    TRY(tls_context_new(&kv->security, &(tls_files){s->key_file, s->tls_ca, s->tls_cert, s->tls_key},
-                        err));
+    TRY(tls_context_new(&kv->security,
+                        &(tls_files){s->key_file, s->tls_ca, s->tls_cert, s->tls_key}, err));
     TRY(client_start(kv, err));
     TRY(is_observer(kv) ? watch_job(kv, err) : join_run(kv, err));
     if (s->trace) {

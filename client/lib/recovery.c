@@ -49,7 +49,8 @@ static gkv_status mend(gkv *kv, const survey *s, fault *err)
     LIST_EACH (finding, f, &s->findings, link) {
         if (!f->torn)
             continue;
-        TRY(call_shards(kv, 0, (frame){FRAME_MEND, .key = f->id, .version = f->newest}, NULL, NULL, err));
+        TRY(call_shards(kv, 0, (frame){FRAME_MEND, .key = f->id, .version = f->newest}, NULL, NULL,
+                        err));
         if (count++ < MOST_NAMED)
             text_append(names, sizeof names, "%s'%s'", *names ? ", " : "", f->name);
     }

@@ -85,7 +85,8 @@ gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
     TRY(check_job(kv, err));
     gkv_request *r;
     TRY(allocate(kv, &r, err));
-    gkv_status status = request_init(&r->core, ops, count, op_size, &kv->settings.key_defaults, err);
+    gkv_status status =
+        request_init(&r->core, ops, count, op_size, &kv->settings.key_defaults, err);
     if (status == GKV_OK)
         *out = r;
     else
@@ -237,7 +238,8 @@ gkv_status gkv_wait(gkv_request *r, double timeout_s)
 
 gkv_status gkv_on_complete(gkv_request *r, gkv_callback callback, void *arg)
 {
-    if (!r || !callback || atomic_fetch_or(&r->state, STATE_CALLBACK_CLAIMED) & STATE_CALLBACK_CLAIMED)
+    if (!r || !callback ||
+        atomic_fetch_or(&r->state, STATE_CALLBACK_CLAIMED) & STATE_CALLBACK_CLAIMED)
         return fault_set(thread_fault(), GKV_E_INVALID, "a request takes exactly one callback");
     r->callback = callback;
     r->callback_arg = arg;

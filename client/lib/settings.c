@@ -19,48 +19,51 @@
     }
 
 CHOICES(mode_name, "ps", "allreduce")
-static CHOICES(algorithm_name, "direct", "ring")
-static CHOICES(if_exists_name, "resume", "replace", "fail")
-static CHOICES(role_name, "worker", "observer")
-static CHOICES(on_loss_name, "fail", "continue")
+static CHOICES(algorithm_name, "direct", "ring") static CHOICES(
+    if_exists_name, "resume", "replace",
+    "fail") static CHOICES(role_name, "worker", "observer") static CHOICES(on_loss_name, "fail",
+                                                                           "continue")
 
 #define AT(field) offsetof(settings, field)
 #define WAIT_RANGE 0.01, 1e8
 
-static const option rows[] = {
-    {"servers", OPTION_TEXT, AT(servers), NULL, "host:port,...; the port defaults to 7411"},
-    {"mode", OPTION_CHOICE, AT(mode), NULL, "ps with servers, otherwise allreduce",
-     .choice = mode_name},
-    {"root", OPTION_TEXT, AT(root), NULL, "host[:port] where rank 0 listens in allreduce mode"},
-    {"algorithm", OPTION_CHOICE, AT(algorithm), "direct", "or ring, for allreduce in that mode",
-     .choice = algorithm_name},
-    {"job", OPTION_TEXT, AT(job), NULL, "its name; without one it is temporary"},
-    {"if_exists", OPTION_CHOICE, AT(if_exists), "resume", "or replace, or fail",
-     .choice = if_exists_name},
-    {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
-    {"size", OPTION_INT, AT(size), NULL, "the number of ranks", 1, GKV_MAX_RANKS},
-    {"name", OPTION_TEXT, AT(name), NULL, "how errors call this worker; its host and pid"},
-    {"role", OPTION_CHOICE, AT(role), "worker", "an observer does not join the run",
-     .choice = role_name},
-    {"deterministic", OPTION_BOOL, AT(deterministic), "false", "sum in rank order"},
-    {"on_loss", OPTION_CHOICE, AT(on_loss), "fail", "or continue without a lost rank",
-     .choice = on_loss_name},
-    {"min_workers", OPTION_INT, AT(min_workers), "1", "that open and regroup wait for", 1,
-     GKV_MAX_RANKS},
-    {"timeout", OPTION_TIME, AT(timeout_us), "10s", "silence after which a peer is dead", 0.05,
-     86400},
-    {"connect_timeout", OPTION_TIME, AT(connect_timeout_us), NULL,
-     "for servers and ranks to start: 5m, or 3s for an observer", WAIT_RANGE},
-    {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s", "log whom a wait is for", WAIT_RANGE},
-    {"stall_timeout", OPTION_TIME, AT(stall_timeout_us), "30m", "end the wait", WAIT_RANGE},
-    {"key_file", OPTION_TEXT, AT(key_file), NULL, "a pre-shared key from gradkv keygen"},
-    {"tls_ca", OPTION_TEXT, AT(tls_ca), NULL, "the authority that signed the peers' certificates"},
-    {"tls_cert", OPTION_TEXT, AT(tls_cert), NULL, "this worker's certificate"},
-    {"tls_key", OPTION_TEXT, AT(tls_key), NULL, "and its private key"},
-    {"insecure", OPTION_BOOL, AT(insecure), "false", "let a rank listen beyond loopback without TLS"},
-    {"log", OPTION_CHOICE, AT(log), "warn", "off, error, warn, info or debug",
-     .choice = log_level_name},
-    {"trace", OPTION_TEXT, AT(trace), NULL, "a Chrome trace file; %r stands for the rank"},
+    static const option rows[] = {
+        {"servers", OPTION_TEXT, AT(servers), NULL, "host:port,...; the port defaults to 7411"},
+        {"mode", OPTION_CHOICE, AT(mode), NULL, "ps with servers, otherwise allreduce",
+         .choice = mode_name},
+        {"root", OPTION_TEXT, AT(root), NULL, "host[:port] where rank 0 listens in allreduce mode"},
+        {"algorithm", OPTION_CHOICE, AT(algorithm), "direct", "or ring, for allreduce in that mode",
+         .choice = algorithm_name},
+        {"job", OPTION_TEXT, AT(job), NULL, "its name; without one it is temporary"},
+        {"if_exists", OPTION_CHOICE, AT(if_exists), "resume", "or replace, or fail",
+         .choice = if_exists_name},
+        {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
+        {"size", OPTION_INT, AT(size), NULL, "the number of ranks", 1, GKV_MAX_RANKS},
+        {"name", OPTION_TEXT, AT(name), NULL, "how errors call this worker; its host and pid"},
+        {"role", OPTION_CHOICE, AT(role), "worker", "an observer does not join the run",
+         .choice = role_name},
+        {"deterministic", OPTION_BOOL, AT(deterministic), "false", "sum in rank order"},
+        {"on_loss", OPTION_CHOICE, AT(on_loss), "fail", "or continue without a lost rank",
+         .choice = on_loss_name},
+        {"min_workers", OPTION_INT, AT(min_workers), "1", "that open and regroup wait for", 1,
+         GKV_MAX_RANKS},
+        {"timeout", OPTION_TIME, AT(timeout_us), "10s", "silence after which a peer is dead", 0.05,
+         86400},
+        {"connect_timeout", OPTION_TIME, AT(connect_timeout_us), NULL,
+         "for servers and ranks to start: 5m, or 3s for an observer", WAIT_RANGE},
+        {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s", "log whom a wait is for",
+         WAIT_RANGE},
+        {"stall_timeout", OPTION_TIME, AT(stall_timeout_us), "30m", "end the wait", WAIT_RANGE},
+        {"key_file", OPTION_TEXT, AT(key_file), NULL, "a pre-shared key from gradkv keygen"},
+        {"tls_ca", OPTION_TEXT, AT(tls_ca), NULL,
+         "the authority that signed the peers' certificates"},
+        {"tls_cert", OPTION_TEXT, AT(tls_cert), NULL, "this worker's certificate"},
+        {"tls_key", OPTION_TEXT, AT(tls_key), NULL, "and its private key"},
+        {"insecure", OPTION_BOOL, AT(insecure), "false",
+         "let a rank listen beyond loopback without TLS"},
+        {"log", OPTION_CHOICE, AT(log), "warn", "off, error, warn, info or debug",
+         .choice = log_level_name},
+        {"trace", OPTION_TEXT, AT(trace), NULL, "a Chrome trace file; %r stands for the rank"},
 };
 
 static option_set own_options(settings *s)
@@ -87,7 +90,7 @@ static gkv_status parse_addresses(settings *s, const char *name, const char *tex
         char one[sizeof(address_text)];
         size_t len = strcspn(text, ", ");
         text_copy(one, min_u64(len + 1, sizeof one), text);
-        
+
         if (address_parse(&s->addresses[s->address_count++], one, err) != GKV_OK)
             return fault_prefix(err, "%s", name);
         text += len;
@@ -115,7 +118,8 @@ static gkv_status settle_rank(settings *s, const option_set *set, const launcher
         return fault_set(err, GKV_E_INVALID, "a run has at most %d ranks", GKV_MAX_RANKS);
     if (from->rank >= 0 && from->size < 0 && !option_given(set, "size"))
         return fault_set(err, GKV_E_INVALID,
-                         "%s gives the rank but not the number of ranks: set GRADKV_SIZE", from->name);
+                         "%s gives the rank but not the number of ranks: set GRADKV_SIZE",
+                         from->name);
     if (rank >= s->size)
         return fault_set(err, GKV_E_INVALID,
                          "rank=%" PRId64 " is not below size=%" PRId64 ": give the number of ranks "
@@ -145,8 +149,8 @@ static gkv_status refuse(const char *what, const char *why, fault *err)
 static gkv_status check_mode(const settings *s, fault *err)
 {
     if (s->algorithm == ALGORITHM_RING && s->deterministic)
-        return refuse("algorithm=ring cannot do deterministic=true", "it does not sum in rank order",
-                      err);
+        return refuse("algorithm=ring cannot do deterministic=true",
+                      "it does not sum in rank order", err);
     if (s->mode == MODE_PS && s->algorithm == ALGORITHM_RING && s->role == ROLE_WORKER)
         return refuse("mode=ps cannot do algorithm=ring", "a ring is among the ranks", err);
     if (s->mode == MODE_PS)
@@ -241,7 +245,8 @@ static void fill_catalogue(void)
     gkv_option_info *info = catalogue;
     for (size_t i = 0; i < COUNT_OF(sets); i++)
         for (const option *row = sets[i].rows; row < sets[i].rows + sets[i].count; row++)
-            *info++ = (gkv_option_info){row->name, row->fallback ? row->fallback : "", row->help, i > 0};
+            *info++ =
+                (gkv_option_info){row->name, row->fallback ? row->fallback : "", row->help, i > 0};
 }
 
 const gkv_option_info *gkv_option(size_t index)

@@ -43,7 +43,8 @@ gkv_status gkv_configure(gkv *kv, const char *key, const char *options)
 
 gkv_status gkv_allreduce(gkv *kv, const char *name, gkv_tensor data, const char *options)
 {
-    return run(kv, (gkv_op){GKV_ALLREDUCE, .key = name, .in = data, .out = data, .options = options});
+    return run(kv,
+               (gkv_op){GKV_ALLREDUCE, .key = name, .in = data, .out = data, .options = options});
 }
 
 gkv_status gkv_broadcast(gkv *kv, const char *name, gkv_tensor data, int root)

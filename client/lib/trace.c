@@ -40,8 +40,8 @@ gkv_status tracer_new(tracer **out, const char *path, int rank, int size, fault 
         return status;
     }
     fprintf(t->file,
-            "[{\"name\":\"process_name\",\"ph\":\"M\",\"pid\":%d,\"args\":{\"name\":\"rank %d\"}}", rank,
-            rank);
+            "[{\"name\":\"process_name\",\"ph\":\"M\",\"pid\":%d,\"args\":{\"name\":\"rank %d\"}}",
+            rank, rank);
     fflush(t->file);
     *out = t;
     return GKV_OK;

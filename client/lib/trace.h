@@ -5,7 +5,8 @@
 
 typedef struct tracer tracer;
 
-/* In `path`, %r stands for the rank. Without one, several ranks put ".RANK" before the extension. */
+/* In `path`, %r stands for the rank. Without one, several ranks put ".RANK" before the extension.
+ */
 gkv_status tracer_new(tracer **out, const char *path, int rank, int size, fault *err);
 void tracer_free(tracer *t);
 

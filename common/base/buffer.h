@@ -11,8 +11,8 @@ typedef struct pool pool;
 typedef struct buffer {
     uint8_t *data;
     size_t refs;
-    pool *pool;                          /* NULL if it stands for someone else's memory */
-    void (*returned)(struct buffer *b);  /* then this is told when the last reference goes */
+    pool *pool;                         /* NULL if it stands for someone else's memory */
+    void (*returned)(struct buffer *b); /* then this is told when the last reference goes */
     struct buffer *next_free;
     size_t capacity;
 } buffer;

@@ -1,4 +1,5 @@
-/* A priority queue: the highest priority first, and among equals the oldest. Zeroed, it is empty. */
+/* A priority queue: the highest priority first, and among equals the oldest. Zeroed, it is empty.
+ */
 #pragma once
 
 #include <stdbool.h>

@@ -200,7 +200,8 @@ static gkv_status deliver_if_whole(conn *c, uint64_t now_us, fault *err)
 /* Takes the frames out of the inbox. Of the last, it may find just the beginning. */
 static gkv_status parse(conn *c, uint64_t now_us, fault *err)
 {
-    while (!c->closed_us && !c->payload.owner && c->inbox_end - c->inbox_start >= FRAME_HEADER_BYTES) {
+    while (!c->closed_us && !c->payload.owner &&
+           c->inbox_end - c->inbox_start >= FRAME_HEADER_BYTES) {
         TRY(frame_decode(c->inbox + c->inbox_start, &c->frame, err));
         c->inbox_start += FRAME_HEADER_BYTES;
         uint8_t *data = c->inbox + c->inbox_start;
@@ -442,7 +443,8 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
     if (silent || (c->stuck_us && now_us - c->stuck_us > c->pulse.timeout_us)) {
         fault why;
         fault_format(&why, GKV_E_TIMEOUT, "it %s for %s (timeout)",
-                     silent ? "was silent" : "read nothing", text_duration(c->pulse.timeout_us).text);
+                     silent ? "was silent" : "read nothing",
+                     text_duration(c->pulse.timeout_us).text);
         expel(c, &why);
     } else if (pulse_ping_due(&c->pulse, now_us)) {
         c->ping_due = true;
@@ -482,8 +484,6 @@ void conn_attach(conn *c, endpoint end)
 {
     c->end = end;
 }
-
-
 
 int conn_descriptor(const conn *c)
 {

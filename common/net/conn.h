@@ -10,8 +10,8 @@
 
 typedef struct conn conn;
 
-/* Takes the stream over, even when it returns NULL for want of memory. Payloads that the endpoint has
- * no place for are read into `buffers`. */
+/* Takes the stream over, even when it returns NULL for want of memory. Payloads that the endpoint
+ * has no place for are read into `buffers`. */
 conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us);
 
 /* From here on the endpoint is told when the connection ends, after which `c` must not be used. */
@@ -23,8 +23,8 @@ int conn_descriptor(const conn *c);
 void conn_wake(void *c);
 
 /* Ends the connection, from anywhere, and lets go of every slice at once. With `flags` of a FAIL
- * frame it tells the other end why, and with CONN_QUIET it does not. The socket lingers on the loop,
- * for a second at most, until the other end has read what was sent. */
+ * frame it tells the other end why, and with CONN_QUIET it does not. The socket lingers on the
+ * loop, for a second at most, until the other end has read what was sent. */
 void conn_close(conn *c, const fault *why, uint32_t flags);
 #define CONN_QUIET UINT32_MAX
 

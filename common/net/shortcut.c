@@ -41,8 +41,8 @@ static size_t pass_frame(shortcut *s, int from, uint64_t now_us)
     f.type = 0;
     slice payload = {0};
     fault why;
-    gkv_status status = source->ops ? source->ops->next(source->self, &f, &payload, now_us, &why)
-                                    : GKV_OK;
+    gkv_status status =
+        source->ops ? source->ops->next(source->self, &f, &payload, now_us, &why) : GKV_OK;
     if (status == GKV_OK && f.type != 0 && sink->ops)
         status = sink->ops->receive(sink->self, &f, &payload, now_us, &why);
     slice_drop(&payload);

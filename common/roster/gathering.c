@@ -25,8 +25,8 @@ static void discard(applicant *a)
 
 void gathering_fini(gathering *g)
 {
-    EACH_APPLICANT(a, g)
-    discard(a);
+    EACH_APPLICANT (a, g)
+        discard(a);
     free(g->model);
 }
 
@@ -58,9 +58,9 @@ void gathering_add(gathering *g, applicant *a)
 
 void gathering_remove(gathering *g, const peer *p)
 {
-    EACH_APPLICANT(a, g)
-    if (a->peer == p)
-        discard(a);
+    EACH_APPLICANT (a, g)
+        if (a->peer == p)
+            discard(a);
 }
 
 static bool is_candidate(const applicant *a)
@@ -75,17 +75,17 @@ static bool is_member(const applicant *a)
 
 static const applicant *first_candidate(const gathering *g)
 {
-    EACH_APPLICANT(a, g)
-    if (is_candidate(a))
-        return a;
+    EACH_APPLICANT (a, g)
+        if (is_candidate(a))
+            return a;
     return NULL;
 }
 
 static uint32_t count_candidates(const gathering *g)
 {
     uint32_t count = 0;
-    EACH_APPLICANT(a, g)
-    count += is_candidate(a);
+    EACH_APPLICANT (a, g)
+        count += is_candidate(a);
     return count;
 }
 
@@ -102,8 +102,8 @@ static void dismiss(applicant *a, const fault *why)
 
 void gathering_dismiss(gathering *g, const fault *why)
 {
-    EACH_APPLICANT(a, g)
-    dismiss(a, why);
+    EACH_APPLICANT (a, g)
+        dismiss(a, why);
     g->conflict_since_us = 0;
 }
 
@@ -118,8 +118,8 @@ static gkv_status compare_terms(const applicant *a, const application *other, co
     for (uint32_t i = 0; i < min_u64(a->form.term_count, other->term_count); i++)
         if (a->form.terms[i].value != other->terms[i].value)
             return fault_set(err, GKV_E_MISMATCH, "job '%s': %s has %s, but %s has %s",
-                             a->form.entry.job, name_applicant(a).text, a->form.terms[i].text, whose,
-                             other->terms[i].text);
+                             a->form.entry.job, name_applicant(a).text, a->form.terms[i].text,
+                             whose, other->terms[i].text);
     return GKV_OK;
 }
 
@@ -128,8 +128,7 @@ static gkv_status find_conflict(const gathering *g, fault *err)
     const applicant *first = LIST_HEAD_OF(&g->applicants, applicant, link);
     const applicant *holders[GKV_MAX_RANKS] = {0};
     rank_text first_name = name_applicant(first);
-    EACH_APPLICANT(a, g)
-    {
+    EACH_APPLICANT (a, g) {
         const entry *e = &a->form.entry;
         if (e->size != first->form.entry.size)
             return fault_set(err, GKV_E_MISMATCH, "job '%s': %s has size=%u, but %s has size=%u",
@@ -157,8 +156,7 @@ static void explain_start(const gathering *g, const application *form, stall *ou
 {
     bool taken[GKV_MAX_RANKS] = {0};
     uint32_t unnumbered = 0;
-    EACH_APPLICANT(a, g)
-    {
+    EACH_APPLICANT (a, g) {
         if (a->form.entry.rank == RANK_ANY)
             unnumbered += is_candidate(a);
         else
@@ -179,9 +177,9 @@ static void explain_start(const gathering *g, const application *form, stall *ou
 static void find_stragglers(const gathering *g, const run *current, stall *out)
 {
     bool asked[GKV_MAX_RANKS] = {0};
-    EACH_APPLICANT(a, g)
-    if (is_member(a))
-        asked[a->peer->rank] = true;
+    EACH_APPLICANT (a, g)
+        if (is_member(a))
+            asked[a->peer->rank] = true;
     for (uint32_t rank = 0; rank < current->size; rank++)
         if (!asked[rank] && !member_gone(&current->members[rank]))
             out->missing[out->missing_count++] = rank;
@@ -210,8 +208,7 @@ bool gathering_explain(const gathering *g, const run *current, stall *out)
 
 static void mind_the_time(gathering *g, const run *current, uint64_t now_us)
 {
-    EACH_APPLICANT(a, g)
-    {
+    EACH_APPLICANT (a, g) {
         uint64_t waited_us = now_us - a->since_us, warning_us = a->form.warning_us;
         if (current && !current->survives_loss && a->warned_us == a->since_us)
             warning_us = min_u64(warning_us, BUSY_WARNING_US);
@@ -276,8 +273,7 @@ static bool review_regroup(gathering *g, const run *current, entry *next)
 {
     uint32_t members = 0, present = 0;
     fault why;
-    EACH_APPLICANT(a, g)
-    {
+    EACH_APPLICANT (a, g) {
         if (is_member(a))
             members++;
         else if (g->model && compare_terms(a, &g->model->form, "its live run", &why) != GKV_OK)
@@ -289,8 +285,7 @@ static bool review_regroup(gathering *g, const run *current, entry *next)
     if (!g->model || members < present || count < g->model->form.min_workers)
         return false;
     if (members == current->size && count == members) {
-        EACH_APPLICANT(a, g)
-        {
+        EACH_APPLICANT (a, g) {
             if (is_member(a)) {
                 answer(a, current, true, &(writer){0});
                 discard(a);
@@ -315,12 +310,11 @@ bool gathering_review(gathering *g, const run *current, uint64_t now_us, entry *
     return ready;
 }
 
-/* At the start, ranks get the numbers that they ask for. In a regroup, the members close up in their
- * old order. Everyone else takes the next free number. */
+/* At the start, ranks get the numbers that they ask for. In a regroup, the members close up in
+ * their old order. Everyone else takes the next free number. */
 static void choose_ranks(gathering *g, bool regrouped, applicant **ranks, uint32_t size)
 {
-    EACH_APPLICANT(a, g)
-    {
+    EACH_APPLICANT (a, g) {
         uint32_t rank = a->form.entry.rank;
         if (is_candidate(a) && rank != RANK_ANY && a->form.entry.regrouped == regrouped &&
             !ranks[rank]) {
@@ -335,8 +329,7 @@ static void choose_ranks(gathering *g, bool regrouped, applicant **ranks, uint32
             ranks[to++] = a;
     }
     uint32_t rank = 0;
-    EACH_APPLICANT(a, g)
-    {
+    EACH_APPLICANT (a, g) {
         while (rank < size && ranks[rank])
             rank++;
         if (rank < size && is_candidate(a)) {

@@ -1,7 +1,7 @@
 /* The workers that wait for a job's next run.
  *
- * The first server of a job's list forms the run. Workers apply to the other servers too, but only so
- * that ranks whose lists of servers differ still meet somewhere, and can be told. */
+ * The first server of a job's list forms the run. Workers apply to the other servers too, but only
+ * so that ranks whose lists of servers differ still meet somewhere, and can be told. */
 #pragma once
 
 #include "roster/run.h"

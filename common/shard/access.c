@@ -83,12 +83,10 @@ static frame result_header(const waiter *w)
 {
     const part *p = w->part;
     bool failed = !p->job->clean && !job_live_run(p->job);
-    return (frame){FRAME_RESULT,
-                   .flags = (p->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0),
-                   .key = p->id,
-                   .version = p->version,
-                   .batch = p->batch,
-                   .priority = w->asked.priority};
+    return (frame){
+        FRAME_RESULT,      .flags = (p->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0),
+        .key = p->id,      .version = p->version,
+        .batch = p->batch, .priority = w->asked.priority};
 }
 
 static bool can_use_packets(const waiter *w)
@@ -121,7 +119,8 @@ static void send_pages(const waiter *w)
         f.dtype = (uint8_t)p->spec.dtype;
         f.offset = p->first + at;
         f.len_elems = (uint32_t)(page_end(at, end) - at);
-        slice values = f.len_elems ? plane_slice(&p->planes[PLANE_VALUE], at, f.len_elems) : (slice){0};
+        slice values =
+            f.len_elems ? plane_slice(&p->planes[PLANE_VALUE], at, f.len_elems) : (slice){0};
         at += f.len_elems;
         f.flags |= at == end ? FLAG_LAST : 0;
         part_send(p, w->peer, &f, values, how);

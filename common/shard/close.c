@@ -55,7 +55,8 @@ static gkv_status refuse_absence(const open_round *r, uint32_t rank, fault *err)
                      who.text);
 }
 
-/* Finds how far the round can be closed. It is not `ready` until every rank that counts has begun. */
+/* Finds how far the round can be closed. It is not `ready` until every rank that counts has begun.
+ */
 static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *frontier, fault *err)
 {
     const run *team = run_of(r);
@@ -254,7 +255,8 @@ static bool answer(open_round *r, update *u)
             continue;
         if (!(s->flags & FLAG_WANT))
             outbox_add(&to->out,
-                       &(frame){FRAME_RESULT, .flags = FLAG_LAST | (r->overflowed ? FLAG_OVERFLOW : 0),
+                       &(frame){FRAME_RESULT,
+                                .flags = FLAG_LAST | (r->overflowed ? FLAG_OVERFLOW : 0),
                                 .key = p->id, .version = p->version},
                        NULL);
         else if (to->local || (shared.flags & FLAG_DELTA && !has_base))
@@ -286,8 +288,8 @@ static bool close_range(open_round *r, uint64_t frontier)
 {
     range next = next_range(r, frontier);
     update u = {.at = next.at, .len = next.end - next.at};
-    bool ok = r->skipped || next.weight == 0 ? leave_unchanged(r, &u)
-                                             : reduce_and_update(r, &next, &u);
+    bool ok =
+        r->skipped || next.weight == 0 ? leave_unchanged(r, &u) : reduce_and_update(r, &next, &u);
     ok = ok && answer(r, &u);
     slice_drop(&u.plain);
     slice_drop(&u.packed);
@@ -337,7 +339,8 @@ gkv_status round_advance(open_round *r, fault *err)
         seal(r);
     do {
         if (!close_range(r, frontier))
-            return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", r->part->name);
+            return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'",
+                             r->part->name);
     } while (r->closed < frontier);
     if (r->closed == r->part->len)
         finish(r);

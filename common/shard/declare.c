@@ -39,8 +39,8 @@ static gkv_status compare(const waiter *w, fault *err)
     if (w->peer->run)
         snprintf(who, sizeof who, "rank %u", w->peer->rank);
     if (w->peer->run && w->peer->run->id == p->declared_run)
-        return fault_set(err, GKV_E_MISMATCH, "%s declares %s, but rank %u declared %s", who, theirs,
-                         p->declared_rank, ours);
+        return fault_set(err, GKV_E_MISMATCH, "%s declares %s, but rank %u declared %s", who,
+                         theirs, p->declared_rank, ours);
     return fault_set(err, GKV_E_MISMATCH,
                      "%s declares %s, but job '%s' has %s from before: to start afresh, open it "
                      "with if_exists=replace",
@@ -64,7 +64,8 @@ static void answer(waiter *w)
     fault why;
     if (w->asked.flags & (FLAG_LOOKUP | FLAG_CLAIM))
         reply_with_key(w, 0);
-    else if (adopt(w->part, &w->declared.spec, w->peer, &why) == GKV_OK && compare(w, &why) == GKV_OK)
+    else if (adopt(w->part, &w->declared.spec, w->peer, &why) == GKV_OK &&
+             compare(w, &why) == GKV_OK)
         reply_with_key(w, w->part->adopted ? FLAG_ADOPT : 0);
     else
         peer_refuse(w->peer, &w->asked, &why);
@@ -280,8 +281,8 @@ static void defer_to_lower_ranks(part *p, peer *from, hyper_change *change)
         uint32_t other = p->configured_by[i] - 1U; /* RANK_ANY if nobody has */
         if (other != RANK_ANY && other != from->rank && p->hyper[i] != change->values[i] && p->home)
             peer_notice(from, "key '%s': rank %u configures %s=%s, and rank %u %s; the lower wins",
-                        p->name, from->rank, hyper_name(i), text_real(change->values[i]).text, other,
-                        text_real(p->hyper[i]).text);
+                        p->name, from->rank, hyper_name(i), text_real(change->values[i]).text,
+                        other, text_real(p->hyper[i]).text);
         if (other < from->rank)
             change->mask &= ~(1U << i);
         else
@@ -308,8 +309,8 @@ gkv_status handle_configure(message *m, fault *err)
     return GKV_OK;
 }
 
-/* Accepts what a failed run left: of one key, at a version that all its parts then share, or with no
- * key, of the batches that were half written. */
+/* Accepts what a failed run left: of one key, at a version that all its parts then share, or with
+ * no key, of the batches that were half written. */
 gkv_status handle_mend(message *m, fault *err)
 {
     (void)err;

@@ -85,18 +85,18 @@ static void put_ranks(writer *w, const job *j)
             const member *m = &j->run->members[rank];
             static const char *const states[] = {"joining", "active", "draining", "closed", "lost"};
             const char *state = j->run->live || member_gone(m) ? states[m->state] : "stopped";
-            put_rank_report(w, &(rank_report){rank, m->who.pid, m->who.name, m->who.host, m->address,
-                                              state,
-                                              m->last_push_us ? now_us - m->last_push_us : UINT64_MAX,
-                                              j->run->kept_waiting_us[rank]});
+            put_rank_report(
+                w, &(rank_report){rank, m->who.pid, m->who.name, m->who.host, m->address, state,
+                                  m->last_push_us ? now_us - m->last_push_us : UINT64_MAX,
+                                  j->run->kept_waiting_us[rank]});
         }
     }
     LIST_EACH (applicant, a, &j->gathering.applicants, link) {
         const peer *p = a->peer;
         uint32_t rank = job_live_run(j) ? RANK_ANY : a->form.entry.rank;
         if (!p->run && a->form.entry.seat.server == 0 && w->len < MIB / 2)
-            put_rank_report(w, &(rank_report){rank, p->who.pid, p->who.name, p->who.host, p->address,
-                                              "joining", UINT64_MAX, 0});
+            put_rank_report(w, &(rank_report){rank, p->who.pid, p->who.name, p->who.host,
+                                              p->address, "joining", UINT64_MAX, 0});
     }
     put_record_end(w, list_start);
 }
@@ -140,11 +140,16 @@ static void put_job(writer *w, const job *j)
     bool starting = gathers && !job_live_run(j);
     job_report report = {
         .name = j->name,
-        .state = job_live_run(j) ? "running" : gathers ? "gathering" : failed ? "failed" : "idle",
+        .state = job_live_run(j) ? "running"
+                 : gathers       ? "gathering"
+                 : failed        ? "failed"
+                                 : "idle",
         .failure = failed ? j->failure.message : "",
         .temporary = starting ? first->form.entry.temporary : j->temporary,
         .leads = starting || (j->seat.server == 0 && j->seat.lane == 0),
-        .size = starting ? first->form.entry.size : j->run ? j->run->size : 0,
+        .size = starting ? first->form.entry.size
+                : j->run ? j->run->size
+                         : 0,
         .keys = j->stats.keys,
         .value_bytes = j->stats.value_bytes,
         .memory_bytes = j->stats.memory_bytes,
@@ -193,7 +198,7 @@ void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job
 {
     LIST_EACH (job, j, &s->jobs, link)
         if (j->birth)
-            visit(arg, &(job_view){j->name, job_live_run(j) != NULL, &j->stats,
-                                   j->run ? j->run->size : 0,
-                                   j->run ? j->run->kept_waiting_us : NULL});
+            visit(arg,
+                  &(job_view){j->name, job_live_run(j) != NULL, &j->stats,
+                              j->run ? j->run->size : 0, j->run ? j->run->kept_waiting_us : NULL});
 }

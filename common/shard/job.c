@@ -64,7 +64,8 @@ static gkv_status job_new(shard *s, const char *name, list *before, job **out, f
     return GKV_OK;
 }
 
-/* Forgets the job's data. Its last run's id stays, so that the run's stragglers are still refused. */
+/* Forgets the job's data. Its last run's id stays, so that the run's stragglers are still refused.
+ */
 static void wipe(job *j)
 {
     fault why;
@@ -93,11 +94,11 @@ void job_free(job *j)
 static gkv_status attach(peer *p, const entry *e, grant_role needed, fault *err)
 {
     if (p->job)
-        return strcmp(p->job->name, e->job) == 0 ? GKV_OK
-                                                 : fault_protocol(err, "a change of job");
+        return strcmp(p->job->name, e->job) == 0 ? GKV_OK : fault_protocol(err, "a change of job");
     if (!peer_may_see(p, e->job))
-        return fault_set(err, GKV_E_DENIED, "credential '%s' is for jobs '%s', and not for job '%s'",
-                         p->rights.name, p->rights.jobs, e->job);
+        return fault_set(err, GKV_E_DENIED,
+                         "credential '%s' is for jobs '%s', and not for job '%s'", p->rights.name,
+                         p->rights.jobs, e->job);
     if (p->rights.role < needed)
         return fault_set(err, GKV_E_DENIED,
                          "credential '%s' may only read: open job '%s' with role=observer",
@@ -281,7 +282,8 @@ void job_detach(peer *p, const fault *why)
         member *m = &p->run->members[p->rank];
         m->peer = NULL;
         fault loss;
-        fault_format(&loss, GKV_E_LOST, "lost %s: %s", run_name(p->run, p->rank).text, why->message);
+        fault_format(&loss, GKV_E_LOST, "lost %s: %s", run_name(p->run, p->rank).text,
+                     why->message);
         if (m->state != MEMBER_LEFT)
             lose_member(j, p->rank, &loss);
     }
@@ -289,8 +291,8 @@ void job_detach(peer *p, const fault *why)
         job_free(j);
 }
 
-/* The first server sees a rank die between its admission and its entry here, but only a member can pass
- * that on, and only when it ends the run. */
+/* The first server sees a rank die between its admission and its entry here, but only a member can
+ * pass that on, and only when it ends the run. */
 static void give_up_on_absentees(job *j)
 {
     run *r = job_live_run(j);

@@ -33,8 +33,8 @@ typedef struct job {
     seat seat;
     bool temporary;
 
-    map parts;   /* by id: of keys and of collectives */
-    list keys;   /* parts of keys, oldest first */
+    map parts; /* by id: of keys and of collectives */
+    list keys; /* parts of keys, oldest first */
     list collectives;
     uint64_t next_serial;
     list rounds; /* that are open, oldest first */

@@ -91,7 +91,8 @@ bool part_in_flux(const part *p);
 /* Checks that a frame's values come next after `cursor`, and keep to chunks and pages. */
 gkv_status part_check_range(const part *p, const frame *f, uint64_t cursor, fault *err);
 
-/* Gives a reference to a frame's values. An uncompressed payload is moved there, to stay exclusive. */
+/* Gives a reference to a frame's values. An uncompressed payload is moved there, to stay exclusive.
+ */
 gkv_status message_values(message *m, slice *values, fault *err);
 
 /* Queues values for a peer, and takes the reference. */

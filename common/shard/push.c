@@ -196,9 +196,10 @@ static bool apply_now(open_round *r, share *s, peer *from, const frame *f, slice
     bool ok = update_apply(p, &u);
     s->flags |= u.overflowed ? FLAG_OVERFLOW : 0;
     if (ok && streams_back(p, s)) {
-        frame result = {FRAME_RESULT, (uint8_t)p->spec.dtype, .len_elems = f->len_elems, .key = p->id,
-                        .offset = f->offset, .priority = s->priority};
-        part_send(p, from, &result, slice_ref(u.plain), (packing){p->spec.pull_codec, p->spec.zstd});
+        frame result = {FRAME_RESULT, (uint8_t)p->spec.dtype, .len_elems = f->len_elems,
+                        .key = p->id, .offset = f->offset,    .priority = s->priority};
+        part_send(p, from, &result, slice_ref(u.plain),
+                  (packing){p->spec.pull_codec, p->spec.zstd});
     }
     slice_drop(&u.plain);
     slice_drop(&widened);
@@ -221,8 +222,9 @@ static gkv_status finish_async(open_round *r, share *s, peer *from, fault *err)
         put_u32(&ranks, from->rank);
         round_send_skipped(r, from, &ranks);
     }
-    frame result = {FRAME_RESULT, .flags = s->flags & FLAG_OVERFLOW, .key = p->id,
-                    .offset = p->first, .version = p->version, .priority = s->priority};
+    frame result = {FRAME_RESULT,          .flags = s->flags & FLAG_OVERFLOW,
+                    .key = p->id,          .offset = p->first,
+                    .version = p->version, .priority = s->priority};
     bool pulls = s->flags & FLAG_WANT && !streams_back(p, s);
     result.flags |= pulls ? 0 : FLAG_LAST;
     if (result.flags)
@@ -246,12 +248,13 @@ static gkv_status begin_share(open_round *r, const message *m, fault *err)
     if (s->begun || f->epoch != from->run->epoch || !round_includes(r, from->rank) ||
         (sync && !p->collective.kind && f->round != part_next_round(p)))
         return fault_protocol(err, "a push of '%s' for round %u, out of turn", p->name, f->round);
-    if (brings && (f->weight == 0 || f->flags & FLAG_SKIP ||
-                   (broadcast && from->rank != p->collective.root)))
+    if (brings &&
+        (f->weight == 0 || f->flags & FLAG_SKIP || (broadcast && from->rank != p->collective.root)))
         return fault_protocol(err, "a push of '%s' with values that cannot count", p->name);
     *s = (share){
         .begun = true,
-        /* A rank in this process that waits for the result anyway can lend its tensor until then. */
+        /* A rank in this process that waits for the result anyway can lend its tensor until then.
+         */
         .holds = from->run->deterministic || broadcast || (from->local && f->flags & FLAG_WANT),
         .flags = f->flags & (FLAG_SKIP | FLAG_WANT | FLAG_BASE),
         .priority = f->priority,
@@ -287,7 +290,8 @@ static gkv_status take_values(open_round *r, share *s, message *m, fault *err)
         ok = s->holds ? hold(r, s, f, values) : add(r, s, f, values);
     slice_drop(&values);
     s->cursor += f->len_elems;
-    return ok ? GKV_OK : fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", p->name);
+    return ok ? GKV_OK
+              : fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", p->name);
 }
 
 gkv_status handle_push(message *m, fault *err)

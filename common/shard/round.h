@@ -1,10 +1,11 @@
 /* Rounds: how pushes become updates.
  *
  * Each rank sends its share of a part in order, so one cursor says how far it has got. The round is
- * closed up to the lowest cursor, and every range is updated and answered as that frontier passes it.
- * A frame that is not at its rank's cursor is refused, which is why nothing can count twice.
+ * closed up to the lowest cursor, and every range is updated and answered as that frontier passes
+ * it. A frame that is not at its rank's cursor is refused, which is why nothing can count twice.
  *
- * A worker holds a key's next push until its last round has closed, so a part has one round open. */
+ * A worker holds a key's next push until its last round has closed, so a part has one round open.
+ */
 #pragma once
 
 #include "shard/part.h"
@@ -71,6 +72,7 @@ bool round_explain(const open_round *r, stall *out);
 
 /* Between push.c, which takes contributions in, and close.c. */
 bool round_includes(const open_round *r, uint32_t rank);
-gkv_status round_advance(open_round *r, fault *err); /* may free the round, and a collective's part */
+gkv_status round_advance(open_round *r,
+                         fault *err); /* may free the round, and a collective's part */
 void round_name(const open_round *r, char *out, size_t out_bytes);
 void round_send_skipped(const open_round *r, peer *to, const writer *ranks);

@@ -1,4 +1,5 @@
-/* The shard's door: which frame goes to which handler, who may send it, and what a failure costs. */
+/* The shard's door: which frame goes to which handler, who may send it, and what a failure costs.
+ */
 #include "base/text.h"
 #include "shard/round.h"
 

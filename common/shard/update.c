@@ -15,8 +15,8 @@ static void fill(plane *target, uint64_t at, double value)
         dtype_store(target->dtype, page, i, value);
 }
 
-/* The range's elements in a plane, ready to be written, or NULL. Only values are there from the start:
- * the other planes get their pages when they are first updated. */
+/* The range's elements in a plane, ready to be written, or NULL. Only values are there from the
+ * start: the other planes get their pages when they are first updated. */
 static void *writable(part *p, plane_id id, const update *u)
 {
     workshop *shop = shop_of(p);
@@ -87,8 +87,8 @@ static bool replace(part *p, update *u)
     return publish(p, u, u->gradient);
 }
 
-/* The value follows the master through the codec. What it lags by is the next change's start, and so
- * the error feeds back without a residual of its own. */
+/* The value follows the master through the codec. What it lags by is the next change's start, and
+ * so the error feeds back without a residual of its own. */
 static bool follow_by_change(part *p, update *u, float *master, float *scratch)
 {
     const kernels *k = shop_of(p)->kernels;
@@ -116,10 +116,9 @@ static bool follow_master(part *p, update *u, float *master)
         return publish(p, u, exact);
     if (!slice_new(shop_of(p)->pool, u->len * sizeof(float), &scratch))
         return false;
-    bool ok = spec_pulls_deltas(&p->spec)
-                  ? follow_by_change(p, u, master, (float *)scratch.data)
-                  : pack(p, u, master, NULL, (float *)scratch.data) &&
-                        publish(p, u, u->packed.data ? scratch : exact);
+    bool ok = spec_pulls_deltas(&p->spec) ? follow_by_change(p, u, master, (float *)scratch.data)
+                                          : pack(p, u, master, NULL, (float *)scratch.data) &&
+                                                publish(p, u, u->packed.data ? scratch : exact);
     slice_drop(&scratch);
     return ok;
 }

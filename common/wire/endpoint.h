@@ -6,11 +6,12 @@
 #include "wire/frame.h"
 
 typedef struct endpoint_ops {
-    /* Where the payload of a checked header should go: a reference, or an empty slice to leave it to
-     * the transport. May be NULL. Until receive(), nothing counts as having arrived. */
+    /* Where the payload of a checked header should go: a reference, or an empty slice to leave it
+     * to the transport. May be NULL. Until receive(), nothing counts as having arrived. */
     slice (*destination)(void *self, const frame *f);
 
-    /* Takes in a whole frame, and may take its payload and leave it empty. A failure ends the connection, and the other end is told why. */
+    /* Takes in a whole frame, and may take its payload and leave it empty. A failure ends the
+     * connection, and the other end is told why. */
     gkv_status (*receive)(void *self, const frame *f, slice *payload, uint64_t now_us, fault *err);
 
     /* Gives the next frame to send, with a reference to its payload, or leaves `f->type` 0. */
@@ -25,8 +26,8 @@ typedef struct endpoint {
     void *self;
 } endpoint;
 
-/* Whether a connection's other end is alive. Each end sends something several times per timeout, and
- * any byte proves life. */
+/* Whether a connection's other end is alive. Each end sends something several times per timeout,
+ * and any byte proves life. */
 typedef struct pulse {
     uint64_t timeout_us;
     uint64_t heard_us, spoke_us;

@@ -83,7 +83,8 @@ gkv_status get_application(reader *r, application *a, fault *err)
     a->patience_us = get_u64(r);
     a->address = get_text(r, ADDRESS_TEXT_BYTES - 1);
     a->term_count = get_u32(r);
-    r->failed |= a->term_count > MAX_TERMS || a->entry.size == 0 || a->min_workers > GKV_MAX_RANKS ||
+    r->failed |= a->term_count > MAX_TERMS || a->entry.size == 0 ||
+                 a->min_workers > GKV_MAX_RANKS ||
                  (a->entry.rank >= a->entry.size && a->entry.rank != RANK_ANY);
     for (uint32_t i = 0; !r->failed && i < a->term_count; i++) {
         a->terms[i].value = get_u64(r);
@@ -210,8 +211,8 @@ gkv_status get_collective(reader *r, collective *c, key_spec *spec, fault *err)
     spec->pull_threshold = get_f64(r);
     spec->pull_ratio = get_f64(r);
     spec->shape = (shape){1, {spec->len}};
-    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_BARRIER || !is_sound(spec) ||
-                 !is_part_of(c->first, c->len, spec->len) ||
+    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_BARRIER ||
+                 !is_sound(spec) || !is_part_of(c->first, c->len, spec->len) ||
                  (c->kind != COLLECTIVE_ALLREDUCE &&
                   (spec->reduce != REDUCE_SUM || spec->pull_codec != CODEC_NONE));
     return check_read(r, "collective", err);

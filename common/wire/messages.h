@@ -82,8 +82,8 @@ typedef struct part_info {
 void put_part_info(writer *w, const part_info *info);
 gkv_status get_part_info(reader *r, part_info *info, fault *err);
 
-/* PULL: the elements from the frame's offset to `end`, once the version is at least `least`. The shard
- * waits for the version `aim` too, but for neither of them beyond `patience_us`. */
+/* PULL: the elements from the frame's offset to `end`, once the version is at least `least`. The
+ * shard waits for the version `aim` too, but for neither of them beyond `patience_us`. */
 typedef struct pull_request {
     uint64_t end;
     uint64_t least, aim;

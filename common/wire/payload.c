@@ -66,8 +66,8 @@ static gkv_status expand(workshop *shop, const frame *f, slice *values, void *ro
     /* The header bounds the output: no codec is larger than top-k with every element. */
     codec_params largest = {f->codec, 1, 1};
     bool plain = f->codec == CODEC_NONE;
-    size_t bound = plain ? f->len_elems * dtype_size(f->dtype)
-                         : codec_encoded_bytes(&largest, f->len_elems);
+    size_t bound =
+        plain ? f->len_elems * dtype_size(f->dtype) : codec_encoded_bytes(&largest, f->len_elems);
     slice out;
     if (!make_room(shop, plain ? room : NULL, bound, &out))
         return fault_no_memory(err);

@@ -26,8 +26,8 @@ bool payload_encode(workshop *shop, frame *f, slice *payload, const codec_params
 /* Leaves a payload that would not shrink. */
 void payload_compress(workshop *shop, frame *f, slice *payload);
 
-/* Gives a reference to the frame's values, as `f->dtype`. If they have to be worked out and `room` is
- * not NULL, they are put there. */
+/* Gives a reference to the frame's values, as `f->dtype`. If they have to be worked out and `room`
+ * is not NULL, they are put there. */
 gkv_status payload_decode(workshop *shop, const frame *f, slice payload, void *room, slice *values,
                           fault *err);
 

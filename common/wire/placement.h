@@ -18,7 +18,8 @@ uint64_t collective_id(const char *name);
 /* The id of barriers and drains, which have no name. */
 #define FENCE_ID 1
 
-/* Shards are numbered server by server: server i has those from first_shard[i] to first_shard[i+1]. */
+/* Shards are numbered server by server: server i has those from first_shard[i] to first_shard[i+1].
+ */
 typedef struct layout {
     uint32_t servers;
     uint32_t *first_shard;

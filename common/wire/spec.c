@@ -69,9 +69,11 @@ static const option rows[ROW_COUNT] = {
     SWITCH(HYPER_MAXIMIZE, "maximize", "climb the gradient"),
     [ROW_SHAPE] = {"shape", OPTION_SHAPE, AT(shape), NULL, "such as 784x10; flat if not given"},
     [ROW_OPTIMIZER] = {"optimizer", OPTION_CHOICE, AT(optimizer), "none",
-                       "sgd, adam, adamw, adagrad, rmsprop, ftrl, or add", .choice = optimizer_name},
+                       "sgd, adam, adamw, adagrad, rmsprop, ftrl, or add",
+                       .choice = optimizer_name},
     [ROW_REDUCE] = {"reduce", OPTION_CHOICE, AT(reduce), NULL,
-                    "sum, mean, min or max; sum, or mean under an optimizer", .choice = reduce_name},
+                    "sum, mean, min or max; sum, or mean under an optimizer",
+                    .choice = reduce_name},
     [ROW_CONSISTENCY] = {"consistency", OPTION_CHOICE, AT(consistency), "sync",
                          "async applies each push as it comes", .choice = consistency_name},
     [ROW_STALENESS] = {"staleness", OPTION_INT, AT(staleness), NULL,
@@ -260,15 +262,16 @@ static int nth_row(int n)
 
 static void format_row(const key_spec *s, int row, char out[OPTION_VALUE_BYTES])
 {
-    int used = snprintf(out, OPTION_VALUE_BYTES, "%s%s=", matters(s, row) ? "" : "no ",
-                        rows[row].name);
+    int used =
+        snprintf(out, OPTION_VALUE_BYTES, "%s%s=", matters(s, row) ? "" : "no ", rows[row].name);
     if (matters(s, row))
         option_format(&rows[row], s, out + used, OPTION_VALUE_BYTES - (size_t)used);
     else
         out[used - 1] = '\0';
 }
 
-/* Those that are off are left out, so that a key that uses no newer option reads as it always did. */
+/* Those that are off are left out, so that a key that uses no newer option reads as it always did.
+ */
 static bool is_off(const key_spec *s, int row)
 {
     static const key_spec zeros;
@@ -365,7 +368,8 @@ gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double 
         if (!(optimizers[optimizer].hypers >> i & 1))
             return fault_set(err, GKV_E_INVALID, "optimizer=%s does not take %s",
                              optimizers[optimizer].name, rows[i].name);
-        if (!isfinite(change->values[i]) || change->values[i] < 0 || change->values[i] > rows[i].max)
+        if (!isfinite(change->values[i]) || change->values[i] < 0 ||
+            change->values[i] > rows[i].max)
             return fault_set(err, GKV_E_INVALID, "%s is out of range", rows[i].name);
         changed[i] = change->values[i];
     }

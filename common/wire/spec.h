@@ -16,7 +16,7 @@ typedef struct key_spec {
     gkv_dtype dtype;
     uint64_t len;
     shape shape;
-    int reduce;      /* a reduce_op */
+    int reduce; /* a reduce_op */
     int consistency;
     int64_t staleness;
     int optimizer; /* an optimizer_id */
@@ -86,7 +86,8 @@ static inline bool codec_feeds_back(int id)
     return id != CODEC_NONE && !codec_is_cast(id);
 }
 
-/* Whether results carry the change of the weights. Quantizing the weights would swamp the update. */
+/* Whether results carry the change of the weights. Quantizing the weights would swamp the update.
+ */
 static inline bool spec_pulls_deltas(const key_spec *spec)
 {
     return spec->optimizer != OPTIMIZER_NONE && codec_feeds_back(spec->pull_codec);

@@ -312,7 +312,8 @@ static void closed(void *self, const fault *why, uint64_t now_us)
     fault loss;
     gkv_status status = why->status == GKV_E_PROTOCOL ? GKV_E_PROTOCOL : GKV_E_LOST;
     if (w->size > 1)
-        fault_format(&loss, status, "lost %s, as rank %u saw it: %s", c->label, w->rank, why->message);
+        fault_format(&loss, status, "lost %s, as rank %u saw it: %s", c->label, w->rank,
+                     why->message);
     else
         fault_format(&loss, status, "lost %s: %s", c->label, why->message);
     w->now_us = now_us;

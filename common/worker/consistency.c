@@ -41,7 +41,8 @@ static bool is_checked(const op *o)
            !(o->args.flags & GKV_ALLOW_TORN);
 }
 
-/* A key that has never been written has no group. If all that are read are one, it belongs there. */
+/* A key that has never been written has no group. If all that are read are one, it belongs there.
+ */
 static uint32_t group_of(const op *o, uint32_t all_read)
 {
     uint64_t batch = o->pieces[0].batch;

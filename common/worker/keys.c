@@ -18,8 +18,8 @@ static gkv_status check_tensor(const op *o, const gkv_tensor *t, fault *err)
         return fault_set(err, GKV_E_INVALID, "%" PRIu64 " elements from %" PRIu64 " are beyond %s",
                          t->len, o->args.first, tensor);
     return fault_set(err, GKV_E_MISMATCH,
-                     "it is %s, of %" PRIu64 " elements, but %s was given %" PRIu64 " of %s", tensor,
-                     spec->len, op_verb(o), t->len, dtypes[t->dtype].name);
+                     "it is %s, of %" PRIu64 " elements, but %s was given %" PRIu64 " of %s",
+                     tensor, spec->len, op_verb(o), t->len, dtypes[t->dtype].name);
 }
 
 static gkv_status check_fit(const op *o, fault *err)
@@ -51,7 +51,8 @@ void key_learn(op *o, const frame *reply, const part_info *info)
     int64_t priority = o->kind == GKV_INIT ? o->spec->priority
                        : k->known          ? k->spec.priority
                                            : w->config.priority;
-    if (k->birth != info->birth || k->spec.len != info->spec.len || k->spec.dtype != info->spec.dtype)
+    if (k->birth != info->birth || k->spec.len != info->spec.len ||
+        k->spec.dtype != info->spec.dtype)
         key_forget(k);
     k->known = true;
     k->spec = info->spec;
@@ -88,9 +89,10 @@ static void ask_every_part(op *o, frame f)
 static void send_value(op *o, void (*then)(op *o))
 {
     key *k = o->key;
-    o->header = (frame){FRAME_SET, (uint8_t)k->spec.dtype, .key = o->id, .batch = o->request->batch,
-                        .birth = k->birth,
-                        .priority = (int32_t)k->spec.priority + o->args.priority};
+    o->header =
+        (frame){FRAME_SET,         (uint8_t)k->spec.dtype,
+                .key = o->id,      .batch = o->request->batch,
+                .birth = k->birth, .priority = (int32_t)k->spec.priority + o->args.priority};
     /* A set may have to be made again, so its request goes on lending what this step drops. */
     if (!o->source.owner && !o->args.stream)
         o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
@@ -194,7 +196,8 @@ static void declare(op *o, uint32_t flags, void (*then)(op *o))
 {
     worker *w = worker_of(o);
     /* No run has made the job on every shard, so the first observer to write does. */
-    for (uint32_t i = 0; w->config.observer && !w->established && i < layout_shards(&w->layout); i++)
+    for (uint32_t i = 0; w->config.observer && !w->established && i < layout_shards(&w->layout);
+         i++)
         outbox_add(&w->channels[i]->out, &(frame){FRAME_ESTABLISH, .offset = w->config.seed}, NULL);
     w->established = true;
     if (!op_place(o, o->spec->len))
@@ -227,7 +230,8 @@ static void after_lookup(op *o)
     worker *w = worker_of(o);
     if (o->failed && o->resolved && op_pushes(o)) {
         fault why;
-        fault_format(&why, GKV_E_NOT_FOUND, "key '%s' was deleted before a push of it", o->args.key);
+        fault_format(&why, GKV_E_NOT_FOUND, "key '%s' was deleted before a push of it",
+                     o->args.key);
         worker_fail(w, &why, 0);
     } else if (o->failed && o->resolved && o->kind == GKV_PULL && o->request->unresolved == 0) {
         op_step_aside(o);

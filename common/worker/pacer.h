@@ -1,9 +1,10 @@
 /* Paces a worker's links, from loopback to slow ones with delay.
  *
- * Each link may have a window's worth of bytes that its shard has not yet received. The window grows
- * while receipts come back about as fast as on an idle link, and shrinks when they take longer, so
- * queues stay short and priorities mean something. All links share one window. That keeps them in
- * step, which matters because a range closes only as fast as its slowest contribution. */
+ * Each link may have a window's worth of bytes that its shard has not yet received. The window
+ * grows while receipts come back about as fast as on an idle link, and shrinks when they take
+ * longer, so queues stay short and priorities mean something. All links share one window. That
+ * keeps them in step, which matters because a range closes only as fast as its slowest
+ * contribution. */
 #pragma once
 
 #include <stdbool.h>

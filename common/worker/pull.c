@@ -138,7 +138,8 @@ gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fault *er
     return GKV_OK;
 }
 
-/* Narrows the pieces to the elements that are wanted. For none, the home still tells the version. */
+/* Narrows the pieces to the elements that are wanted. For none, the home still tells the version.
+ */
 static void clip_pieces(op *o)
 {
     uint64_t first = first_wanted(o), end = first + o->args.out.len;
@@ -167,8 +168,8 @@ void pull_values(op *o, void (*then)(op *o))
     pull_request asked = {
         .least = newer ? o->args.newer_than + 1 : 0,
         .aim = o->aim,
-        .patience_us = o->aim ? FIRST_PATIENCE_US << min_u64(o->request->attempts, 6)
-                              : NEWER_PATIENCE_US,
+        .patience_us =
+            o->aim ? FIRST_PATIENCE_US << min_u64(o->request->attempts, 6) : NEWER_PATIENCE_US,
     };
     for (piece *p = o->pieces; p < o->pieces + o->piece_count; p++) {
         uint8_t room[sizeof asked];
@@ -187,7 +188,8 @@ static gkv_status check_patience(const op *o, fault *err)
     if (o->request->cancelled || o->request->error.status != GKV_OK)
         return fault_set(err, GKV_E_INTERRUPTED, "the wait for a newer version was called off");
     if (w->now_us - o->request->submitted_us >= w->config.stall_timeout_us)
-        return fault_set(err, GKV_E_TIMEOUT, "no version above %" PRIu64 " came in %s (stall_timeout)",
+        return fault_set(err, GKV_E_TIMEOUT,
+                         "no version above %" PRIu64 " came in %s (stall_timeout)",
                          o->args.newer_than, text_duration(w->config.stall_timeout_us).text);
     return GKV_OK;
 }

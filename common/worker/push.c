@@ -64,7 +64,8 @@ static void after_round(op *o)
 {
     if (o->failed) {
         fault why;
-        fault_format(&why, GKV_E_PROTOCOL, "a server refused a %s of '%s'", op_verb(o), o->args.key);
+        fault_format(&why, GKV_E_PROTOCOL, "a server refused a %s of '%s'", op_verb(o),
+                     o->args.key);
         worker_fail(worker_of(o), &why, 0);
         return;
     }
@@ -206,7 +207,8 @@ static bool read_values(op *o, const frame *f, slice *values)
     if (len_bytes == 0)
         return true;
     if (!o->args.stream) {
-        *values = (slice){buffer_ref(o->source.owner), o->source.data + f->offset * size, len_bytes};
+        *values =
+            (slice){buffer_ref(o->source.owner), o->source.data + f->offset * size, len_bytes};
         return true;
     }
     if (!slice_new(worker_of(o)->shop.pool, len_bytes, values))

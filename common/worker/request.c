@@ -50,7 +50,8 @@ static gkv_status check_tensor(const op *o, const gkv_tensor *t, need needed, co
     if (needed == NEVER)
         return fault_set(err, GKV_E_INVALID, "%s takes no %s", op_verb(o), what);
     if (!dtype_valid((int)t->dtype))
-        return fault_set(err, GKV_E_INVALID, "the %s has the unknown dtype %d", what, (int)t->dtype);
+        return fault_set(err, GKV_E_INVALID, "the %s has the unknown dtype %d", what,
+                         (int)t->dtype);
     if (t->len > MAX_KEY_ELEMS)
         return fault_set(err, GKV_E_INVALID, "the %s has more than 2^48 elements", what);
     if (!t->data && t->len > 0 && !o->args.stream)
@@ -114,7 +115,8 @@ static gkv_status prepare_spec(op *o, const spec_draft *defaults, fault *err)
     if (status != GKV_OK && o->kind == GKV_SET)
         status = spec_resolve(o->spec, t->dtype, t->len, &own, NULL, err);
     if (status == GKV_OK && op_is_collective(o) && o->spec->optimizer != OPTIMIZER_NONE)
-        return fault_set(err, GKV_E_UNSUPPORTED, "a collective stores nothing, so it has no optimizer");
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "a collective stores nothing, so it has no optimizer");
     return status;
 }
 
@@ -137,7 +139,9 @@ static gkv_status prepare(op *o, uint8_t **room, const spec_draft *defaults, fau
     size_t len = name_bytes(&o->args);
     o->args.key = len ? memcpy(*room, o->args.key, strlen(o->args.key) + 1) : "";
     *room += len;
-    o->id = !len ? FENCE_ID : op_is_collective(o) ? collective_id(o->args.key) : key_id(o->args.key);
+    o->id = !len                  ? FENCE_ID
+            : op_is_collective(o) ? collective_id(o->args.key)
+                                  : key_id(o->args.key);
 
     gkv_status status = check_arguments(o, err);
     if (status == GKV_OK && o->kind == GKV_CONFIGURE)
@@ -169,7 +173,8 @@ static gkv_status check_company(const gkv_op *first, const gkv_op *other, fault 
     for (int i = 0; i < 2; i++) {
         gkv_op_kind kind = (i ? other : first)->kind;
         if (!forms[kind].named)
-            return fault_set(err, GKV_E_INVALID, "a %s must be alone in its batch", forms[kind].verb);
+            return fault_set(err, GKV_E_INVALID, "a %s must be alone in its batch",
+                             forms[kind].verb);
         if ((kind == GKV_INIT || kind == GKV_DELETE) && first->kind != other->kind)
             return fault_set(err, GKV_E_INVALID, "%s and %s cannot share a batch",
                              forms[first->kind].verb, forms[other->kind].verb);

@@ -75,8 +75,8 @@ typedef struct request {
     size_t count;
     fault error; /* the first, if any */
 
-    /* The outcome is known and the caller's tensors are free. Called once, from within any call into
-     * the worker or any release of a slice, so it must do no more than take note. */
+    /* The outcome is known and the caller's tensors are free. Called once, from within any call
+     * into the worker or any release of a slice, so it must do no more than take note. */
     void (*reported)(struct request *r);
 
     /* The worker has finished with it. Called once, and last. */

@@ -1,8 +1,8 @@
 /* The textbook ring, for comparison with the direct algorithm.
  *
  * In each of 2 (N - 1) steps a rank passes one segment to its right neighbour and gets one from its
- * left. A step is an ordinary collective between two ranks, on the receiver's own shard: a sum for the
- * first N - 1 steps, and then a copy. */
+ * left. A step is an ordinary collective between two ranks, on the receiver's own shard: a sum for
+ * the first N - 1 steps, and then a copy. */
 #include "base/hash.h"
 #include "worker/state.h"
 
@@ -73,7 +73,9 @@ static void describe(ring *r, size_t index, uint32_t sender)
     o->pair[0] = sender;
     o->pair[1] = receiver;
     o->spec = &r->specs[index];
-    *o->spec = (key_spec){.dtype = r->dtype, .len = count, .zstd = whole->spec->zstd,
+    *o->spec = (key_spec){.dtype = r->dtype,
+                          .len = count,
+                          .zstd = whole->spec->zstd,
                           .reduce = adds ? REDUCE_SUM : whole->spec->reduce,
                           .priority = whole->spec->priority};
     o->args.key = whole->args.key;

@@ -1,7 +1,7 @@
 /* When an operation may start, and when its request is over.
  *
- * A request first resolves: every key that it names becomes known, and every tensor is checked against
- * its key. Only then is it launched, so that a bad batch changes nothing. */
+ * A request first resolves: every key that it names becomes known, and every tensor is checked
+ * against its key. Only then is it launched, so that a bad batch changes nothing. */
 #include "base/hash.h"
 #include "worker/state.h"
 
@@ -156,7 +156,10 @@ void op_requeue(op *o, bool last)
     op_step_aside(o);
     const op *head = head_of(o->key);
     list *queue = &o->key->ops;
-    list_append(last || !head ? queue : head->running ? head->in_key.next : queue->next, &o->in_key);
+    list_append(last || !head   ? queue
+                : head->running ? head->in_key.next
+                                : queue->next,
+                &o->in_key);
     o->running = false;
 }
 
@@ -343,11 +346,16 @@ static bool fence_passable(op *fence)
 static void start(op *o)
 {
     static void (*const starts[])(op *) = {
-        [GKV_INIT] = init_start,           [GKV_PUSH] = push_start,
-        [GKV_PULL] = pull_start,           [GKV_PUSHPULL] = push_start,
-        [GKV_SET] = set_start,             [GKV_DELETE] = delete_start,
-        [GKV_CONFIGURE] = configure_start, [GKV_ALLREDUCE] = collective_start,
-        [GKV_BROADCAST] = collective_start, [GKV_BARRIER] = collective_start,
+        [GKV_INIT] = init_start,
+        [GKV_PUSH] = push_start,
+        [GKV_PULL] = pull_start,
+        [GKV_PUSHPULL] = push_start,
+        [GKV_SET] = set_start,
+        [GKV_DELETE] = delete_start,
+        [GKV_CONFIGURE] = configure_start,
+        [GKV_ALLREDUCE] = collective_start,
+        [GKV_BROADCAST] = collective_start,
+        [GKV_BARRIER] = collective_start,
         [GKV_DRAIN] = drain_start,
     };
     o->running = true;

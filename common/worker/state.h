@@ -1,8 +1,9 @@
 /* The inside of a worker.
  *
- * Each key has a queue of operations, and only the one at its head runs. That alone keeps one rank's
- * calls in order, holds a push until the previous round has closed, and lets keys pass each other.
- * A running operation is a chain of steps: each sends frames, and names what to do `then`. */
+ * Each key has a queue of operations, and only the one at its head runs. That alone keeps one
+ * rank's calls in order, holds a push until the previous round has closed, and lets keys pass each
+ * other. A running operation is a chain of steps: each sends frames, and names what to do `then`.
+ */
 #pragma once
 
 #include "base/map.h"
@@ -84,8 +85,8 @@ void worker_settle(worker *w); /* starts what can start; every entry into the wo
 void op_note_failure(op *o, const fault *why);
 void op_fail(op *o, const fault *why); /* notes it and finishes */
 void op_fail_no_memory(op *o);
-void op_finish(op *o);    /* may release its request */
-void op_sent(op *o);      /* its values are all on their way */
+void op_finish(op *o);     /* may release its request */
+void op_sent(op *o);       /* its values are all on their way */
 void op_step_aside(op *o); /* leaves the key's queue, unfinished */
 void op_requeue(op *o, bool last);
 void op_resolve(op *o);

@@ -147,8 +147,8 @@ static void ask_why(worker *w, op *o)
         snprintf(w->stalled, sizeof w->stalled, "a %s", op_verb(o));
     w->warned_us = w->now_us;
     w->stalled_us = w->now_us - o->progress_us;
-    outbox_add(&w->channels[p->span.shard]->out, &(frame){FRAME_WHY, .key = o->id, .call = WHY_CALL},
-               NULL);
+    outbox_add(&w->channels[p->span.shard]->out,
+               &(frame){FRAME_WHY, .key = o->id, .call = WHY_CALL}, NULL);
 }
 
 void stall_explained(worker *w, const char *text)

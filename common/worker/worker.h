@@ -1,5 +1,5 @@
-/* A worker's side of the protocol: turns requests into frames for its shards, and their answers into
- * results. Pure, and used by one thread at a time. */
+/* A worker's side of the protocol: turns requests into frames for its shards, and their answers
+ * into results. Pure, and used by one thread at a time. */
 #pragma once
 
 #include "base/log.h"
@@ -17,8 +17,8 @@ typedef struct worker_config {
     bool ring;     /* algorithm=ring */
     uint64_t seed; /* unlike any other worker's; an observer's new job takes it as its birth */
 
-    /* The worker has failed, and its connections must now be closed with this farewell: that is what
-     * gives the borrowed tensors back. May be called from within any call into the worker. */
+    /* The worker has failed, and its connections must now be closed with this farewell: that is
+     * what gives the borrowed tensors back. May be called from within any call into the worker. */
     void (*failed)(void *arg, const fault *why, uint32_t flags);
     void *arg;
 } worker_config;
@@ -56,8 +56,8 @@ void worker_fail(worker *w, const fault *why, uint32_t flags);
 
 const fault *worker_failure(const worker *w); /* NULL while it lives */
 
-void worker_cancel_all(worker *w); /* as gkv_cancel() */
-bool worker_idle(const worker *w); /* whether it holds no request */
+void worker_cancel_all(worker *w);      /* as gkv_cancel() */
+bool worker_idle(const worker *w);      /* whether it holds no request */
 bool worker_in_rounds(const worker *w); /* whether a push or collective is unfinished */
 
 /* After an observer has dropped its job. Its next write makes the job anew. */
