@@ -1,0 +1,65 @@
+# make install, make uninstall and make deb.
+
+PREFIX ?= /usr/local
+BINDIR ?= $(PREFIX)/bin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+DATADIR ?= $(PREFIX)/share
+SYSCONFDIR ?= $(if $(filter /usr,$(PREFIX)),/etc,$(PREFIX)/etc)
+UNITDIR ?= $(PREFIX)/lib/systemd/system
+
+# The manual pages are made from the programs' help, so they cannot fall behind it.
+$(BUILD)/man/gradkv.1: $(BUILD)/bin/gradkv deploy/man-page
+	@mkdir -p $(@D)
+	deploy/man-page $< 1 >$@
+
+$(BUILD)/man/gradkvd.8: $(BUILD)/bin/gradkvd deploy/man-page deploy/gradkvd.conf
+	@mkdir -p $(@D)
+	deploy/man-page $< 8 >$@
+
+# The instance template is the same unit, with a configuration and a state directory per instance.
+UNIT = sed -e 's|/usr/bin/gradkvd|$(BINDIR)/gradkvd|; s|/etc/gradkv|$(SYSCONFDIR)/gradkv|'
+TEMPLATE = $(UNIT) -e 's|gradkvd\.conf|%i.conf|; s|^Description=.*|& (%i)|' \
+	-e 's|^StateDirectory=.*|&-%i|; s|^LoadCredential=gradkv|&-%i|'
+
+# $(call put,PATH) writes standard input to a file below DESTDIR.
+put = install -D -m 644 /dev/stdin "$(DESTDIR)$(1)"
+
+.PHONY: install uninstall deb
+install: $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv $(BUILD)/lib/libgradkv.so \
+		$(BUILD)/lib/libgradkv.a $(BUILD)/man/gradkv.1 $(BUILD)/man/gradkvd.8
+	install -D -t "$(DESTDIR)$(BINDIR)" $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv
+	install -D -m 644 -t "$(DESTDIR)$(LIBDIR)" $(BUILD)/lib/$(SONAME) $(BUILD)/lib/libgradkv.a
+	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libgradkv.so"
+	$(call pkg_config,$(INCLUDEDIR),$(LIBDIR)) | $(call put,$(LIBDIR)/pkgconfig/gradkv.pc)
+	$(call put,$(INCLUDEDIR)/gradkv.h) <include/gradkv.h
+	$(call put,$(DATADIR)/man/man1/gradkv.1) <$(BUILD)/man/gradkv.1
+	$(call put,$(DATADIR)/man/man8/gradkvd.8) <$(BUILD)/man/gradkvd.8
+	$(call put,$(DATADIR)/bash-completion/completions/gradkv) <deploy/completion.bash
+	ln -sf gradkv "$(DESTDIR)$(DATADIR)/bash-completion/completions/gradkvd"
+	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/gradkv" $(wildcard README.md docs/*.md)
+	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/gradkv/examples" deploy/slurm/* \
+		deploy/kubernetes/* $(wildcard client/examples/*.[ch])
+	$(UNIT) deploy/systemd/gradkvd.service | $(call put,$(UNITDIR)/gradkvd.service)
+	$(TEMPLATE) deploy/systemd/gradkvd.service | $(call put,$(UNITDIR)/gradkvd@.service)
+	test -e "$(DESTDIR)$(SYSCONFDIR)/gradkv/gradkvd.conf" || \
+		$(call put,$(SYSCONFDIR)/gradkv/gradkvd.conf) <deploy/gradkvd.conf
+	$(if $(DESTDIR),,$(if $(filter /usr%,$(LIBDIR)),-ldconfig))
+
+# Leaves the configuration.
+uninstall:
+	rm -f "$(DESTDIR)$(BINDIR)"/gradkv "$(DESTDIR)$(BINDIR)"/gradkvd \
+		"$(DESTDIR)$(LIBDIR)"/libgradkv.* "$(DESTDIR)$(LIBDIR)"/pkgconfig/gradkv.pc \
+		"$(DESTDIR)$(INCLUDEDIR)"/gradkv.h "$(DESTDIR)$(DATADIR)"/man/man1/gradkv.1 \
+		"$(DESTDIR)$(DATADIR)"/man/man8/gradkvd.8 \
+		"$(DESTDIR)$(DATADIR)"/bash-completion/completions/gradkv \
+		"$(DESTDIR)$(DATADIR)"/bash-completion/completions/gradkvd \
+		"$(DESTDIR)$(UNITDIR)"/gradkvd.service "$(DESTDIR)$(UNITDIR)"/gradkvd@.service
+	rm -rf "$(DESTDIR)$(DATADIR)/doc/gradkv"
+
+DEB_ROOT := $(abspath $(BUILD))/deb/debian/gradkv
+deb:
+	rm -rf $(BUILD)/deb
+	$(MAKE) install DESTDIR=$(DEB_ROOT) PREFIX=/usr UNITDIR=/lib/systemd/system \
+		LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH)
+	deploy/debian/pack $(BUILD)/deb $(VERSION) $(BUILD)

@@ -1,0 +1,40 @@
+#!/bin/bash
+# Trains with a daemon on each of the first SERVERS nodes, and a worker in every task:
+#
+#     sbatch train.sbatch PROGRAM [ARGUMENT]...
+#     SERVERS=0 sbatch --nodes 8 train.sbatch python train.py      # allreduce mode
+#
+# Submit it from a directory that all nodes share: the job's key lies there while it runs.
+#SBATCH --job-name=gradkv
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --time=1:00:00
+set -euo pipefail
+
+servers=${SERVERS:-1}
+port=${PORT:-$((10000 + SLURM_JOB_ID % 10000))} # so that jobs can share a node
+daemons=
+GRADKV_KEY_FILE=$(mktemp "$PWD/.gradkv-key.XXXXXX")
+export GRADKV_KEY_FILE
+
+finish() {
+    [[ -z $daemons ]] || kill "$daemons" 2>/dev/null || true
+    rm -f "$GRADKV_KEY_FILE"
+}
+trap finish EXIT
+gradkv keygen >"$GRADKV_KEY_FILE"
+
+# Workers wait for their servers, so the order of starting does not matter.
+if ((servers > 0)); then
+    mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+    nodes=("${nodes[@]:0:servers}")
+    srun --overlap --nodes="${#nodes[@]}" --ntasks="${#nodes[@]}" --ntasks-per-node=1 \
+        --nodelist="$(IFS=, && echo "${nodes[*]}")" \
+        gradkvd --listen "0.0.0.0:$port" --keys "$GRADKV_KEY_FILE" &
+    daemons=$!
+    GRADKV_SERVERS=$(IFS=, && echo "${nodes[*]/%/:$port}")
+    export GRADKV_SERVERS
+fi
+
+# Each worker takes its rank and the size from srun.
+srun --overlap --kill-on-bad-exit "$@"

@@ -1,0 +1,202 @@
+/* The daemon as a process: flags, ports, signals, limits and the service manager. */
+#include "tests/support/support.h"
+
+#include <signal.h>
+#include <sys/ptrace.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+
+TestSuite(gradkvd, .timeout = 90);
+
+static gkv *open_job(test_daemon daemon, const char *job)
+{
+    gkv *kv;
+    CHECK_OK(gkv_open(&kv, scratch_text("servers=%s job=%s", daemon.address, job)));
+    return kv;
+}
+
+static void train_a_step(test_daemon daemon)
+{
+    gkv *kv = open_job(daemon, "step if_exists=replace");
+    float w = 1, g = 2;
+    CHECK_OK(gkv_init(kv, "w", GKV_F32(&w, 1), "optimizer=sgd lr=0.25"));
+    CHECK_OK(gkv_pushpull(kv, "w", GKV_F32(&g, 1), GKV_F32(&w, 1)));
+    CHECK(w == 0.5F);
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(gradkvd, wrong_usage_exits_2_and_a_bad_file_1)
+{
+    process *p = RUN(GRADKVD, "--lisen", "x");
+    cr_assert_eq(p->status, 2);
+    CHECK_CONTAINS(p->err, "did you mean 'listen'");
+    p = RUN(GRADKVD, "--check", "--config", scratch_write("d.conf", "\n\nport = 1\n"));
+    cr_assert_eq(p->status, 1);
+    CHECK_CONTAINS(p->err, "d.conf, line 3: unknown option 'port'");
+    p = RUN(GRADKVD, "--check", "--keys", scratch_write("keys", "a b read *\n"));
+    cr_assert_eq(p->status, 1);
+    CHECK_CONTAINS(p->err, "keys, line 1");
+    CHECK_CONTAINS(RUN_OK(GRADKVD, "--check"), "listen = 127.0.0.1:7411\n");
+}
+
+Test(gradkvd, serves_from_a_configuration_file_and_logs_its_choices)
+{
+    const char *config = scratch_write(
+        "d.conf", "\xef\xbb\xbflisten = localhost:0\r\n\r\n threads = 3 \r\nsum = scalar\r\n");
+    test_daemon daemon = daemon_start(ARGV("--config", config));
+    CHECK_CONTAINS(process_err(daemon.process),
+                   scratch_text("%s, no TLS, 3 lanes, scalar kernels", daemon.address));
+    train_a_step(daemon);
+    process_signal(daemon.process, SIGINT);
+    process_expect(daemon.process, 0);
+}
+
+static void add_ranks(int rank, void *arg)
+{
+    (void)arg;
+    enum { LEN = 300001 };
+    float *x = scratch_alloc(LEN * sizeof *x);
+    for (int i = 0; i < LEN; i++)
+        x[i] = (float)(i + rank);
+    gkv *kv;
+    CHECK_OK(gkv_open(&kv, NULL));
+    CHECK_OK(gkv_allreduce(kv, "x", GKV_F32(x, LEN), NULL));
+    for (int i = 0; i < LEN; i++)
+        CHECK(x[i] == (float)(3 * i + 3));
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(gradkvd, sums_by_blas)
+{
+    test_daemon daemon = daemon_start(ARGV("--sum", "blas", "--threads", "2"));
+    CHECK_CONTAINS(process_err(daemon.process), "blas kernels");
+    use_daemon(daemon);
+    ranks_run(3, add_ranks, NULL);
+}
+
+Test(gradkvd, restarts_on_its_port_and_a_second_one_does_not)
+{
+    const char *address = scratch_text("127.0.0.1:%d", socket_reserve_port());
+    test_daemon first = daemon_start(ARGV("--listen", address));
+    gkv *kv = open_job(first, "held");
+
+    process *second = RUN(GRADKVD, "--listen", address);
+    cr_assert_eq(second->status, 1);
+    cr_assert_str_empty(second->out);
+    CHECK_CONTAINS(second->err, scratch_text("cannot listen on %s: Address already in", address));
+    CHECK_OK(gkv_barrier(kv));
+
+    process_kill(first.process);
+    train_a_step(daemon_start(ARGV("--listen", address)));
+    CHECK_STATUS(gkv_barrier(kv), GKV_E_LOST);
+    gkv_close(kv);
+}
+
+Test(gradkvd, tells_its_workers_when_it_stops)
+{
+    test_daemon daemon = daemon_start(ARGV("--threads", "1"));
+    gkv *kv = open_job(daemon, "live");
+    socket_connect(daemon.port); /* a handshake under way must not leak */
+    process_stop(daemon.process);
+    AWAIT(gkv_health(kv) != GKV_OK);
+    CHECK_CONTAINS(gkv_error(), "shutting down");
+    gkv_close(kv);
+}
+
+Test(gradkvd, quota_holds_each_job_across_lanes_and_the_limit_all)
+{
+    test_daemon daemon =
+        daemon_start(ARGV("--threads", "4", "--max-memory", "64M", "--max-job-memory", "48M"));
+    gkv_tensor value = GKV_F32(scratch_alloc(MIB), MIB / 4);
+    const char *const limits[] = {"--max-job-memory", "--max-memory"};
+    for (int job = 0; job < 2; job++) {
+        gkv *kv = open_job(daemon, scratch_text("job%d", job));
+        int keys = 0;
+        gkv_status status;
+        while ((status = gkv_init(kv, GKV_INT_KEY(keys), value, NULL)) == GKV_OK)
+            CHECK(++keys <= 48);
+        CHECK(status == GKV_E_MEMORY && keys > 0);
+        CHECK_CONTAINS(gkv_error(), limits[job]);
+        gkv_close(kv);
+    }
+}
+
+Test(gradkvd, outlives_running_out_of_descriptors)
+{
+    test_daemon daemon = daemon_start(ARGV("--threads", "1"));
+    rlim_t few = (rlim_t)process_descriptors(daemon.process->pid) + 8;
+    struct rlimit before;
+    CHECK(prlimit(daemon.process->pid, RLIMIT_NOFILE, NULL, &before) == 0);
+    CHECK(before.rlim_cur == before.rlim_max);
+    CHECK(prlimit(daemon.process->pid, RLIMIT_NOFILE, &(struct rlimit){few, before.rlim_max},
+                  NULL) == 0);
+    for (int i = 0; i < 12; i++)
+        socket_connect(daemon.port);
+    process_await_line(daemon.process, "cannot accept a connection: Too many open files");
+    train_a_step(daemon);
+    CHECK(prlimit(daemon.process->pid, RLIMIT_NOFILE, &before, NULL) == 0);
+}
+
+static int listen_as_service_manager(const char *name)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    CHECK(strlen(name) < sizeof address.sun_path);
+    strcpy(address.sun_path, name);
+    if (*name == '@')
+        address.sun_path[0] = '\0';
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    CHECK(bind(fd, (struct sockaddr *)&address,
+               offsetof(struct sockaddr_un, sun_path) + strlen(name)) == 0);
+    setenv("NOTIFY_SOCKET", name, 1);
+    return fd;
+}
+
+static const char *next_notice(int fd, int flags)
+{
+    char *text = scratch_alloc(512);
+    recv(fd, text, 511, flags);
+    return text;
+}
+
+Test(gradkvd, notifies_of_readiness_reloading_and_stopping)
+{
+    int manager = listen_as_service_manager(scratch_path("notify"));
+    test_daemon daemon = daemon_start(NULL);
+    cr_assert_str_eq(next_notice(manager, 0),
+                     scratch_text("READY=1\nSTATUS=listening on %s", daemon.address));
+    process_signal(daemon.process, SIGHUP);
+    cr_assert_str_eq(next_notice(manager, 0), "RELOADING=1");
+    cr_assert_str_eq(next_notice(manager, 0), "READY=1");
+    process_stop(daemon.process);
+    cr_assert_str_eq(next_notice(manager, 0), "STOPPING=1");
+}
+
+Test(gradkvd, stuck_lane_starves_the_watchdog_and_fails_the_health_check)
+{
+    int manager = listen_as_service_manager(scratch_text("@%s", scratch_path("notify")));
+    setenv("WATCHDOG_USEC", "400000", 1);
+    test_daemon daemon = daemon_start(ARGV("--threads", "2", "--metrics", "0"));
+    const char *url = scratch_text("%s/healthz", process_await_line(daemon.process, "metrics on "));
+    CHECK_CONTAINS(next_notice(manager, 0), "READY=1");
+    cr_assert_str_eq(next_notice(manager, 0), "WATCHDOG=1");
+
+    /* A debugger can stop one thread alone. */
+    const char *find = "grep -l lane-1 /proc/$0/task/*/comm | cut -d/ -f5";
+    pid_t lane =
+        (pid_t)strtol(RUN_OK("sh", "-c", find, scratch_text("%d", daemon.process->pid)), NULL, 10);
+    if (ptrace(PTRACE_SEIZE, lane, NULL, NULL) != 0)
+        cr_skip_test("ptrace is not allowed here");
+    CHECK(ptrace(PTRACE_INTERRUPT, lane, NULL, NULL) == 0 && waitpid(lane, NULL, __WALL) == lane);
+    process_await_line(daemon.process, "lane 1 is not responding");
+    while (*next_notice(manager, MSG_DONTWAIT))
+        continue;
+    cr_assert_str_eq(RUN_OK("curl", "-s", "--noproxy", "*", "-w", "%{http_code}", url),
+                     "lane 1 is not responding\n503");
+    cr_assert_str_empty(next_notice(manager, MSG_DONTWAIT));
+
+    CHECK(ptrace(PTRACE_DETACH, lane, NULL, NULL) == 0);
+    cr_assert_str_eq(next_notice(manager, 0), "WATCHDOG=1");
+    cr_assert_str_eq(RUN_OK("curl", "-s", "--noproxy", "*", url), "ok\n");
+}

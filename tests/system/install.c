@@ -1,0 +1,56 @@
+/* What `make install` leaves, used as an operator and a programmer would use it. */
+#include "tests/support/support.h"
+
+TestSuite(install, .timeout = 180);
+
+static const char *shell(const char *script)
+{
+    return RUN_OK("bash", "-euo", "pipefail", "-c", script);
+}
+
+static void install(void)
+{
+    setenv("PREFIX", scratch_path("usr"), 1);
+    setenv("PATH", scratch_text("%s:%s", scratch_path("usr/bin"), getenv("PATH")), 1);
+    unsetenv("MAKEFLAGS");
+    shell("make -s -C '" SOURCE_DIR "' BUILD=\"$(realpath --relative-base='" SOURCE_DIR
+          "' '" BUILD_DIR "')\" install");
+}
+
+Test(install, units_verify_and_are_hardened)
+{
+    install();
+    shell("cd $PREFIX/lib/systemd/system\n"
+          "grep -q \"^ExecStart=$PREFIX/bin/gradkvd --config $PREFIX/etc/gradkv/%i.conf\" *@*\n"
+          "for unit in $PWD/gradkvd.service $PWD/gradkvd@a.service; do\n"
+          "    systemd-analyze verify --recursive-errors=no --man=no $unit\n"
+          "    systemd-analyze security --offline=true --threshold=20 $unit\n"
+          "done\n"
+          "gradkvd --check --config $PREFIX/etc/gradkv/gradkvd.conf");
+}
+
+Test(install, manuals_and_completion_know_the_flags)
+{
+    install();
+    CHECK_CONTAINS(shell("cat $PREFIX/share/man/man8/gradkvd.8"),
+                   ".TP\n\\fB\\-\\-max\\-job\\-memory SIZE\\fR\n");
+    CHECK_CONTAINS(shell("cat $PREFIX/share/man/man1/gradkv.1"), ".SS keygen\n");
+    cr_assert_str_eq(shell("set +e; . $PREFIX/share/bash-completion/completions/gradkvd\n"
+                           "offer() {\n"
+                           "    COMP_WORDS=(\"$@\") COMP_CWORD=$(($# - 1))\n"
+                           "    _$1 $1 \"${@: -1}\" \"${@: -2:1}\"; echo ${COMPREPLY[*]}\n"
+                           "}\n"
+                           "offer gradkvd --tls-c; offer gradkv keyg; offer gradkv ls --js\n"
+                           "offer gradkv ls -o connect_"),
+                     "--tls-cert --tls-ca\nkeygen\n--json\nconnect_timeout=\n");
+}
+
+Test(install, keeps_an_edited_configuration_and_uninstalls_the_rest)
+{
+    install();
+    scratch_write("usr/etc/gradkv/gradkvd.conf", "threads = 7\n");
+    install();
+    cr_assert_str_eq(shell("make -s -C '" SOURCE_DIR "' uninstall\n"
+                           "find $PREFIX ! -type d -exec cat {} +"),
+                     "threads = 7\n");
+}
