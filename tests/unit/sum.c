@@ -2,6 +2,7 @@
 #include "tests/support/support.h"
 
 #include <math.h>
+#include <unistd.h>
 
 TestSuite(sum_method, .timeout = 60);
 
