@@ -225,7 +225,7 @@ static bool expire_oldest(acceptor *a, uint64_t limit_us)
         warn(a, &what);
         a->stats.timed_out++;
     }
-    handshake_free(h);
+    handshake_free(LIST_POP(&a->handshakes, handshake, node));
     return true;
 }
 

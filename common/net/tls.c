@@ -88,6 +88,14 @@ static gkv_status configure(tls_context *c, fault *err)
     return GKV_OK;
 }
 
+static void destroy(tls_context *c)
+{
+    SSL_CTX_free(c->ssl);
+    BIO_meth_free(c->transport);
+    keyfile_fini(&c->keys);
+    free(c);
+}
+
 gkv_status tls_context_new(tls_context **out, const tls_files *files, fault *err)
 {
     *out = NULL;
@@ -113,7 +121,7 @@ gkv_status tls_context_new(tls_context **out, const tls_files *files, fault *err
     if (status == GKV_OK)
         *out = c;
     else
-        tls_context_unref(c);
+        destroy(c);
     return status;
 }
 
@@ -126,12 +134,8 @@ tls_context *tls_context_ref(tls_context *c)
 
 void tls_context_unref(tls_context *c)
 {
-    if (!c || --c->references > 0)
-        return;
-    SSL_CTX_free(c->ssl);
-    BIO_meth_free(c->transport);
-    keyfile_fini(&c->keys);
-    free(c);
+    if (c && --c->references == 0)
+        destroy(c);
 }
 
 bool tls_context_can_accept(const tls_context *c)
