@@ -18,15 +18,29 @@ typedef struct parser {
     fault *err;
 } parser;
 
+/* The next byte, with any line end as '\n' and a no-break space as a space. */
+static int next_byte(FILE *file)
+{
+    int c = getc(file);
+    if (c != '\r' && c != 0xc2)
+        return c;
+    int next = getc(file);
+    if (c == 0xc2 && next == 0xa0)
+        return ' ';
+    if (c != '\r' || next != '\n')
+        ungetc(next, file);
+    return c == '\r' ? '\n' : c;
+}
+
 /* Drops indentation, which inih would take for the rest of the previous value, and '#' comments. */
 static char *next_line(char *out, int out_bytes, void *arg)
 {
     parser *p = arg;
-    int c = p->status == GKV_OK ? getc(p->file) : EOF, len = 0;
+    int c = p->status == GKV_OK ? next_byte(p->file) : EOF, len = 0;
     if (c == EOF)
         return NULL;
     p->line++;
-    for (bool comment = false; c != EOF && c != '\n'; c = getc(p->file)) {
+    for (bool comment = false; c != EOF && c != '\n'; c = next_byte(p->file)) {
         comment |= c == '#' && (len == 0 || isspace((unsigned char)out[len - 1]));
         if (c == '\0')
             p->status = fault_set(p->err, GKV_E_INVALID, "this is not UTF-8 text");

@@ -32,6 +32,7 @@ Test(settings, spellings_give_the_same_result)
     CHECK_CONTAINS(clean, "listen = [::1]:9\nthreads = 3\nmax-memory = 2147483648\n");
     const char *const texts[] = {
         "\xef\xbb\xbf  threads=3\r\n\r\n  max_memory = 2 GiB \r\n\tlisten: [::1]:9",
+        "# old line ends\rthreads =\xc2\xa0 3\rmax-memory = 2G\rlisten = [::1]:9\r",
         "; a\n[gradkvd]\nthreads = 3 # b\nmax-memory = '2G' ; c\n  # d\nlisten = \"[::1]:9\"\n",
         scratch_text("# %5000d\nthreads = 3\nmax-memory = 2G\nlisten = [::1]:9\n", 0),
     };
