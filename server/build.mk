@@ -6,7 +6,7 @@ SERVER_INTERNAL := $(BUILD)/obj/libserver.a
 $(SERVER_INTERNAL): $(filter-out $(SERVER_MAIN),$(call objects,$(wildcard server/*.c)))
 	rm -f $@ && $(AR) rcs $@ $^
 
-all: $(if $(wildcard common/host/*.c),$(BUILD)/bin/gradkvd)
+all: $(BUILD)/bin/gradkvd
 
 $(BUILD)/bin/gradkvd: $(SERVER_MAIN) $(SERVER_INTERNAL) $(COMMON)
 	@mkdir -p $(@D)
