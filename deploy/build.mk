@@ -11,11 +11,11 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 # The manual pages are made from the programs' help, so they cannot fall behind it.
 $(BUILD)/man/gradkv.1: $(BUILD)/bin/gradkv deploy/man-page
 	@mkdir -p $(@D)
-	deploy/man-page $< 1 >$@
+	deploy/man-page $< 1 >$@.$$$$ && mv $@.$$$$ $@
 
 $(BUILD)/man/gradkvd.8: $(BUILD)/bin/gradkvd deploy/man-page deploy/gradkvd.conf
 	@mkdir -p $(@D)
-	deploy/man-page $< 8 >$@
+	deploy/man-page $< 8 >$@.$$$$ && mv $@.$$$$ $@
 
 # The instance template is the same unit, with a configuration and a state directory per instance.
 UNIT = sed -e 's|/usr/bin/gradkvd|$(BINDIR)/gradkvd|; s|/etc/gradkv|$(SYSCONFDIR)/gradkv|'
