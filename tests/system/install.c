@@ -19,6 +19,8 @@ static void install(void)
 
 Test(install, units_verify_and_are_hardened)
 {
+    if (RUN("sh", "-c", "command -v systemd-analyze")->status != 0)
+        cr_skip_test("systemd-analyze is missing: deploy/install-deps lint");
     install();
     shell("cd $PREFIX/lib/systemd/system\n"
           "grep -q \"^ExecStart=$PREFIX/bin/gradkvd --config $PREFIX/etc/gradkv/%i.conf\" *@*\n"

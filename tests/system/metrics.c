@@ -38,6 +38,10 @@ static double value_of(const char *page, const char *series)
 
 static void check_with_promtool(const char *page)
 {
+    if (RUN("sh", "-c", "command -v promtool")->status != 0) {
+        cr_log_warn("promtool is missing, so the format is not checked: deploy/install-deps lint");
+        return;
+    }
     (void)RUN_OK("sh", "-c", "promtool check metrics <\"$0\"", scratch_write("page", page));
 }
 
