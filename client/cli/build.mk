@@ -6,6 +6,8 @@ CLI_INTERNAL := $(BUILD)/obj/libcli.a
 $(CLI_INTERNAL): $(filter-out $(CLI_MAIN),$(call objects,$(wildcard client/cli/*.c client/cli/*/*.c)))
 	rm -f $@ && $(AR) rcs $@ $^
 
+all: $(BUILD)/bin/gradkv
+
 # The library's build.mk is read after this one, so its variable is expanded late.
 .SECONDEXPANSION:
 $(BUILD)/bin/gradkv: $(CLI_MAIN) $(CLI_INTERNAL) $$(LIB_INTERNAL) $(COMMON)

@@ -120,7 +120,7 @@ static gkv_status parse_flag(invocation *call, char ***at, wish *wanted, fault *
 gkv_status command_find(const char *name, const command **found, fault *err)
 {
     *found = commands[0];
-    for (const command *const *cmd = commands; *cmd; cmd++)
+    for (const command *const *cmd = commands + 1; *cmd; cmd++)
         if (text_distance(name, (*cmd)->name) < text_distance(name, (*found)->name))
             *found = *cmd;
     if (strcmp(name, (*found)->name) == 0)

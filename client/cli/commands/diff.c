@@ -34,6 +34,7 @@ static const flag flags[] = {
 typedef enum verdict { SAME, VALUES, DTYPE, SHAPE, ONLY_A, ONLY_B } verdict;
 
 typedef struct pair {
+    const char *name;
     const tensor *a, *b; /* one may be NULL */
     verdict verdict;
     difference difference; /* unless the shapes differ */
@@ -74,7 +75,9 @@ static size_t match(const tensor_list *a, const tensor_list *b, pair *pairs)
         int order = (i == a->count) - (j == b->count);
         if (order == 0 && !(is_npy(a) && is_npy(b)))
             order = strcmp(a->at[i]->name, b->at[j]->name);
-        pairs[count] = (pair){order <= 0 ? a->at[i++] : NULL, order >= 0 ? b->at[j++] : NULL};
+        pairs[count].name = order <= 0 ? a->at[i]->name : b->at[j]->name;
+        pairs[count].a = order <= 0 ? a->at[i++] : NULL;
+        pairs[count].b = order >= 0 ? b->at[j++] : NULL;
     }
     return count;
 }
@@ -93,11 +96,6 @@ static gkv_status judge(pair *p, const tensor_file *a, const tensor_file *b, tol
     return GKV_OK;
 }
 
-static const char *name_of(const pair *p)
-{
-    return p->a ? p->a->name : p->b->name;
-}
-
 static json_t *side_to_json(const tensor *t)
 {
     if (!t)
@@ -112,7 +110,7 @@ static void print_json(const pair *pairs, size_t count)
     json_t *list = must(json_array());
     for (const pair *p = pairs; p < pairs + count; p++) {
         json_t *entry =
-            must(json_pack("{s:o, s:s, s:o, s:o}", "name", json_of_text(name_of(p)), "status",
+            must(json_pack("{s:o, s:s, s:o, s:o}", "name", json_of_text(p->name), "status",
                            verdicts[p->verdict], "a", side_to_json(p->a), "b", side_to_json(p->b)));
         if (p->verdict < SHAPE) {
             json_object_set_new(entry, "differing", json_of_count(p->difference.count));
@@ -126,7 +124,7 @@ static void print_json(const pair *pairs, size_t count)
 
 static void add_row(table *t, const pair *p, char *const *labels)
 {
-    table_add(t, "%s", name_of(p));
+    table_add(t, "%s", p->name);
     if (p->verdict == VALUES)
         table_add(t, "%" PRIu64 " of %" PRIu64 " values", p->difference.count, p->a->len);
     else if (p->verdict <= SHAPE)

@@ -28,8 +28,10 @@ static gkv_status read_headers(tensor_file *file, fault *err)
         return fault_set(err, GKV_E_UNSUPPORTED, "%s",
                          S_ISDIR(info.st_mode) ? "this is a folder" : "not a regular file");
     file->size_bytes = (uint64_t)info.st_size;
-    TRY(format_by_content(file, &file->format, err));
-    TRY(file->format->read_headers(file, err));
+    const tensor_format *format;
+    TRY(format_by_content(file, &format, err));
+    file->format = format;
+    TRY(format->read_headers(file, err));
 
     qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
     for (size_t i = 1; i < file->count; i++)

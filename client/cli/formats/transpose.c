@@ -2,6 +2,7 @@
 
 #include "client/cli/must.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* The array is cut into boxes that are long at both ends of its shape, so that reads and writes
@@ -49,6 +50,7 @@ static uint64_t position(const box *b, uint64_t index)
 {
     uint64_t at = 0, stride = 1;
     for (uint32_t d = 0; d < b->whole.ndim; d++) {
+        assert(b->size.dims[d] > 0);
         at += (b->origin[d] + index % b->size.dims[d]) * stride;
         index /= b->size.dims[d];
         stride *= b->whole.dims[d];
