@@ -18,8 +18,11 @@ GRADKV_KEY_FILE=$(mktemp "$PWD/.gradkv-key.XXXXXX")
 export GRADKV_KEY_FILE
 
 finish() {
-    [[ -z $daemons ]] || kill "$daemons" 2>/dev/null || true
     rm -f "$GRADKV_KEY_FILE"
+    if [[ -n $daemons ]]; then # let them stop by themselves, or Slurm reports them as killed
+        scancel --signal=TERM "$SLURM_JOB_ID" || true
+        timeout 10 tail --pid="$daemons" --follow /dev/null || true
+    fi
 }
 trap finish EXIT
 gradkv keygen >"$GRADKV_KEY_FILE"
