@@ -146,33 +146,47 @@ def codecs(setup: Setup, table: Table) -> None:
 
 
 def kernels(setup: Setup, table: Table) -> None:
-    """the kernels alone on one core, by their f32 side"""
+    """sums and codecs on one core, in bytes of f32, in the cache and out of it"""
     with hire() as crew:
         argv = [setup.program("gradkv"), "bench", "--json", "--workload", "kernels"]
-        for row in crew.join([crew.start("gradkv bench", argv)]).json():
-            table.add(row["kernel"], row["backend"], row["algbw_gbs"])
+        rows = crew.join([crew.start("gradkv bench", argv)]).json()
+    for row in rows:
+        if row["kernel"] == "sum":
+            table.add(f"sum, {row['backend']}", size_label(row["bytes"]), row["algbw_gbs"])
+        elif row["backend"] == row["best"]:
+            table.add(row["kernel"], size_label(row["bytes"]), row["algbw_gbs"])
+    for codec, rate in {"fp16": 3, "bf16": 3, "int8": 3, "2bit": 2, "1bit": 2, "topk": 1}.items():
+        for kernel in (f"{codec} encode", f"{codec} decode"):
+            slower = min(table[kernel, column] for column in table.columns)
+            table.aim(f"{kernel}, GB/s at the slower size", slower, ">=", rate)
+
+
+def iperf3(net: Network, streams: int) -> float:
+    """The steady rate from the worker's host to the server's, in Mbit/s."""
+    if not shutil.which("iperf3"):
+        raise Absent("iperf3 is not installed")
+    there = net.server(0)
+    receiver = there.run("iperf3", "--server", "--one-off", "--forceflush", "--bind", there.address)
+    flags = ("--json", "--omit", 1, "--time", 3, "--parallel", streams)
+    with hire() as crew:
+        crew.await_output(crew.start("iperf3", receiver), "listening")
+        sender = crew.start("iperf3", net.worker(0).run("iperf3", "-c", there.address, *flags))
+        return float(crew.join([sender]).json()["end"]["sum_received"]["bits_per_second"]) / 1e6
 
 
 def delay(setup: Setup, table: Table) -> None:
     """one worker and one server at 1 Gbit/s, with 20 ms of delay in each direction"""
     trial = one_tensor(128 * MIB, 2 if setup.quick else 4)
+    peers = {"iperf3, 1 stream": 1, "iperf3, 2 streams": 2}
     with network.distant(1000, 20, setup.helper("delay")) as net:
-        with attempt(table, "iperf3"), hire() as crew:
-            if not shutil.which("iperf3"):
-                raise Absent("iperf3 is not installed")
-            address = net.server(0).address
-            server = crew.start(
-                "iperf3", net.server(0).run("iperf3", "-s1B", address, "--forceflush")
-            )
-            crew.await_output(server, "listening")
-            sender = net.worker(0).run("iperf3", "--json", "--omit", 1, "-t", 3, "-c", address)
-            report = crew.join([crew.start("iperf3", sender)]).json()
-            table.add("iperf3", "rate", report["end"]["sum_received"]["bits_per_second"] / 1e6)
-        with attempt(table, PS.label), hire() as crew:
+        for row, streams in peers.items():
+            with attempt(table, row):
+                table.add(row, "rate", iperf3(net, streams))
+        with hire() as crew:
             (time_us,) = PS.measure(Stage(setup, net, crew, 1), [trial])
-            table.add(PS.label, "rate", trial.tensor_bytes[0] * 8 / time_us)
-    share = table[PS.label, "rate"] / table["iperf3", "rate"]
-    table.aim("rate each way over iperf3's one way", share, ">=", 0.8)
+    table.add(PS.label, "rate", trial.tensor_bytes[0] * 8 / time_us)
+    share = table[PS.label, "rate"] / max(table[row, "rate"] for row in peers)
+    table.aim("rate each way at once, over iperf3's best one way", share, ">=", 0.8)
 
 
 def priority(setup: Setup, table: Table) -> None:
