@@ -129,7 +129,9 @@ static bool hold(open_round *r, share *s, const frame *f, slice values)
     if (!h)
         return false;
     *h = (held){.at = s->cursor, .end = s->cursor + f->len_elems, .dtype = f->dtype};
-    if (values.owner) {
+    /* A plain push from this process needs its tensor back before the other ranks have pushed. */
+    bool may_stay_lent = s->flags & FLAG_WANT || r->part->collective.kind;
+    if (values.owner && (values.owner->pool || may_stay_lent)) {
         h->values = slice_ref(values);
     } else if (!slice_copy(from, values.data, values.len, &h->values)) {
         pool_release(h);
