@@ -10,8 +10,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define STOP_REASON "the daemon is shutting down"
-
 typedef struct letter {
     list node;
     arrival client;
@@ -143,14 +141,14 @@ gkv_status lane_start(lane **out, unsigned index, const shard_config *config, co
     pthread_cond_init(&l->visited, NULL);
     list_init(&l->letters);
     if (build(l, config, err) != GKV_OK || start_thread(l, index, err) != GKV_OK) {
-        lane_free(l);
+        lane_free(l, err->message);
         return fault_prefix(err, "lane %u", index);
     }
     *out = l;
     return GKV_OK;
 }
 
-void lane_free(lane *l)
+void lane_free(lane *l, const char *why)
 {
     if (!l)
         return;
@@ -164,7 +162,7 @@ void lane_free(lane *l)
     for (letter *next; (next = take_letter(l)); free(next))
         stream_close(&next->client.stream);
     if (l->host)
-        host_free(l->host, STOP_REASON);
+        host_free(l->host, why);
     if (l->on_doorbell)
         event_free(l->on_doorbell);
     if (l->base)

@@ -11,8 +11,8 @@ typedef struct lane lane;
 gkv_status lane_start(lane **out, unsigned index, const shard_config *config, const welcome *answer,
                       fault *err);
 
-/* Fails its live runs, closes its connections and waits for the thread. */
-void lane_free(lane *l);
+/* Fails its live runs with `why`, closes its connections and waits for the thread. */
+void lane_free(lane *l, const char *why);
 
 /* Passes a client on, for the lane to welcome and serve. */
 void lane_adopt(lane *l, arrival *client);

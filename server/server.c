@@ -13,6 +13,7 @@
 #include <event2/event.h>
 #include <signal.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
@@ -176,10 +177,18 @@ static gkv_status server_init(server *s, const settings *given, fault *err)
 
 static void server_fini(server *s)
 {
+    /* Workers pass this on to each other, so it has to say which of their servers it is. */
+    char farewell[FAULT_MESSAGE_BYTES] = "", host[ADDRESS_HOST_BYTES] = "";
+    if (s->acceptor) {
+        address bound = acceptor_address(s->acceptor);
+        gethostname(host, sizeof host - 1);
+        text_append(farewell, sizeof farewell, "server %s on %s is shutting down",
+                    address_format(&bound).text, host);
+    }
     acceptor_free(s->acceptor);
     monitor_free(s->monitor);
     for (unsigned i = 0; i < s->lane_count; i++)
-        lane_free(s->lanes[i]);
+        lane_free(s->lanes[i], farewell);
 
     /* Freeing their events restores the signals' defaults, and a second one would then kill us. */
     sigset_t all;

@@ -161,7 +161,7 @@ TEST_RANKS(rounds, a_value_beyond_its_codec_is_never_silent, 2, "log=off")
 
     CHECK_OK(gkv_init(kv, "summed", w, "codec=fp16"));
     CHECK_OK(gkv_pushpull(kv, "summed", g, w));
-    CHECK_THAT(isinf(weight) || weight == 1000001, "%g is neither exact nor flagged", weight);
+    CHECK(weight == 1000001); /* what the codec cannot hold goes as it is */
 }
 
 static void push_weighted(gkv *kv, const char *key, gkv_tensor in, gkv_tensor out, double weight)
