@@ -14,7 +14,7 @@ progress progress_start(const char *label, uint64_t total_bytes)
     return (progress){.label = label,
                       .total_bytes = total_bytes,
                       .started_us = clock_now_us(),
-                      .visible = total_bytes > 0 && terminal_is_capable(stderr)};
+                      .visible = total_bytes >= MIB && terminal_is_capable(stderr)};
 }
 
 static void draw(const progress *bar)

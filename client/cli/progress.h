@@ -1,4 +1,5 @@
-/* A progress bar on standard error, if that is a terminal. One thread at a time. */
+/* A progress bar on standard error, if that is a terminal and there is 1 MiB or more to do.
+ * One thread at a time. */
 #pragma once
 
 #include <stdbool.h>
