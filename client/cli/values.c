@@ -44,7 +44,7 @@ static short_text spell_float(double value, gkv_dtype dtype, values_style style)
     else if (isinf(value) && json)
         snprintf(out.text, sizeof out.text, "\"%sInfinity\"", value < 0 ? "-" : "");
     else if (style >= VALUES_ALIGNED)
-        snprintf(out.text, sizeof out.text, "%.6g", value);
+        snprintf(out.text, sizeof out.text, "%.*g", style == VALUES_ABRIDGED ? 4 : 6, value);
     else
         out = dtype == GKV_DTYPE_F64 ? text_real(value) : spell_f32((float)value);
     if (json && !strpbrk(out.text, ".e\""))
@@ -138,7 +138,8 @@ gkv_status values_print(const tensor_file *file, const tensor *t, const slice *s
         TRY(print_list(&p, 0, s->base, err));
         p.measuring = false;
         size_t columns = terminal_size(stdout).columns, brackets = 2 * (size_t)s->ndim;
-        if (style == VALUES_ALIGNED)
+        size_t abridged_line = brackets + 2 * VALUES_EDGE * (p.width + 2) + strlen("...");
+        if (style == VALUES_ALIGNED || abridged_line > columns)
             p.per_line = max_u64((columns - min_u64(brackets, columns)) / (p.width + 2), 1);
     }
     return print_list(&p, 0, s->base, err);

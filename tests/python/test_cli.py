@@ -150,7 +150,7 @@ def test_get_abridges_on_a_terminal(ps):
 def test_status_names_the_sleeping_rank_and_the_key(ps):
     with stuck_run(ps):
         text, (job,) = cli("status", job=ps).stdout, cli_json("status", job=ps)
-    assert re.search(rf"'fc1.weight'.*rank 2 \(.*pid {os.getpid()}\)", text)
+    assert re.search(rf"waiting .* on 'fc1.weight'.*rank 2 \(.*pid {os.getpid()}\)", text)
     assert (job["state"], job["waits"][0]["key"]) == ("running", "fc1.weight")
     assert [rank["pid"] for rank in job["ranks"]] == [os.getpid()] * 4
     assert {rank["host"] for rank in job["ranks"]} == {socket.gethostname()}
@@ -236,6 +236,24 @@ def test_an_export_of_a_live_job_is_one_cut(ps, tmp_path):
             stop.set()
 
     in_threads(2, lambda index: (train, export)[index]())
+
+
+def test_a_torn_key_is_read_only_on_request(daemon, tmp_path):
+    healthy, frozen = daemon(), daemon()
+    job, w = Job([healthy, frozen]), ones(8 << 20)  # more than a frozen server's sockets hold
+    with pytest.raises(gradkv.LostError), job.open(timeout="2s") as kv:
+        kv.init("w", w)
+        os.kill(frozen.pid, signal.SIGSTOP)
+        try:
+            kv.pushpull("w", 2 * w)
+        finally:
+            os.kill(frozen.pid, signal.SIGCONT)
+    until(lambda: cli_json("jobs", job=job)[0]["state"] == "failed")
+
+    assert "--allow-torn" in refusal("export", path := tmp_path / "w.npy", job=job)
+    assert not path.exists()
+    cli("export", "--allow-torn", path, job=job)
+    assert np.unique(np.load(path)).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("ending", ["q", signal.SIGINT])

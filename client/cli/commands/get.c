@@ -124,7 +124,7 @@ const command command_get = {
     .operands = "[FILE] KEY [SLICE]",
     .summary = "print a key's or tensor's values",
     .help = "A SLICE is written as in NumPy. A file of one tensor needs no KEY. On a terminal\n"
-            "values have 6 digits, and more than 1000 are abridged; elsewhere all are exact.\n"
+            "values are rounded, and more than 1000 are abridged; elsewhere all are exact.\n"
             "\n"
             "  gradkv get fc1.weight 0:2,-5:\n"
             "  gradkv get 'fc1.weight[..., ::2]'\n"
