@@ -90,9 +90,8 @@ gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, co
     gkv_status status = batch_finish(&b, kv, "reading", &request, err);
     if (b.failure.status != GKV_OK)
         return fault_prefix(err, "%s", label);
-    if (status == GKV_E_DATA && !allow_torn)
-        return fault_set(err, status, "%s (--allow-torn reads what a failed run left)",
-                         err->message);
+    if (status == GKV_E_DATA && strstr(err->message, "torn read"))
+        return fault_set(err, status, "%s (--allow-torn)", err->message);
     TRY(status);
     for (size_t i = 0; i < count; i++)
         spans[i].version = gkv_request_result(request, i)->version;

@@ -35,7 +35,9 @@ def stuck_run(job, size=4, sleeper=2):
             kv.init("fc1.weight", ones(3))
         awake = [kv for kv in ranks if kv.rank != sleeper]
         requests = [kv.pushpull("fc1.weight", ones(3), wait=False) for kv in awake]
-        until(lambda: [w["missing"] for w in cli_json("status", job=job)[0]["waits"]] == [[sleeper]])
+        until(
+            lambda: [w["missing"] for w in cli_json("status", job=job)[0]["waits"]] == [[sleeper]]
+        )
         yield requests
     finally:
         for kv in ranks:
@@ -250,7 +252,8 @@ def test_a_torn_key_is_read_only_on_request(daemon, tmp_path):
             os.kill(frozen.pid, signal.SIGCONT)
     until(lambda: cli_json("jobs", job=job)[0]["state"] == "failed")
 
-    assert "--allow-torn" in refusal("export", path := tmp_path / "w.npy", job=job)
+    path = tmp_path / "w.npy"
+    assert "--allow-torn" in refusal("export", path, job=job)
     assert not path.exists()
     cli("export", "--allow-torn", path, job=job)
     assert np.unique(np.load(path)).tolist() == [1, 2]

@@ -51,7 +51,11 @@ def load(path):
 def assert_same(got, expected):
     assert sorted(got) == sorted(expected)
     for name, value in expected.items():
-        native = value.byteswap().view(value.dtype.newbyteorder()) if value.dtype.str[0] == ">" else value
+        native = (
+            value.byteswap().view(value.dtype.newbyteorder())
+            if value.dtype.str[0] == ">"
+            else value
+        )
         assert (got[name].dtype, got[name].shape) == (native.dtype, native.shape), name
         assert got[name].tobytes() == native.tobytes(), name
 
@@ -208,7 +212,9 @@ def test_ls_reads_files_and_folders_with_no_server(tmp_path):
     safetensors.numpy.save_file({"y": np.zeros(5, "f4")}, "data/b.safetensors")
     (tmp_path / "data/README").write_text("not a tensor file")
 
-    rows = [(r["file"], r["name"], r["dtype"], r["shape"], r["bytes"]) for r in cli_json("ls", "data")]
+    rows = [
+        (r["file"], r["name"], r["dtype"], r["shape"], r["bytes"]) for r in cli_json("ls", "data")
+    ]
     assert rows == [
         ("data/a.npz", "words", "<U2", [1], 8),
         ("data/a.npz", "x", "u16", [2, 3], 12),
