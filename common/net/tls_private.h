@@ -35,7 +35,7 @@ struct tls_session {
     bool drained;     /* the socket had no more, earlier in this call */
     uint32_t records; /* written under the present traffic key */
     fault failure;    /* lasts, once its status is not GKV_OK */
-    tls_buffer in, out;
+    tls_buffer in, out; /* last: all before them starts zeroed */
 };
 
 /* How OpenSSL reaches a session's buffers. */

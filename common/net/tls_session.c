@@ -110,9 +110,12 @@ BIO_METHOD *tls_transport_new(void)
 
 gkv_status tls_session_new(tls_session **out, tls_context *c, int fd, fault *err)
 {
-    tls_session *t = calloc(1, sizeof *t);
+    /* The buffers are not cleared, so that a quiet connection does not occupy their pages. */
+    tls_session *t = malloc(sizeof *t);
     if (!t)
         return fault_no_memory(err);
+    memset(t, 0, offsetof(tls_session, in));
+    t->in.start = t->in.end = t->out.start = t->out.end = 0;
     t->context = tls_context_ref(c);
     t->fd = fd;
     t->ssl = SSL_new(c->ssl);
