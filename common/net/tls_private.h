@@ -32,9 +32,9 @@ struct tls_session {
     size_t opening_len;
 
     bool read_ahead;
-    bool drained;     /* the socket had no more, earlier in this call */
-    uint32_t records; /* written under the present traffic key */
-    fault failure;    /* lasts, once its status is not GKV_OK */
+    bool drained;       /* the socket had no more, earlier in this call */
+    uint32_t records;   /* written under the present traffic key */
+    fault failure;      /* lasts, once its status is not GKV_OK */
     tls_buffer in, out; /* last: all before them starts zeroed */
 };
 

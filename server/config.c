@@ -1,4 +1,4 @@
-#include "server/settings.h"
+#include "server/config.h"
 
 #include "base/log.h"
 #include "base/text.h"
@@ -101,7 +101,7 @@ static gkv_status set_defaults(settings *s, fault *err)
     return address_parse(&s->listen_address, s->listen, err);
 }
 
-gkv_status settings_from_flags(settings *s, int argc, char **argv, fault *err)
+gkv_status config_from_flags(settings *s, int argc, char **argv, fault *err)
 {
     TRY(set_defaults(s, err));
     for (int i = 1; i < argc; i++) {
@@ -171,7 +171,7 @@ static gkv_status on_setting(void *arg, const char *name, const char *value, uns
     return status;
 }
 
-gkv_status settings_from_file(settings *s, fault *err)
+gkv_status config_from_file(settings *s, fault *err)
 {
     if (!s->config)
         return GKV_OK;
@@ -179,11 +179,11 @@ gkv_status settings_from_file(settings *s, fault *err)
     gkv_status status = set_defaults(&r.overridden, err);
     if (status == GKV_OK)
         status = inifile_read(s->config, on_setting, &r, err);
-    settings_fini(&r.overridden);
+    config_fini(&r.overridden);
     return status;
 }
 
-void settings_fini(settings *s)
+void config_fini(settings *s)
 {
     option_set table = table_of(s, COUNT_OF(rows));
     option_set_fini(&table);
@@ -203,7 +203,7 @@ static void print_wrapped(FILE *out, const char *text, int indent)
     fputc('\n', out);
 }
 
-void settings_print_help(FILE *out)
+void config_print_help(FILE *out)
 {
     fputs("Usage: gradkvd [FLAG]...\n\n"
           "The gradkv parameter server. It holds the tensors of any number of jobs, sums the\n"
@@ -222,7 +222,7 @@ void settings_print_help(FILE *out)
     }
 }
 
-void settings_print(const settings *s, FILE *out)
+void config_print(const settings *s, FILE *out)
 {
     for (const option *row = rows; row < rows + FILE_ROWS; row++) {
         char value[4096];

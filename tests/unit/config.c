@@ -1,8 +1,8 @@
-#include "server/settings.h"
+#include "server/config.h"
 #include "server/machine.h"
 #include "tests/support/support.h"
 
-TestSuite(settings, .timeout = 20);
+TestSuite(config, .timeout = 20);
 
 /* The settings as printed, or the error. */
 static const char *load(const char *text, const char *const *flags)
@@ -16,17 +16,17 @@ static const char *load(const char *text, const char *const *flags)
     fault err;
     char *result = scratch_alloc(8192);
     FILE *out = fmemopen(result, 8192, "w");
-    if (settings_from_flags(&s, argc, (char **)argv, &err) == GKV_OK &&
-        settings_from_file(&s, &err) == GKV_OK)
-        settings_print(&s, out);
+    if (config_from_flags(&s, argc, (char **)argv, &err) == GKV_OK &&
+        config_from_file(&s, &err) == GKV_OK)
+        config_print(&s, out);
     else
         fputs(err.message, out);
     fclose(out);
-    settings_fini(&s);
+    config_fini(&s);
     return result;
 }
 
-Test(settings, spellings_give_the_same_result)
+Test(config, spellings_give_the_same_result)
 {
     const char *clean = load("threads = 3\nmax-memory = 2G\nlisten = [::1]:9\n", NULL);
     CHECK_CONTAINS(clean, "listen = [::1]:9\nthreads = 3\nmax-memory = 2147483648\n");
@@ -40,7 +40,7 @@ Test(settings, spellings_give_the_same_result)
         cr_assert_str_eq(load(texts[i], NULL), clean);
 }
 
-Test(settings, errors_name_the_line)
+Test(config, errors_name_the_line)
 {
     const char *const cases[][2] = {
         {"\r\n# c\r\nthraeds = 2\r\n", "d.conf, line 3: unknown option 'thraeds': did you mean"},
@@ -56,7 +56,7 @@ Test(settings, errors_name_the_line)
         CHECK_CONTAINS(load(cases[i][0], NULL), cases[i][1]);
 }
 
-Test(settings, flags_override_the_file)
+Test(config, flags_override_the_file)
 {
     const char *got = load("threads = 2\ninsecure = yes\nsum = blas\n",
                            ARGV("--threads", "5", "--insecure=false"));
@@ -67,7 +67,7 @@ Test(settings, flags_override_the_file)
     CHECK_CONTAINS(load("", ARGV("--threads")), "--threads needs a value");
 }
 
-Test(settings, paths_start_at_the_file_or_the_credentials)
+Test(config, paths_start_at_the_file_or_the_credentials)
 {
     CHECK_CONTAINS(load("keys = %d/k\n", NULL), "needs CREDENTIALS_DIRECTORY");
     setenv("CREDENTIALS_DIRECTORY", "/run/c", 1);
@@ -76,13 +76,13 @@ Test(settings, paths_start_at_the_file_or_the_credentials)
         scratch_text("keys = /run/c/k\ntls-cert = %s/a b#1.crt\ntls-key = /k\n", scratch_dir()));
 }
 
-Test(settings, every_line_of_the_shipped_file_is_valid)
+Test(config, every_line_of_the_shipped_file_is_valid)
 {
     const char *all = RUN_OK("sed", "s/^#\\([a-z]\\)/\\1/", SOURCE_DIR "/deploy/gradkvd.conf");
     CHECK_CONTAINS(load(all, NULL), "max-job-memory = 17179869184\n");
 }
 
-Test(settings, defaults_mind_cgroups_of_both_versions)
+Test(config, defaults_mind_cgroups_of_both_versions)
 {
     (void)RUN_OK("mkdir", "-p", scratch_path("proc/self"), scratch_path("sys/fs/cgroup/pod/app"),
                  scratch_path("sys/fs/cgroup/memory"));

@@ -25,13 +25,13 @@ typedef struct settings {
     uint64_t flags_given; /* as option_set.given */
 } settings;
 
-/* Sets the defaults, which fit this machine, then the flags. Call settings_fini() in any case. */
-gkv_status settings_from_flags(settings *s, int argc, char **argv, fault *err);
+/* Sets the defaults, which fit this machine, then the flags. Call config_fini() in any case. */
+gkv_status config_from_flags(settings *s, int argc, char **argv, fault *err);
 
 /* Reads `config`, if there is one. What the flags gave stays. */
-gkv_status settings_from_file(settings *s, fault *err);
+gkv_status config_from_file(settings *s, fault *err);
 
-void settings_fini(settings *s);
+void config_fini(settings *s);
 
-void settings_print_help(FILE *out);
-void settings_print(const settings *s, FILE *out); /* as a configuration file */
+void config_print_help(FILE *out);
+void config_print(const settings *s, FILE *out); /* as a configuration file */
