@@ -178,12 +178,12 @@ static gkv_status server_init(server *s, const settings *given, fault *err)
 static void server_fini(server *s)
 {
     /* Workers pass this on to each other, so it has to say which of their servers it is. */
-    char farewell[FAULT_MESSAGE_BYTES] = "", host[ADDRESS_HOST_BYTES] = "";
+    char farewell[FAULT_MESSAGE_BYTES] = "", host_name[ADDRESS_HOST_BYTES] = "";
     if (s->acceptor) {
         address bound = acceptor_address(s->acceptor);
-        gethostname(host, sizeof host - 1);
+        gethostname(host_name, sizeof host_name - 1);
         text_append(farewell, sizeof farewell, "server %s on %s is shutting down",
-                    address_format(&bound).text, host);
+                    address_format(&bound).text, host_name);
     }
     acceptor_free(s->acceptor);
     monitor_free(s->monitor);
