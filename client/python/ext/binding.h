@@ -109,5 +109,5 @@ PyObject *build_ranks(const int *ranks, size_t count);
 PyObject *connection_gather(connection *conn, PyObject *args);
 PyObject *connection_keys(connection *conn, PyObject *args);
 PyObject *connection_stat(connection *conn, PyObject *args);
-PyObject *connection_jobs(connection *conn, PyObject *unused);
-PyObject *module_options(PyObject *module, PyObject *unused);
+PyObject *connection_jobs(connection *conn, PyObject *Py_UNUSED(args));
+PyObject *module_options(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args));

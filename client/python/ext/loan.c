@@ -85,7 +85,9 @@ gkv_op *loan_begin(loan *l, PyObject *ops, size_t *count)
     *count = (size_t)len;
     gkv_op *array = PyMem_Calloc(*count, sizeof *array);
     l->views = PyMem_Calloc(2 * *count, sizeof *l->views);
-    bool parsed = (array && l->views) || PyErr_NoMemory();
+    bool parsed = array && l->views;
+    if (!parsed)
+        PyErr_NoMemory();
     for (Py_ssize_t i = 0; parsed && i < len; i++)
         parsed = parse_op(l, PyList_GetItem(ops, i), &array[i]);
     if (parsed)

@@ -20,7 +20,6 @@ LIBRARIES = [
     Library("OpenSSL", "openssl/crypto.h", "crypto", "libssl-dev", "libssl3"),
     Library("zstd", "zstd.h", "zstd", "libzstd-dev", "libzstd1"),
     Library("xxHash", "xxhash.h", "", "libxxhash-dev", ""),
-    Library("OpenBLAS", "cblas.h", "openblas", "libopenblas-dev", "libopenblas0"),
     Library("inih", "ini.h", "inih", "libinih-dev", "libinih1"),
     Library("Jansson", "jansson.h", "jansson", "libjansson-dev", "libjansson4"),
     Library("libzip", "zip.h", "zip", "libzip-dev", "libzip4"),
