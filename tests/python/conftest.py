@@ -18,7 +18,7 @@ import gradkv
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(os.environ.get("GRADKV_BIN_DIR") or Path(shutil.which("gradkv") or ".").parent)
-PATIENCE_S = 60
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "60"))
 
 for variable in [name for name in os.environ if name.startswith("GRADKV_")]:
     del os.environ[variable]

@@ -90,12 +90,12 @@ def test_an_observer_sees_who_waits_for_whom_and_ends_it(ps, remedy):
             return
 
         def stuck():
-            waits = [(j, w) for j in observer.jobs() if j.name == ps.name for w in j.waits]
-            return [(j, w) for j, w in waits if w.key == "w" and w.missing == [1]]
+            jobs = [j for j in observer.jobs() if (j.name, j.state) == (ps.name, "running")]
+            return [(j, w) for j in jobs for w in j.waits if w.key == "w" and w.missing == [1]]
 
         with ps.observe() as observer:
             job, wait = until(stuck)[0]
-            assert (job.state, job.size, job.keys, job.bytes) == ("running", 2, 1, 12)
+            assert (job.size, job.keys, job.bytes) == (2, 1, 12)
             assert [(r.name, r.pid) for r in job.ranks] == [(n, os.getpid()) for n in ("w0", "w1")]
             assert "rank 1" in wait.text
             observer.evict(1, "too slow") if remedy == "evict" else observer.abort_run("too slow")

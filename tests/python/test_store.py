@@ -291,6 +291,11 @@ def test_allreduce_mode_refuses_by_name_what_it_cannot_do(option):
         Job().open(mode="allreduce", **option)
 
 
+def test_allreduce_mode_refuses_to_regroup():
+    with gradkv.open() as kv, pytest.raises(gradkv.UnsupportedError, match="regroup"):
+        kv.regroup()
+
+
 def test_a_stall_is_logged_and_then_ends(job, caplog):
     def rank(rank):
         limits = {"stall_warning": "100ms", "stall_timeout": "1500ms"}

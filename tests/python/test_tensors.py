@@ -207,7 +207,7 @@ def test_close_may_race_with_other_threads(job):
             if index < 2:
                 until(lambda: len(calls) > 20)
                 return kv.close()
-            with pytest.raises((gradkv.InvalidError, gradkv.CancelledError), match=r"clos|cancel"):
+            with pytest.raises((gradkv.InvalidError, gradkv.CancelledError), match=r"closed|called off"):
                 while True:
                     if index == 2:
                         kv.pull("k", newer_than=10**9)

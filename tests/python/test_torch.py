@@ -1,12 +1,15 @@
 """gradkv.torch against PyTorch's own DDP and optimizers."""
 
+import contextlib
 import copy
+import itertools
 import re
+import threading
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, in_threads, until
 from launch import launch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -217,6 +220,41 @@ def test_diloco_compresses_both_ways_and_undoes_a_diverged_round(job):
         return model[0]
 
     assert torch.equal(*job.run(WORKERS, worker))
+
+
+def test_diloco_survives_a_death_and_takes_in_a_newcomer(ps):
+    models = [new_model(seed, nn.BatchNorm2d) for seed in range(3)]
+    alone = threading.Event()
+
+    def worker(index):
+        model = models[index]
+        model[0].bias.requires_grad = False
+        if index == 2:
+            until(alone.is_set)
+        rank = "auto" if index == 2 else index
+        with contextlib.suppress(OSError), ps.open(rank, 2, on_loss="continue") as kv:
+            inner = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05)
+            optimizer = gradkv.torch.DiLoCo(
+                kv, model, inner, every=3, momentum=0.3, codec="int8", pull_codec="int8"
+            )
+            steps_together = 0
+            for step in itertools.count():
+                if (index, step) == (0, 7):
+                    raise OSError("preempted")
+                if kv.size == 1:
+                    alone.set()
+                steps_together += alone.is_set() and kv.size == 2
+                optimizer.zero_grad()
+                loss(model, step, [index]).backward()
+                optimizer.step()
+                if steps_together == 30:
+                    return kv.rank
+
+    before = loss(copy.deepcopy(models[0]), 0, [0])
+    assert in_threads(3, worker) == [None, 0, 1]
+    assert_close(models[1].state_dict(), models[2].state_dict(), rtol=0, atol=0)
+    assert torch.equal(models[2][0].bias, models[0][0].bias)
+    assert loss(models[2], 0, [0]) < before / 3
 
 
 def test_ddp_hook_matches_gloo_and_reports_a_dead_rank(servers):

@@ -49,6 +49,7 @@ typedef struct connection {
     PyObject ob_base;
     gkv *kv;
     connection_state state;
+    bool regrouping;         /* which no other call may overlap */
     size_t calls;            /* threads inside the library, which gkv_close() may not overlap */
     size_t loans;            /* requests that still borrow tensors */
     uint64_t sent, received; /* the last counts, for after the close */

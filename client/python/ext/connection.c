@@ -47,6 +47,8 @@ bool connection_check_open(const connection *conn)
                                      "use it: call gradkv.open() in the child");
     if (conn->state != CONNECTION_OPEN)
         return refuse(GKV_E_INVALID, "this store is closed");
+    if (conn->regrouping && !current_call)
+        return refuse(GKV_E_INVALID, "this store cannot be used while another thread regroups");
     return check_outside_call();
 }
 
@@ -115,14 +117,14 @@ static PyObject *connection_open(connection *conn, PyObject *arg)
     return result;
 }
 
-/* Waits for the calls of other threads. If it must give up, aborting the run ends them. */
+/* Waits for the calls of other threads. If it must give up, leaving the run ends them. */
 static void await_other_calls(connection *conn, double deadline_s)
 {
     while (conn->calls > 0 && monotonic_s() < deadline_s && PyErr_CheckSignals() == 0)
         nap();
     if (conn->calls > 0) {
         PyThreadState *thread = PyEval_SaveThread();
-        gkv_abort(conn->kv, "it was closed while another of its threads waited");
+        gkv_abandon(conn->kv, "it was closed while another of its threads waited");
         PyEval_RestoreThread(thread);
     }
     while (conn->calls > 0)
@@ -220,7 +222,7 @@ static PyObject *connection_health(connection *conn, PyObject *Py_UNUSED(args))
 }
 
 /* Works while a close waits for other threads too, as it is what ends their calls. */
-static PyObject *connection_abort(connection *conn, PyObject *arg)
+static PyObject *give_up(connection *conn, PyObject *arg, gkv_status (*how)(gkv *, const char *))
 {
     const char *why;
     if (!text_from_object(arg, &why) || !check_outside_call())
@@ -229,7 +231,34 @@ static PyObject *connection_abort(connection *conn, PyObject *arg)
         Py_RETURN_NONE;
     call c;
     call_enter(&c, conn);
-    return call_end_with_none(&c, gkv_abort(conn->kv, why));
+    return call_end_with_none(&c, how(conn->kv, why));
+}
+
+static PyObject *connection_abort(connection *conn, PyObject *why)
+{
+    return give_up(conn, why, gkv_abort);
+}
+
+static PyObject *connection_abandon(connection *conn, PyObject *why)
+{
+    return give_up(conn, why, gkv_abandon);
+}
+
+static PyObject *connection_regroup(connection *conn, PyObject *Py_UNUSED(args))
+{
+    if (!connection_check_open(conn))
+        return NULL;
+    conn->regrouping = true;
+    while (conn->calls > 0 && PyErr_CheckSignals() == 0)
+        nap();
+    PyObject *result = NULL;
+    if (!PyErr_Occurred()) {
+        call c;
+        call_enter(&c, conn);
+        result = call_end_with_none(&c, gkv_regroup(conn->kv));
+    }
+    conn->regrouping = false;
+    return result;
 }
 
 static PyObject *connection_abort_run(connection *conn, PyObject *arg)
@@ -269,6 +298,8 @@ static PyMethodDef methods[] = {
     {"is_idle", (PyCFunction)connection_is_idle, METH_NOARGS, NULL},
     {"health", (PyCFunction)connection_health, METH_NOARGS, NULL},
     {"abort", (PyCFunction)connection_abort, METH_O, NULL},
+    {"abandon", (PyCFunction)connection_abandon, METH_O, NULL},
+    {"regroup", (PyCFunction)connection_regroup, METH_NOARGS, NULL},
     {"execute", (PyCFunction)connection_execute, METH_O, NULL},
     {"submit", (PyCFunction)connection_submit, METH_O, NULL},
     {"gather", (PyCFunction)connection_gather, METH_VARARGS, NULL},

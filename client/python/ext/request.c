@@ -156,12 +156,18 @@ static bool flight_completed(const flight *f)
     return f->stage != FLIGHT_BORROWING || f->completion.ready;
 }
 
+/* Otherwise the thread that closes or regroups has the library to itself. */
+static bool may_enter(const connection *conn)
+{
+    return conn->state == CONNECTION_OPEN && !conn->regrouping;
+}
+
 /* Waits at most `timeout_s`, and says whether the request has completed. */
 static bool flight_await(flight *f, double timeout_s)
 {
     if (flight_completed(f))
         return true;
-    if (f->conn->state != CONNECTION_OPEN) {
+    if (!may_enter(f->conn)) {
         nap();
         return flight_completed(f);
     }
@@ -179,8 +185,7 @@ static PyObject *request_wait(request *self, PyObject *arg)
     double left_s = PyFloat_AsDouble(arg), deadline_s = monotonic_s() + left_s;
     if (PyErr_Occurred() || !flight_check_process(f))
         return NULL;
-    if (!flight_completed(f) && f->conn->state == CONNECTION_OPEN &&
-        !connection_check_open(f->conn))
+    if (!flight_completed(f) && may_enter(f->conn) && !connection_check_open(f->conn))
         return NULL;
     while (!flight_await(f, fmin(fmax(left_s, 0), WAIT_SLICE_S))) {
         if (PyErr_CheckSignals() < 0)
@@ -229,7 +234,7 @@ static PyObject *request_cancel(request *self, PyObject *Py_UNUSED(args))
 {
     flight *f = self->flight;
     call c;
-    if (flight_completed(f) || f->conn->state != CONNECTION_OPEN)
+    if (flight_completed(f) || !may_enter(f->conn))
         Py_RETURN_NONE;
     if (!call_begin(&c, f->conn))
         return NULL;

@@ -37,7 +37,7 @@ def _at_exit() -> None:
     for store in reversed(stores.copy()):
         with contextlib.suppress(Error):
             if crash:
-                store._abort_for(crash)
+                store._abandon_for(crash)
         with contextlib.suppress(Error):
             store._close(math.inf if stays and not crash else deadline - time.monotonic())
     for server in servers.copy():

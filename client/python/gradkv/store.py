@@ -25,6 +25,10 @@ def _log_line(level: int, line: str) -> None:
         logging.lastResort.handle(logging.makeLogRecord({"msg": f"gradkv: {line}"}))
 
 
+def _printable(text: str) -> str:
+    return text.replace("\0", " ").encode(errors="replace").decode()
+
+
 class Store:
     """One process's place in one job. `gradkv.open` makes it.
 
@@ -300,6 +304,15 @@ class Store:
         """For a rank that has run out of data: rounds go on without it until all have called it."""
         return self._run([(_ops.DRAIN, None)], wait)
 
+    def regroup(self) -> None:
+        """Drains, and under on_loss="continue" then admits the workers that wait in `open`.
+
+        It waits until there are `min_workers`, and may change `rank` and `size`. Other threads
+        cannot use the store meanwhile. Not in allreduce mode.
+        """
+        self._connection.regroup()
+        self._describe()
+
     # ---- Inspection and administration
 
     def keys(self, glob: str | None = None) -> list[str]:
@@ -348,7 +361,11 @@ class Store:
 
     def abort(self, why: str = "no reason was given") -> None:
         """Ends the run for every rank, with `why` in their error."""
-        self._connection.abort(why.replace("\0", " ").encode(errors="replace").decode())
+        self._connection.abort(_printable(why))
+
+    def abandon(self, why: str = "no reason was given") -> None:
+        """As `abort`, but under on_loss="continue" only this rank goes, and counts as lost."""
+        self._connection.abandon(_printable(why))
 
     def close(self) -> None:
         """Finishes this rank's requests and leaves the run. Raises its failure, if it failed.
@@ -372,13 +389,13 @@ class Store:
                 if threading.current_thread() is not self._mail:
                     self._mail.join(None if math.isinf(patience_s) else _process.EXIT_PATIENCE_S)
 
-    def _abort_for(self, error: BaseException) -> None:
+    def _abandon_for(self, error: BaseException) -> None:
         if self.mode and self.rank >= 0:
-            self.abort(" ".join("".join(traceback.format_exception_only(error)).split()))
+            self.abandon(" ".join("".join(traceback.format_exception_only(error)).split()))
 
     def _give_up(self, error: BaseException) -> None:
         with contextlib.suppress(Error):
-            self._abort_for(error)
+            self._abandon_for(error)
         with contextlib.suppress(Error):
             self.close()
 
@@ -409,7 +426,7 @@ def open(servers: object = None, **options: Any) -> Store:
     from its default. Options of keys set the defaults of this store's keys. `gradkv.options()`
     lists them all.
 
-    Use the store in a `with` block: leaving that by an exception aborts the run, and tells the
-    other ranks why.
+    Use the store in a `with` block: leaving that by an exception calls `Store.abandon`, which
+    tells the other ranks why.
     """
     return Store(servers=servers, **options)

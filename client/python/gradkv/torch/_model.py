@@ -27,6 +27,7 @@ class ModelKeys:
                 "DistributedDataParallel, or keep that and use gradkv.torch.ddp_hook"
             )
         self.kv = kv
+        self.elastic = kv._given("on_loss").get("on_loss", "").lower() == "continue"
         self.model = model
         self.prefix = prefix
         self.names = {p: prefix + name for name, p in model.named_parameters()}
@@ -49,10 +50,14 @@ class ModelKeys:
         return self.names[parameter]
 
     def share_untrained(self, optimizer: torch.optim.Optimizer) -> None:
-        """Gives rank 0's values to the parameters that have no key."""
+        """Gives rank 0's values to the parameters that the optimizer leaves alone."""
         trained = {p for group in optimizer.param_groups for p in group["params"]}
         for parameter, name in self.names.items():
-            if parameter not in trained:
+            if parameter in trained:
+                continue
+            if self.elastic:  # a newcomer has nobody to broadcast with
+                self.kv.init(f"untrained/{name}", parameter, **_VERBATIM)
+            else:
                 self.kv.broadcast(name, parameter)
 
     def pull_buffers(self) -> None:

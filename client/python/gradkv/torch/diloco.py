@@ -19,6 +19,9 @@ class DiLoCo(torch.optim.Optimizer):
     optimizer: SGD with Nesterov momentum, or what the options of `Store.init` say. Give `codec` and
     `pull_codec` to compress both ways. `prefix` and `sync_buffers` are those of `Optimizer`.
 
+    Under on_loss="continue", workers may die or leave at any time, and newcomers join after each
+    regular outer step, which may change the store's `rank` and `size`.
+
     Its parameter groups and state are the inner optimizer's, so a scheduler may drive either.
     """
 
@@ -80,6 +83,8 @@ class DiLoCo(torch.optim.Optimizer):
         self.local_steps += 1
         if self.local_steps >= self.every:
             self.sync()
+            if self._keys.elastic:
+                self._kv.regroup()
         return loss
 
     @torch.no_grad()
