@@ -1,7 +1,7 @@
 """Trains a 784-256-10 network on Fashion-MNIST, with nothing but NumPy.
 
-gradkv run -n 4 -s 2 -- python train_numpy.py    # with servers
-gradkv run -n 4 -- python train_numpy.py         # in allreduce mode
+gradkv run -n 4 -s 2 -- python train_numpy.py
+gradkv run -n 4 --mode allreduce -- python train_numpy.py
 """
 
 import argparse

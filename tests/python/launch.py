@@ -16,9 +16,10 @@ ENVIRONMENT = {
 
 def command(launcher, size):
     """What goes before the script's name."""
+    run = BIN / "gradkv", "run", "-n", size
     return {
-        "gradkv run": [BIN / "gradkv", "run", "-n", size, "--", sys.executable],
-        "gradkv run -s 2": [BIN / "gradkv", "run", "-n", size, "-s", 2, "--", sys.executable],
+        "gradkv run": [*run, "--mode", "allreduce", "--", sys.executable],
+        "gradkv run -s 2": [*run, "-s", 2, "--", sys.executable],
         "Open MPI": ["mpirun.openmpi", "--oversubscribe", "-n", size, sys.executable],
         "MPICH": ["mpirun.mpich", "-localhost", "127.0.0.1", "-n", size, sys.executable],
         "torchrun": [

@@ -30,7 +30,7 @@ class Summary(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class KeyInfo:
-    """A key. `options` has those that apply to it, with hyperparameters as last configured."""
+    """A key. `options` has those that are in effect, with hyperparameters as last configured."""
 
     name: str
     dtype: str

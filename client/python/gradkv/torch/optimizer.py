@@ -18,6 +18,14 @@ _SCHEDULED = (
     *("lr_decay", "alpha", "l1", "l2", "beta"),
 )
 
+# Those of them that Store.stat leaves out while they are 0.
+_OFF_BY_DEFAULT = {
+    "sgd": ("momentum", "dampening", "weight_decay"),
+    "rmsprop": ("momentum", "weight_decay"),
+    "adagrad": ("lr_decay", "weight_decay"),
+    "adam": ("weight_decay",),
+}
+
 
 def _scheduled(group: dict[str, Any]) -> dict[str, float]:
     options = _ops.expand(group)
@@ -78,7 +86,8 @@ class Optimizer(torch.optim.Optimizer):
 
         # Schedulers expect every hyperparameter in the group, under PyTorch's name.
         stored = _scheduled(self._kv.stat(names[0]).options) if names else {}
-        group.update({**stored, **options})
+        stored = dict.fromkeys(_OFF_BY_DEFAULT.get(options["optimizer"], ()), 0.0) | stored
+        group.update(stored | options)
         if "beta1" in group and "beta2" in group:
             group["betas"] = group.pop("beta1"), group.pop("beta2")
         self._configured.append(stored)
