@@ -95,7 +95,7 @@ def test_npy_files_round_trip_in_every_version(ps):
 
 
 def test_bf16_and_f8_of_pytorch(ps):
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", exc_type=ImportError)  # as under a preloaded ASan
     import safetensors.torch
 
     weights = torch.randn(5, 3).bfloat16()
