@@ -13,8 +13,10 @@ static void install(void)
     setenv("PREFIX", scratch_path("usr"), 1);
     setenv("PATH", scratch_text("%s:%s", scratch_path("usr/bin"), getenv("PATH")), 1);
     unsetenv("MAKEFLAGS");
-    shell("make -s -C '" SOURCE_DIR "' BUILD=\"$(realpath --relative-base='" SOURCE_DIR
-          "' '" BUILD_DIR "')\" install");
+    /* -o: what is under test must not be built again, with other flags. */
+    shell("b='" BUILD_DIR "'\n"
+          "make -s -C '" SOURCE_DIR "' BUILD=$b -o $b/bin/gradkv -o $b/bin/gradkvd \\\n"
+          "    -o $b/lib/libgradkv.so -o $b/lib/libgradkv.a install");
 }
 
 Test(install, units_verify_and_are_hardened)
