@@ -87,6 +87,22 @@ static void require_timeouts(struct criterion_test_set *tests)
     }
 }
 
+/* The runner leaks when a test starts whose deadline is earlier than that of one still running, and
+ * LeakSanitizer then fails the run. So there, every suite gets the longest timeout. */
+static void level_timeouts(struct criterion_test_set *tests)
+{
+    double longest = 0;
+    for (int pass = 0; pass < 2; pass++) {
+        FOREACH_SET(struct criterion_suite_set * set, tests->suites)
+        {
+            if (set->suite.data && set->suite.data->timeout > longest)
+                longest = set->suite.data->timeout;
+            if (set->suite.data)
+                set->suite.data->timeout = longest;
+        }
+    }
+}
+
 /* The developer's own servers and launcher must not leak into the tests. */
 static void clear_environment(void)
 {
@@ -108,6 +124,8 @@ int main(int argc, char **argv)
     struct criterion_test_set *tests = criterion_initialize();
     if (criterion_handle_args(argc, argv, true)) {
         require_timeouts(tests);
+        if (UNDER_ASAN)
+            level_timeouts(tests);
         clear_environment();
         scratch_root_create();
         if (!criterion_run_all_tests(tests))
