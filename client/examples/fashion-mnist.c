@@ -18,7 +18,6 @@
 
 enum { PIXELS = 784, HIDDEN = 256, CLASSES = 10, BATCH = 128, KEYS = 4 };
 enum { TRAIN_IMAGES = 60000, TEST_IMAGES = 10000 };
-#define LEARNING_RATE 0.05
 
 static gkv *kv;
 
@@ -252,7 +251,11 @@ int main(int argc, char **argv)
     openblas_set_num_threads(1); /* the workers are the parallelism */
     setlinebuf(stdout);
 
-    check(gkv_open(&kv, "optimizer=sgd lr=0.05 momentum=0.9"));
+    /* Both yield to the environment, and so to `gradkv run -o lr=... -o momentum=...`. */
+    const char *given_rate = getenv("GRADKV_LR");
+    double rate = given_rate ? strtod(given_rate, NULL) : 0.05;
+    setenv("GRADKV_MOMENTUM", "0.9", false);
+    check(gkv_open(&kv, "optimizer=sgd"));
     srand48(1);
     randomize(weights.w1, HIDDEN, PIXELS);
     randomize(weights.w2, CLASSES, HIDDEN);
@@ -261,7 +264,7 @@ int main(int argc, char **argv)
 
     double start_s = now_s(), accuracy = 0;
     for (long epoch = 0; epoch < epochs; epoch++) {
-        set_learning_rate(LEARNING_RATE * (double)(epochs - epoch) / (double)epochs);
+        set_learning_rate(rate * (double)(epochs - epoch) / (double)epochs);
         shuffle(&train);
         score trained = pass(&train, true), tested = pass(&test, false);
         accuracy = 100 * tested.correct / tested.seen;
