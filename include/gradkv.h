@@ -297,6 +297,17 @@ enum {
  * runs where callbacks do. Returning false fails the request with GKV_E_SYSTEM. */
 typedef bool (*gkv_stream_fn)(void *arg, uint64_t offset_bytes, void *data, size_t len_bytes);
 
+/* The arrays of a key. All but the value are f32 for f16 and bf16 keys, and appear with the first
+ * update that needs them. They are for tools that move a job, such as `gradkv dump`. */
+typedef enum gkv_array {
+    GKV_ARRAY_VALUE = 0,    /* setting it drops the next two */
+    GKV_ARRAY_MASTER = 1,   /* the optimizer's weights, where the value is coarser */
+    GKV_ARRAY_RESIDUAL = 2, /* of the pull_codec */
+    GKV_ARRAY_STATE_0 = 3,  /* the optimizer's state */
+    GKV_ARRAY_STATE_1 = 4,
+    GKV_ARRAY_STATE_2 = 5,
+} gkv_array;
+
 /* One operation. Zero the members that you do not use, as a designated initializer does: later
  * versions add members at the end, where zero keeps today's meaning. */
 typedef struct gkv_op {
@@ -313,6 +324,7 @@ typedef struct gkv_op {
     int32_t root;
     gkv_stream_fn stream; /* used in place of the tensor's `data` */
     void *stream_arg;
+    uint32_t array; /* set, pull: a gkv_array */
 } gkv_op;
 
 #define GKV_MAX_BATCH (1 << 20)
@@ -379,6 +391,45 @@ const gkv_result *gkv_request_result(gkv_request *request, size_t index);
  * still runs its callback. Accepts NULL. */
 void gkv_request_free(gkv_request *request);
 
+/* ---- Checkpoints ---------------------------------------------------------------------------- */
+
+/* These need a named job, and a data directory on every server or, in allreduce mode, on every
+ * rank. All ranks call them, and no other call on `kv` may overlap them.
+ *
+ * After a run that failed, gkv_open() itself rolls the keys back to the newest checkpoint. */
+
+/* Finishes all requests, and takes one cut of every key with its optimizer's state, the codecs'
+ * residuals, and the workers' own `state`. Ranks that give the same `replica_set` have the same
+ * state, so only the lowest one's is kept. Older checkpoints beyond `keep_checkpoints` are then
+ * removed.
+ *
+ * With `written` NULL, it returns once the checkpoint will survive a crash. Otherwise it returns as
+ * soon as the cut is taken and `state` is copied, with a request that completes at that point. If a
+ * checkpoint fails, the run goes on, and the ones before it stay. Between runs, an observer may
+ * take one too, with no state. */
+gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int replica_set,
+                          gkv_request **written);
+
+/* Rewinds all of that to the newest checkpoint that can be read, with a warning for each that
+ * cannot.
+ * `*state` is NULL if there is none, and otherwise a list of one u8 tensor: this rank's state, or
+ * for a rank that was not there, that of replica set 0. Pull the keys again afterwards. Keys that
+ * the checkpoint lacks are deleted, unless they have never been updated. */
+gkv_status gkv_restore(gkv *kv, gkv_list **state);
+
+typedef struct gkv_checkpoint_info {
+    const char *id;      /* an observer reads its keys by opening with checkpoint=ID */
+    const char *problem; /* "" if it is whole */
+    int64_t time_s;      /* since 1970 */
+    uint64_t bytes;      /* on the servers' disks */
+} gkv_checkpoint_info;
+
+/* Lists the job's checkpoints, the newest first. With `verify`, the servers read all of them. Any
+ * rank or observer may call this alone. */
+gkv_status gkv_checkpoints(gkv *kv, bool verify, gkv_list **checkpoints);
+
+const gkv_checkpoint_info *gkv_list_checkpoint(const gkv_list *list, size_t index);
+
 /* ---- Inspection ----------------------------------------------------------------------------- */
 
 /* These never stall a run. Open with "role=observer" to use them without joining one; with no
@@ -420,14 +471,22 @@ typedef struct gkv_key_info {
     const char *options; /* those that apply to it, with hyperparameters as last configured */
     const gkv_part *parts;
     size_t part_count;
-    const gkv_summary *summary; /* NULL unless asked for */
+    const gkv_summary *summary;   /* NULL unless asked for */
+    const char *declared_options; /* before any configure */
+    uint64_t steps;               /* that its optimizer has taken */
+    uint32_t arrays;              /* bit i: it has gkv_array i */
 } gkv_key_info;
 
-/* Lists the job's keys that match the shell pattern `glob` (NULL for all), sorted by name. */
+/* Lists the job's keys that match the shell pattern `glob` (NULL for all), sorted by name. Those
+ * under ".gradkv/" hold the workers' state in a checkpoint, and only a pattern that begins so lists
+ * them. */
 gkv_status gkv_keys(gkv *kv, const char *glob, gkv_list **keys);
 
 /* Describes one key, as a list of one. With `summarize`, the servers also read its values. */
 gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys);
+
+/* For tools that move a job, between runs: gives a key the counts that it had elsewhere. */
+gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t steps);
 
 const gkv_key_info *gkv_list_key(const gkv_list *list, size_t index);
 
@@ -454,7 +513,7 @@ typedef struct gkv_wait_info {
 
 typedef struct gkv_job_info {
     const char *name;
-    const char *state;   /* "gathering", "running", "idle" or "failed" */
+    const char *state;   /* "gathering", "running", "idle", "failed" or only "on disk" */
     const char *failure; /* why the last run that ended failed; "" if it did not */
     bool temporary;
     int size; /* of the present or last run */

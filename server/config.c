@@ -20,6 +20,8 @@ static const option rows[] = {
     {FIELD(threads, OPTION_INT), NULL,
      "N lanes, each a thread with its share of every job (default: half the cores, at most 4)", 1,
      MAX_LANES},
+    {FIELD(data_dir, OPTION_TEXT), NULL,
+     "DIR where checkpoints are kept, and where jobs are saved from a stop to the next start"},
     {FIELD(max_memory, OPTION_SIZE), NULL,
      "SIZE limit on all jobs' data, such as 64G (default: 3/4 of the machine's or cgroup's memory)",
      1, INFINITY},
@@ -162,7 +164,8 @@ static gkv_status on_setting(void *arg, const char *name, const char *value, uns
     r->lines[index] = line;
 
     settings *target = r->settings->flags_given >> index & 1 ? &r->overridden : r->settings;
-    if (strncmp(row->help, "FILE ", 5) != 0 || target == &r->overridden)
+    bool is_path = strncmp(row->help, "FILE ", 5) == 0 || strncmp(row->help, "DIR ", 4) == 0;
+    if (!is_path || target == &r->overridden)
         return assign(target, FILE_ROWS, name, value, err);
     char *path;
     TRY(locate(target->config, value, &path, err));

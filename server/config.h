@@ -9,6 +9,7 @@
 typedef struct settings {
     char *listen;
     int64_t threads;
+    char *data_dir;
     uint64_t max_memory, max_job_memory; /* bytes */
     int sum;                             /* a sum_method */
     char *metrics;

@@ -1,10 +1,9 @@
 #include "server/lane.h"
 
 #include "base/list.h"
+#include "base/thread.h"
 
 #include <event2/event.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -112,26 +111,21 @@ static gkv_status build(lane *l, const shard_config *config, fault *err)
     return GKV_OK;
 }
 
-static gkv_status start_thread(lane *l, unsigned index, fault *err)
+gkv_status lane_start(lane *l, unsigned index, fault *err)
 {
-    /* It inherits the mask, which leaves the daemon's signals to the main thread. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int failure = pthread_create(&l->thread, NULL, run, l);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (failure)
-        return fault_set(err, GKV_E_SYSTEM, "cannot start a thread: %s", strerror(failure));
-    l->started = true;
-
     char name[16];
     snprintf(name, sizeof name, "lane-%u", index);
-    pthread_setname_np(l->thread, name);
+    TRY(thread_start(&l->thread, name, run, l, err));
+    l->started = true;
     return GKV_OK;
 }
 
-gkv_status lane_start(lane **out, unsigned index, const shard_config *config, const welcome *answer,
-                      fault *err)
+host *lane_host(lane *l)
+{
+    return l->host;
+}
+
+gkv_status lane_new(lane **out, const shard_config *config, const welcome *answer, fault *err)
 {
     lane *l = malloc(sizeof *l);
     if (!l)
@@ -140,29 +134,36 @@ gkv_status lane_start(lane **out, unsigned index, const shard_config *config, co
     pthread_mutex_init(&l->lock, NULL);
     pthread_cond_init(&l->visited, NULL);
     list_init(&l->letters);
-    if (build(l, config, err) != GKV_OK || start_thread(l, index, err) != GKV_OK) {
-        lane_free(l, err->message);
-        return fault_prefix(err, "lane %u", index);
+    if (build(l, config, err) != GKV_OK) {
+        lane_free(l);
+        return err->status;
     }
     *out = l;
     return GKV_OK;
 }
 
-void lane_free(lane *l, const char *why)
+void lane_stop(lane *l, const char *why)
 {
-    if (!l)
-        return;
     if (l->started) {
         pthread_mutex_lock(&l->lock);
         l->stop = true;
         pthread_mutex_unlock(&l->lock);
         eventfd_write(l->doorbell, 1);
         pthread_join(l->thread, NULL);
+        l->started = false;
     }
+    if (l->host)
+        host_stop(l->host, why);
+}
+
+void lane_free(lane *l)
+{
+    if (!l)
+        return;
+    lane_stop(l, "the daemon has failed");
     for (letter *next; (next = take_letter(l)); free(next))
         stream_close(&next->client.stream);
-    if (l->host)
-        host_free(l->host, why);
+    host_free(l->host, "");
     if (l->on_doorbell)
         event_free(l->on_doorbell);
     if (l->base)

@@ -8,11 +8,15 @@
 typedef struct lane lane;
 
 /* What `config` points to must outlive the lane. */
-gkv_status lane_start(lane **out, unsigned index, const shard_config *config, const welcome *answer,
-                      fault *err);
+gkv_status lane_new(lane **out, const shard_config *config, const welcome *answer, fault *err);
+gkv_status lane_start(lane *l, unsigned index, fault *err);
+
+/* For use while the thread is not running. */
+host *lane_host(lane *l);
 
 /* Fails its live runs with `why`, closes its connections and waits for the thread. */
-void lane_free(lane *l, const char *why);
+void lane_stop(lane *l, const char *why);
+void lane_free(lane *l); /* stops it first */
 
 /* Passes a client on, for the lane to welcome and serve. */
 void lane_adopt(lane *l, arrival *client);

@@ -8,6 +8,7 @@
 #include "server/monitor.h"
 #include "server/notify.h"
 #include "server/quotas.h"
+#include "server/saves.h"
 #include "server/sum.h"
 
 #include <event2/event.h>
@@ -24,6 +25,7 @@ typedef struct server {
     quotas quotas;
     shard_config shards;
     tls_context *security;
+    store *store;
 
     struct event_base *base;
     struct event *signals[COUNT_OF(handled_signals)], *watchdog;
@@ -177,18 +179,10 @@ static gkv_status server_init(server *s, const settings *given, fault *err)
 
 static void server_fini(server *s)
 {
-    /* Workers pass this on to each other, so it has to say which of their servers it is. */
-    char farewell[FAULT_MESSAGE_BYTES] = "", host_name[ADDRESS_HOST_BYTES] = "";
-    if (s->acceptor) {
-        address bound = acceptor_address(s->acceptor);
-        gethostname(host_name, sizeof host_name - 1);
-        text_append(farewell, sizeof farewell, "server %s on %s is shutting down",
-                    address_format(&bound).text, host_name);
-    }
     acceptor_free(s->acceptor);
     monitor_free(s->monitor);
     for (unsigned i = 0; i < s->lane_count; i++)
-        lane_free(s->lanes[i], farewell);
+        lane_free(s->lanes[i]);
 
     /* Freeing their events restores the signals' defaults, and a second one would then kill us. */
     sigset_t all;
@@ -201,6 +195,7 @@ static void server_fini(server *s)
         event_free(s->watchdog);
     if (s->base)
         event_base_free(s->base);
+    store_close(s->store);
     tls_context_unref(s->security);
     quotas_fini(&s->quotas);
     notifier_fini(&s->notifier);
@@ -211,6 +206,7 @@ static gkv_status start_events(server *s, fault *err)
     s->base = event_base_new();
     if (!s->base)
         return fault_errno(err, "cannot make an event loop");
+    signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes fails a checkpoint, as a full disk does */
     signal(SIGPIPE, SIG_IGN); /* from evhttp, or a closed standard output */
     for (size_t i = 0; i < COUNT_OF(s->signals); i++) {
         s->signals[i] = evsignal_new(s->base, handled_signals[i], on_signal, s);
@@ -224,6 +220,30 @@ static gkv_status start_events(server *s, fault *err)
     return s->watchdog && event_add(s->watchdog, &interval) == 0 ? GKV_OK : fault_no_memory(err);
 }
 
+static gkv_status with_saves(server *s, gkv_status (*use)(const saves *s, fault *err), fault *err)
+{
+    host *hosts[MAX_LANES];
+    for (unsigned i = 0; i < s->lane_count; i++)
+        hosts[i] = lane_host(s->lanes[i]);
+    return s->store ? use(&(saves){s->store, hosts, s->lane_count, &s->log, &s->notifier}, err)
+                    : GKV_OK;
+}
+
+static gkv_status stop_lanes(server *s, fault *err)
+{
+    /* Workers pass this on to each other, so it has to say which of their servers it is. */
+    char farewell[FAULT_MESSAGE_BYTES], host_name[ADDRESS_HOST_BYTES] = "";
+    address bound = acceptor_address(s->acceptor);
+    gethostname(host_name, sizeof host_name - 1);
+    snprintf(farewell, sizeof farewell, "server %s on %s is shutting down",
+             address_format(&bound).text, host_name);
+    acceptor_free(s->acceptor);
+    s->acceptor = NULL;
+    for (unsigned i = 0; i < s->lane_count; i++)
+        lane_stop(s->lanes[i], farewell);
+    return with_saves(s, saves_write, err);
+}
+
 static gkv_status start_lanes(server *s, fault *err)
 {
     uint64_t ids[2];
@@ -232,7 +252,12 @@ static gkv_status start_lanes(server *s, fault *err)
     welcome answer = {
         .lanes = (uint32_t)s->settings->threads, .server_id = ids[0], .incarnation = ids[1]};
     for (; s->lane_count < answer.lanes; s->lane_count++)
-        TRY(lane_start(&s->lanes[s->lane_count], s->lane_count, &s->shards, &answer, err));
+        TRY(lane_new(&s->lanes[s->lane_count], &s->shards, &answer, err));
+    for (unsigned i = 0; s->store && i < s->lane_count; i++)
+        TRY(host_use_store(lane_host(s->lanes[i]), s->store, err));
+    TRY(with_saves(s, saves_load, err));
+    for (unsigned i = 0; i < s->lane_count; i++)
+        TRY(lane_start(s->lanes[i], i, err));
     return GKV_OK;
 }
 
@@ -268,9 +293,13 @@ static gkv_status serve(server *s, fault *err)
     TRY(acceptor_new(&s->acceptor, s->base, &clients, err));
     if (s->settings->metrics && monitor_new(&s->monitor, s->base, &monitors, err) != GKV_OK)
         return fault_prefix(err, "--metrics");
+    if (s->settings->data_dir)
+        TRY(store_open(&s->store, s->settings->data_dir, err));
     TRY(start_lanes(s, err));
     announce(s);
-    return event_base_dispatch(s->base) == 0 ? GKV_OK : fault_errno(err, "the event loop failed");
+    if (event_base_dispatch(s->base) != 0)
+        return fault_errno(err, "the event loop failed");
+    return stop_lanes(s, err);
 }
 
 gkv_status server_check(const settings *s, fault *err)

@@ -3,8 +3,10 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "store/store.h"
 
 #include <event2/event.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -93,6 +95,17 @@ static bool start_worker(gkv *kv)
     return kv->worker && kv->ticker && event_add(kv->ticker, &period) == 0;
 }
 
+/* Each rank has a directory of its own, so ranks may share a file system or not. */
+static gkv_status open_store(gkv *kv, fault *err)
+{
+    char *path;
+    if (asprintf(&path, "%s/rank-%u", kv->settings.data_dir, kv->settings.rank) < 0)
+        return fault_no_memory(err);
+    gkv_status status = store_open(&kv->store, path, err);
+    free(path);
+    return status == GKV_OK ? host_use_store(kv->host, kv->store, err) : status;
+}
+
 gkv_status client_start(gkv *kv, fault *err)
 {
     static const logger silent = {0}; /* the worker reports whatever its own shard would */
@@ -107,6 +120,8 @@ gkv_status client_start(gkv *kv, fault *err)
         if (!kv->host)
             return fault_no_memory(err);
         kv->loop = host_loop(kv->host);
+        if (kv->settings.data_dir && !kv->settings.temporary)
+            TRY(open_store(kv, err));
     }
     shortcut_init(&kv->shortcut, kv->loop);
     if (!start_worker(kv))
@@ -128,6 +143,7 @@ void client_free(gkv *kv)
         conns_free(&kv->own_loop, &closed);
         requests_complete(kv);
     }
+    store_close(kv->store);
     tracer_free(kv->tracer);
     worker_free(kv->worker);
     driver_fini(&kv->driver);
@@ -210,4 +226,24 @@ gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us
             return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
     }
     return fault_set(err, GKV_E_PENDING, "the time has run out");
+}
+
+static bool has_no_rounds(gkv *kv)
+{
+    return !worker_in_rounds(kv->worker);
+}
+
+gkv_status await_rounds(gkv *kv, fault *err)
+{
+    return client_run_until(kv, has_no_rounds, UINT64_MAX, err);
+}
+
+static bool is_written(gkv *kv)
+{
+    return !kv->writing;
+}
+
+gkv_status await_checkpoint(gkv *kv, fault *err)
+{
+    return client_run_until(kv, is_written, UINT64_MAX, err);
 }

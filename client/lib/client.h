@@ -20,6 +20,7 @@ struct gkv {
     tls_context *security;
     uint64_t *server_ids;
     bool resumed;
+    bool durable; /* every shard can keep checkpoints */
     fault no_job; /* why an observer cannot use keys, if it cannot */
     driver driver;
 
@@ -40,9 +41,13 @@ struct gkv {
     size_t unreported;
     list completed;
     tracer *tracer;
+    bool writing;             /* a checkpoint, or pruning after it */
+    gkv_request *cleanups[2]; /* on the rank that prunes: if it fails, and if it does not */
+    bool had_residuals;       /* in the checkpoint that it restored */
 
     /* In allreduce mode. */
     host *host;
+    struct store *store;
     shortcut shortcut;
     acceptor *acceptor;
 };
@@ -52,6 +57,7 @@ struct gkv_request {
     gkv *kv;
     list link; /* in the driver's inbox, and later among the completed */
     _Atomic unsigned refs, state;
+    void (*after)(gkv_request *r); /* the library's own callback, which comes first */
     gkv_callback callback;
     void *callback_arg;
 };
@@ -63,6 +69,14 @@ static inline bool is_observer(const gkv *kv)
 
 /* errors.c */
 fault *thread_fault(void); /* what gkv_error() reads */
+
+/* For a public call that is made on behalf of another. */
+static inline gkv_status relay(gkv_status status, fault *err)
+{
+    if (status != GKV_OK && err != thread_fault())
+        *err = *thread_fault();
+    return status;
+}
 
 /* client.c: the loop and what is on it. */
 gkv_status client_start(gkv *kv, fault *err);
@@ -76,6 +90,9 @@ bool client_interrupted(const gkv *kv);
 /* Runs the loop until `done`, which is called while holding it. GKV_E_PENDING at the deadline. */
 gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err);
 
+gkv_status await_rounds(gkv *kv, fault *err);     /* that this rank has pushed to */
+gkv_status await_checkpoint(gkv *kv, fault *err); /* that is being written */
+
 /* links.c: connections to the shards, in their order. */
 gkv_status connect_servers(gkv *kv, fault *err);
 gkv_status connect_root(gkv *kv, address_text *own, fault *err);
@@ -86,17 +103,24 @@ bool hosts_live_run(gkv *kv);
 /* membership.c */
 gkv_status join_run(gkv *kv, fault *err);
 gkv_status watch_job(gkv *kv, fault *err);
-gkv_status finish_rounds(gkv *kv, fault *err); /* drains, and waits for the last results */
 gkv_status leave_run(gkv *kv, fault *err);
 
-/* recovery.c */
+/* recovery.c: puts right what the last run left, on behalf of all ranks. `lost` is why the shards
+ * do not have the same job, or NULL. Updates the count of keys. */
+gkv_status recover(gkv *kv, job_state *found, const fault *lost, fault *err);
 gkv_status mend_keys(gkv *kv, fault *err);
+gkv_status view_checkpoint(gkv *kv, fault *err);
 
 /* requests.c */
 gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size, gkv_request **out,
                        fault *err);
 gkv_status request_new_blank(gkv *kv, int kind, size_t count, gkv_request **out, fault *err);
 gkv_status request_execute(gkv_request *r, fault *err); /* submits and waits, and frees nothing */
+void request_submit_held(gkv_request *r);               /* by the thread that holds the loop */
+
+/* Waits until every earlier operation has finished, or has been sent to a round. */
+gkv_status settle_requests(gkv *kv, fault *err);
+
 void request_accept(void *kv, list *item);
 void requests_complete(gkv *kv);
 

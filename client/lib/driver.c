@@ -1,10 +1,9 @@
 #include "client/lib/driver.h"
 
 #include "base/clock.h"
+#include "base/thread.h"
 
-#include <errno.h>
 #include <event2/event.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -191,21 +190,6 @@ void driver_release(driver *d)
     pthread_mutex_unlock(&d->lock);
 }
 
-/* Signals belong to the program, so the thread starts with all of them blocked. */
-static gkv_status start_thread(driver *d, fault *err)
-{
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    errno = pthread_create(&d->thread, NULL, run_background, d);
-    d->started = errno == 0;
-    gkv_status status = d->started ? GKV_OK : fault_errno(err, "cannot start a thread");
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (d->started)
-        pthread_setname_np(d->thread, "gradkv");
-    return status;
-}
-
 gkv_status driver_init(driver *d, struct event_base *base, const driver_hooks *hooks, fault *err)
 {
     *d = (driver){.hooks = *hooks};
@@ -225,7 +209,9 @@ gkv_status driver_init(driver *d, struct event_base *base, const driver_hooks *h
     d->alarm = evtimer_new(base, on_wake, NULL);
     if (!d->wake_event || !d->alarm || event_add(d->wake_event, NULL) != 0)
         return fault_no_memory(err);
-    return start_thread(d, err);
+    TRY(thread_start(&d->thread, "gradkv", run_background, d, err));
+    d->started = true;
+    return GKV_OK;
 }
 
 void driver_stop(driver *d)

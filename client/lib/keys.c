@@ -96,6 +96,10 @@ static gkv_status describe(void *arg, const part_info *info, fault *err)
     }
     char options[SPEC_TEXT_BYTES];
     spec_format_options(spec, options);
+    char declared_options[SPEC_TEXT_BYTES];
+    key_spec declared = *spec;
+    hyper_change_write(&info->declared, declared.hyper);
+    spec_format_options(&declared, declared_options);
     *key = (gkv_key_info){
         .name = listing_text(l, info->name),
         .dtype = spec->dtype,
@@ -107,6 +111,9 @@ static gkv_status describe(void *arg, const part_info *info, fault *err)
         .options = listing_text(l, options),
         .parts = parts,
         .part_count = count,
+        .declared_options = listing_text(l, declared_options),
+        .steps = info->steps,
+        .arrays = info->arrays,
     };
     return GKV_OK;
 }
@@ -204,4 +211,16 @@ gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys)
     if (status == GKV_OK && (status = stat_key(&d, key, summarize, err)) == GKV_E_NOT_FOUND)
         fault_prefix(err, "key '%s'", key);
     return listing_finish(d.list, status, keys, err);
+}
+
+gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t steps)
+{
+    gkv_list *found;
+    TRY(gkv_stat(kv, key, false, &found));
+    gkv_list_free(found);
+    if (!is_observer(kv))
+        return fault_set(thread_fault(), GKV_E_UNSUPPORTED,
+                         "only role=observer can set a key's counts");
+    frame f = {FRAME_MEND, .key = key_id(key), .offset = steps, .version = version};
+    return call_shards(kv, 0, f, NULL, NULL, thread_fault());
 }

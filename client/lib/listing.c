@@ -114,3 +114,8 @@ const gkv_job_info *gkv_list_job(const gkv_list *list, size_t index)
 {
     return item_of(list, LIST_OF_JOBS, index);
 }
+
+const gkv_checkpoint_info *gkv_list_checkpoint(const gkv_list *list, size_t index)
+{
+    return item_of(list, LIST_OF_CHECKPOINTS, index);
+}

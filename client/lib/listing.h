@@ -3,7 +3,12 @@
 
 #include "base/fault.h"
 
-typedef enum list_kind { LIST_OF_TENSORS, LIST_OF_KEYS, LIST_OF_JOBS } list_kind;
+typedef enum list_kind {
+    LIST_OF_TENSORS,
+    LIST_OF_KEYS,
+    LIST_OF_JOBS,
+    LIST_OF_CHECKPOINTS
+} list_kind;
 
 struct gkv_list {
     list_kind kind;

@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "client/lib/client.h"
+#include "wire/generation.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -32,6 +33,7 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
         .temporary = s->temporary,
         .deterministic = s->deterministic,
         .regrouped = place->regrouped,
+        .scratch = s->checkpoint != NULL,
     };
 }
 
@@ -51,6 +53,7 @@ static gkv_status refuse_lost_part(const gkv *kv, uint32_t index, uint32_t other
 static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_state *all,
                                fault *err)
 {
+    gkv_status status = GKV_OK;
     for (uint32_t i = 0; i < replies->core.count; i++) {
         reader reply = reply_of(replies, i);
         job_state one;
@@ -60,13 +63,15 @@ static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_st
             continue;
         }
         /* A run makes the job wherever it is missing, so the younger one is the stand-in. */
-        bool younger = one.birth == 0 || (all->birth != 0 && one.birth > all->birth);
-        if (one.birth != all->birth && !kv->host)
-            return refuse_lost_part(kv, younger ? i : 0, younger ? 0 : i, err);
-        all->clean &= one.clean && one.last_run == all->last_run;
+        bool stand_in = all->birth != 0 && (one.birth == 0 || one.birth > all->birth);
+        if (one.birth != all->birth && !kv->host && status == GKV_OK)
+            status = refuse_lost_part(kv, stand_in ? i : 0, stand_in ? 0 : i, err);
+        all->clean &= one.clean;
+        all->touched |= one.touched;
+        all->durable &= one.durable;
         all->keys += one.keys;
     }
-    return GKV_OK;
+    return status;
 }
 
 static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault *err)
@@ -83,6 +88,7 @@ static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault
     gkv_status status = request_execute(r, err);
     if (status == GKV_OK)
         status = merge_states(kv, r, state, err);
+    kv->durable = state->durable;
     gkv_request_free(r);
     return status;
 }
@@ -95,15 +101,20 @@ static gkv_status take_place(gkv *kv, const admission *place, job_state *state, 
     kv->rank = (int)place->rank;
     kv->size = (int)place->size;
     kv->run = place->run;
-    TRY(enter(kv, place, state, err));
-    /* A rank that was lost in mid-push, now or in the last run, may have left parts a round apart.
-     */
-    if (place->regrouped || (!state->clean && state->keys > 0)) {
-        if (place->rank == 0)
-            TRY(mend_keys(kv, err));
-        if (gkv_barrier(kv) != GKV_OK)
-            return (*err = *thread_fault()).status;
-    }
+    gkv_status status = enter(kv, place, state, err);
+    if (status != GKV_E_DATA)
+        TRY(status);
+    fault lost = *err;
+    bool routine = status == GKV_OK && state->clean && (!kv->durable || kv->settings.temporary);
+    if (!place->regrouped && routine)
+        return GKV_OK;
+    /* A rank that was lost in mid-push may have left parts a round apart. */
+    if (place->rank == 0)
+        TRY(place->regrouped ? mend_keys(kv, err)
+                             : recover(kv, state, status == GKV_OK ? NULL : &lost, err));
+    int64_t keys = (int64_t)state->keys;
+    TRY(relay(gkv_broadcast(kv, STATE_PREFIX "recovered", GKV_I64(&keys, 1), 0), err));
+    state->keys = (uint64_t)keys;
     return GKV_OK;
 }
 
@@ -191,7 +202,7 @@ static gkv_status regroup(gkv *kv, fault *err)
     reader addresses;
     TRY(apply(kv, &place, "", &r, &addresses, err));
     gkv_request_free(r);
-    job_state state;
+    job_state state = {0};
     return place.run == kv->run ? GKV_OK : take_place(kv, &place, &state, err);
 }
 
@@ -200,17 +211,11 @@ static bool is_idle(gkv *kv)
     return worker_idle(kv->worker);
 }
 
-static bool has_no_rounds(gkv *kv)
+static gkv_status finish_rounds(gkv *kv, fault *err)
 {
-    return !worker_in_rounds(kv->worker);
-}
-
-gkv_status finish_rounds(gkv *kv, fault *err)
-{
-    if (gkv_drain(kv) != GKV_OK)
-        return (*err = *thread_fault()).status;
+    TRY(relay(gkv_drain(kv), err));
     /* They have all closed, but their results may still be on the way. */
-    return client_run_until(kv, has_no_rounds, UINT64_MAX, err);
+    return await_rounds(kv, err);
 }
 
 gkv_status gkv_regroup(gkv *kv)
@@ -232,8 +237,7 @@ gkv_status gkv_regroup(gkv *kv)
 static gkv_status choose_job(gkv *kv, fault *err)
 {
     gkv_list *jobs;
-    if (gkv_jobs(kv, &jobs) != GKV_OK)
-        return (*err = *thread_fault()).status;
+    TRY(relay(gkv_jobs(kv, &jobs), err));
     size_t count = gkv_list_count(jobs);
     char names[512] = "";
     for (size_t i = 0; i < count; i++)
@@ -260,6 +264,8 @@ gkv_status watch_job(gkv *kv, fault *err)
     job_state state = {0};
     gkv_status status = enter(kv, &(admission){0}, &state, err);
     kv->resumed = state.keys > 0;
+    if (status == GKV_OK && kv->settings.checkpoint)
+        return view_checkpoint(kv, err);
     if (status != GKV_E_MISMATCH && status != GKV_E_DATA)
         return status;
     kv->no_job = *err;
@@ -270,11 +276,8 @@ gkv_status watch_job(gkv *kv, fault *err)
 
 static gkv_status take_leave(gkv *kv, fault *err)
 {
-    gkv_request *r;
-    TRY(request_new_blank(kv, OP_SETTLE, 1, &r, err));
-    gkv_status status = request_execute(r, err);
-    gkv_request_free(r);
-    TRY(status);
+    TRY(await_checkpoint(kv, err));
+    TRY(settle_requests(kv, err));
     /* The first shard last, since it may start the next run as soon as this one is over. */
     TRY(call_shards(kv, 1, (frame){FRAME_LEAVE}, NULL, NULL, err));
     return call_shard(kv, 0, (frame){FRAME_LEAVE}, NULL, NULL, err);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "client/lib/client.h"
 #include "roster/run.h"
+#include "store/store.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -103,6 +104,8 @@ gkv_status gkv_close(gkv *kv)
         conns_close_descriptors(kv->loop);
         if (kv->acceptor)
             acceptor_close_descriptors(kv->acceptor);
+        if (kv->store)
+            close(store_descriptor(kv->store));
         return GKV_OK;
     }
     TRY(client_check_blocking(kv, thread_fault()));

@@ -59,6 +59,8 @@ void requests_complete(gkv *kv)
     for (gkv_request *r; (r = LIST_POP(&kv->completed, gkv_request, link));) {
         if (kv->tracer)
             tracer_add(kv->tracer, &r->core, clock_now_us());
+        if (r->after)
+            r->after(r);
         if (atomic_fetch_or(&r->state, STATE_DONE) & STATE_CALLBACK_SET)
             run_callback(r);
         unref(r);
@@ -73,6 +75,7 @@ static gkv_status allocate(gkv *kv, gkv_request **out, fault *err)
         return fault_no_memory(err);
     r->core.ops = NULL;
     r->kv = kv;
+    r->after = NULL;
     atomic_init(&r->refs, 1);
     atomic_init(&r->state, 0);
     *out = r;
@@ -112,6 +115,12 @@ static void post(gkv_request *r, bool will_wait)
     driver_post(&r->kv->driver, &r->link, will_wait);
 }
 
+void request_submit_held(gkv_request *r)
+{
+    r->refs++;
+    request_accept(r->kv, &r->link);
+}
+
 static bool is_done(void *arg)
 {
     const gkv_request *r = arg;
@@ -145,6 +154,15 @@ gkv_status request_execute(gkv_request *r, fault *err)
     while (await(r, UINT64_MAX, err) != GKV_OK)
         continue;
     return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
+}
+
+gkv_status settle_requests(gkv *kv, fault *err)
+{
+    gkv_request *r;
+    TRY(request_new_blank(kv, OP_SETTLE, 1, &r, err));
+    gkv_status status = request_execute(r, err);
+    unref(r);
+    return status;
 }
 
 static gkv_status call(gkv *kv, uint32_t first, uint32_t count, frame f, writer *body,

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "client/lib/launcher.h"
+#include "wire/generation.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -54,6 +55,10 @@ static CHOICES(algorithm_name, "direct", "ring") static CHOICES(
         {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s", "log whom a wait is for",
          WAIT_RANGE},
         {"stall_timeout", OPTION_TIME, AT(stall_timeout_us), "30m", "end the wait", WAIT_RANGE},
+        {"keep_checkpoints", OPTION_INT, AT(keep_checkpoints), "3", "how many", 1, MAX_GENERATIONS},
+        {"data_dir", OPTION_TEXT, AT(data_dir), NULL, "where allreduce mode keeps checkpoints"},
+        {"checkpoint", OPTION_TEXT, AT(checkpoint), NULL,
+         "an id, or latest: an observer reads that in place of the job"},
         {"key_file", OPTION_TEXT, AT(key_file), NULL, "a pre-shared key from gradkv keygen"},
         {"tls_ca", OPTION_TEXT, AT(tls_ca), NULL,
          "the authority that signed the peers' certificates"},
@@ -151,6 +156,8 @@ static gkv_status check_mode(const settings *s, fault *err)
     if (s->algorithm == ALGORITHM_RING && s->deterministic)
         return refuse("algorithm=ring cannot do deterministic=true",
                       "it does not sum in rank order", err);
+    if (s->checkpoint && s->role == ROLE_WORKER)
+        return refuse("checkpoint=ID needs role=observer", "a worker calls restore", err);
     if (s->mode == MODE_PS && s->algorithm == ALGORITHM_RING && s->role == ROLE_WORKER)
         return refuse("mode=ps cannot do algorithm=ring", "a ring is among the ranks", err);
     if (s->mode == MODE_PS)

@@ -16,7 +16,8 @@ typedef struct settings {
     bool deterministic, insecure;
     uint64_t timeout_us, connect_timeout_us, stall_warning_us, stall_timeout_us;
     char *key_file, *tls_ca, *tls_cert, *tls_key;
-    char *trace;
+    char *trace, *data_dir, *checkpoint;
+    int64_t keep_checkpoints;
     spec_draft key_defaults;
 
     /* Worked out from those. */

@@ -132,6 +132,18 @@ void pool_release(void *object)
         buffer_unref((buffer *)((uint8_t *)object - LINE_BYTES));
 }
 
+void pool_adopt(pool *p, buffer *b)
+{
+    b->pool->bytes -= LINE_BYTES + b->capacity;
+    b->pool = p;
+    p->bytes += LINE_BYTES + b->capacity;
+}
+
+void pool_adopt_object(pool *p, void *object)
+{
+    pool_adopt(p, (buffer *)((uint8_t *)object - LINE_BYTES));
+}
+
 bool slice_new(pool *p, size_t len, slice *out)
 {
     buffer *b = pool_take(p, len);

@@ -27,6 +27,10 @@ buffer *pool_take(pool *p, size_t bytes);
 void *pool_alloc(pool *p, size_t bytes);
 void pool_release(void *object);
 
+/* Makes a buffer or object of another pool, which is in use, one of this pool's. */
+void pool_adopt(pool *p, buffer *b);
+void pool_adopt_object(pool *p, void *object);
+
 /* Frees the buffers that nobody has needed since the last trim. */
 void pool_trim(pool *p);
 

@@ -1,6 +1,7 @@
 #include "host/host.h"
 
 #include "base/clock.h"
+#include "host/courier.h"
 #include "net/conn.h"
 
 #include <event2/event.h>
@@ -9,6 +10,7 @@
 struct host {
     loop loop;
     shard *shard;
+    courier *courier;
     struct event *timer;
     uint64_t tick_us; /* the period that the timer has */
 };
@@ -49,16 +51,30 @@ host *host_new(struct event_base *base, const shard_config *config)
     return h;
 }
 
-void host_free(host *h, const char *why)
+gkv_status host_use_store(host *h, const store *s, fault *err)
 {
-    if (!h)
-        return;
+    TRY(courier_new(&h->courier, h->loop.base, s, err));
+    shard_use_archive(h->shard, courier_archive(h->courier));
+    return GKV_OK;
+}
+
+void host_stop(host *h, const char *why)
+{
     fault reason;
     fault_format(&reason, GKV_E_LOST, "%s", why);
     if (h->shard)
         shard_fail(h->shard, &reason);
     loop_run_tasks(&h->loop);
     conns_free(&h->loop, &reason);
+    courier_free(h->courier);
+    h->courier = NULL;
+}
+
+void host_free(host *h, const char *why)
+{
+    if (!h)
+        return;
+    host_stop(h, why);
     shard_free(h->shard);
     if (h->timer)
         event_free(h->timer);

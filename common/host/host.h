@@ -7,13 +7,19 @@
 #include "shard/shard.h"
 #include "wire/hello.h"
 
+struct store;
+
 typedef struct host host;
 
 /* NULL when out of memory. What `config` points to must outlive the host. */
 host *host_new(struct event_base *base, const shard_config *config);
 
+/* Lets its jobs keep checkpoints. The store must outlive the host. */
+gkv_status host_use_store(host *h, const struct store *s, fault *err);
+
 /* Fails the live runs with `why`, tries once to tell their ranks, and closes every connection. */
-void host_free(host *h, const char *why);
+void host_stop(host *h, const char *why);
+void host_free(host *h, const char *why); /* stops it first */
 
 /* Serves a client that has been welcomed. Takes the stream over, even on failure. */
 gkv_status host_adopt(host *h, stream s, const hello *greeting, const grant *rights,

@@ -8,6 +8,9 @@ static gkv_status begin_set(message *m, waiter **out, fault *err)
         p = part_find(m, err);
     if (!p)
         return err->status;
+    if (m->frame->round >= PLANE_COUNT ||
+        (m->frame->round != PLANE_VALUE && p->state != PART_READY))
+        return fault_protocol(err, "a set of array %u of '%s'", m->frame->round, p->name);
     /* One value on its way fits into what is reserved for the accumulator. */
     uint64_t extra_bytes = waiter_find(p, WAIT_SET, NULL) ? p->len * dtype_size(p->spec.dtype) : 0;
     TRY(job_reserve(m->job, extra_bytes, err));
@@ -16,7 +19,7 @@ static gkv_status begin_set(message *m, waiter **out, fault *err)
         job_release(m->job, extra_bytes);
         return fault_no_memory(err);
     }
-    w->set.value = (plane){.len = p->len, .dtype = p->spec.dtype};
+    w->set.value = (plane){.len = p->len, .dtype = p->planes[m->frame->round].dtype};
     w->set.reserved_bytes = extra_bytes;
     *out = w;
     return GKV_OK;
@@ -26,7 +29,7 @@ static gkv_status continue_set(message *m, waiter *w, fault *err)
 {
     const frame *f = m->frame;
     part *p = w->part;
-    if (w->set.whole || f->dtype != p->spec.dtype || f->codec != CODEC_NONE)
+    if (w->set.whole || f->dtype != w->set.value.dtype || f->codec != CODEC_NONE)
         return fault_protocol(err, "values that do not fit key '%s'", p->name);
     TRY(part_check_range(p, f, w->set.cursor, err));
     slice values;
@@ -58,23 +61,29 @@ gkv_status handle_set(message *m, fault *err)
     return status;
 }
 
-static void install(waiter *w)
+static void note_new_value(part *p, const frame *asked)
 {
-    part *p = w->part;
-    plane_clear(&p->planes[PLANE_VALUE]);
     plane_clear(&p->planes[PLANE_MASTER]);
     plane_clear(&p->planes[PLANE_RESIDUAL]);
     part_drop_packets(p);
-    p->planes[PLANE_VALUE] = w->set.value;
-    w->set.value.pages = NULL;
     p->version += p->state == PART_READY;
-    p->batch = w->asked.batch;
+    p->batch = asked->batch;
     p->torn = false;
     p->exact = true;
     if (p->state == PART_FILLING && !p->home) {
         waiter_free(waiter_find(p, WAIT_CREATE, NULL));
         part_set_state(p, PART_READY);
     }
+}
+
+static void install(waiter *w)
+{
+    part *p = w->part;
+    plane_clear(&p->planes[w->asked.round]);
+    p->planes[w->asked.round] = w->set.value;
+    w->set.value.pages = NULL;
+    if (w->asked.round == PLANE_VALUE)
+        note_new_value(p, &w->asked);
     outbox_add(&w->peer->out, &(frame){FRAME_REPLY, .key = p->id, .version = p->version}, NULL);
     waiter_free(w);
 }
@@ -93,8 +102,9 @@ static bool can_use_packets(const waiter *w)
 {
     const part *p = w->part;
     bool has_base = w->asked.flags & FLAG_BASE && w->asked.version + 1 == p->version;
-    return !list_empty(&p->packets) && !w->peer->local && w->asked.offset == p->first &&
-           w->pull.end == p->first + p->len && (has_base || !spec_pulls_deltas(&p->spec));
+    return w->asked.round == PLANE_VALUE && !list_empty(&p->packets) && !w->peer->local &&
+           w->asked.offset == p->first && w->pull.end == p->first + p->len &&
+           (has_base || !spec_pulls_deltas(&p->spec));
 }
 
 static void send_packets(const waiter *w)
@@ -111,16 +121,17 @@ static void send_packets(const waiter *w)
 static void send_pages(const waiter *w)
 {
     part *p = w->part;
-    bool cast = p->spec.consistency == CONSISTENCY_ASYNC && !p->exact && !w->peer->observer;
+    const plane *source = &p->planes[w->asked.round];
+    bool cast = w->asked.round == PLANE_VALUE && p->spec.consistency == CONSISTENCY_ASYNC &&
+                !p->exact && !w->peer->observer;
     packing how = {cast ? p->spec.pull_codec : CODEC_NONE, p->spec.zstd};
     uint64_t at = w->asked.offset - p->first, end = w->pull.end - p->first;
     do {
         frame f = result_header(w);
-        f.dtype = (uint8_t)p->spec.dtype;
+        f.dtype = (uint8_t)source->dtype;
         f.offset = p->first + at;
         f.len_elems = (uint32_t)(page_end(at, end) - at);
-        slice values =
-            f.len_elems ? plane_slice(&p->planes[PLANE_VALUE], at, f.len_elems) : (slice){0};
+        slice values = f.len_elems ? plane_slice(source, at, f.len_elems) : (slice){0};
         at += f.len_elems;
         f.flags |= at == end ? FLAG_LAST : 0;
         part_send(p, w->peer, &f, values, how);
@@ -138,6 +149,10 @@ static void consider_pull(waiter *w)
         frame f = result_header(w);
         f.flags |= FLAG_LAST | FLAG_NOT_YET;
         outbox_add(&w->peer->out, &f, NULL);
+    } else if (w->asked.round != PLANE_VALUE && !plane_is_whole(&p->planes[w->asked.round])) {
+        fault why;
+        fault_format(&why, GKV_E_DATA, "it has no array %u", w->asked.round);
+        peer_refuse(w->peer, &w->asked, &why);
     } else if (can_use_packets(w)) {
         send_packets(w);
     } else {
@@ -191,7 +206,8 @@ gkv_status handle_pull(message *m, fault *err)
     if (!p)
         return err->status;
     uint64_t first = m->frame->offset;
-    if (first < p->first || first > request.end || request.end > p->first + p->len)
+    if (m->frame->round >= PLANE_COUNT || first < p->first || first > request.end ||
+        request.end > p->first + p->len)
         return fault_protocol(err, "a pull beyond this part of '%s'", p->name);
     return pull_begin(m->from, p, m->frame, &request, err);
 }

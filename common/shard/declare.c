@@ -11,6 +11,15 @@ void part_describe(const part *p, part_info *out)
 {
     *out = (part_info){p->name, p->first, p->len, p->version, p->birth, p->torn, p->spec};
     memcpy(out->spec.hyper, p->hyper, sizeof p->hyper);
+    memcpy(out->declared.values, p->spec.hyper, sizeof p->hyper);
+    for (int i = 0; i < HYPER_FIRST_FIXED; i++)
+        out->declared.mask |= (uint32_t)(p->hyper[i] != p->spec.hyper[i]) << i;
+    for (int i = 0; i < PLANE_COUNT; i++)
+        out->arrays |= (uint8_t)((p->planes[i].pages != NULL) << i);
+    out->steps = p->steps;
+    out->loose = p->loose;
+    out->adopted = p->adopted;
+    out->exact = p->exact;
 }
 
 static void reply_with_key(const waiter *w, uint32_t flags)
@@ -309,8 +318,8 @@ gkv_status handle_configure(message *m, fault *err)
     return GKV_OK;
 }
 
-/* Accepts what a failed run left: of one key, at a version that all its parts then share, or with
- * no key, of the batches that were half written. */
+/* Accepts what a failed run left: of one key, at a version and step that all its parts then share,
+ * or with no key, of the batches that were half written. */
 gkv_status handle_mend(message *m, fault *err)
 {
     (void)err;
@@ -323,6 +332,7 @@ gkv_status handle_mend(message *m, fault *err)
     part *p = map_get(&m->job->parts, m->frame->key);
     if (p && p->state == PART_READY && !part_in_flux(p)) {
         p->version = m->frame->version;
+        p->steps = m->frame->offset;
         p->torn = false;
         part_drop_packets(p);
     }

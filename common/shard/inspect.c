@@ -33,6 +33,7 @@ gkv_status handle_list(message *m, fault *err)
     part *p = resume_listing(m->job, id, serial);
     for (size_t n = 0; p && n < LIST_PAGE_PARTS && body.len < LIST_PAGE_BYTES; n++) {
         bool wanted = p->state == PART_READY && (p->home || m->frame->flags & FLAG_ALL_PARTS);
+        wanted &= is_state_key(p->name) == is_state_key(glob);
         if (wanted && fnmatch(glob, p->name, 0) == 0) {
             part_info info;
             part_describe(p, &info);
@@ -143,7 +144,8 @@ static void put_job(writer *w, const job *j)
         .state = job_live_run(j) ? "running"
                  : gathers       ? "gathering"
                  : failed        ? "failed"
-                                 : "idle",
+                 : j->birth      ? "idle"
+                                 : "on disk",
         .failure = failed ? j->failure.message : "",
         .temporary = starting ? first->form.entry.temporary : j->temporary,
         .leads = starting || (j->seat.server == 0 && j->seat.lane == 0),
@@ -171,7 +173,8 @@ gkv_status handle_jobs(message *m, fault *err)
     LIST_EACH (job, j, &m->from->shard->jobs, link) {
         if (body.len > 32 * KIB)
             break;
-        if (strcmp(j->name, after) > 0 && (j->birth || gathering_waits(&j->gathering)) &&
+        if (strcmp(j->name, after) > 0 && !j->scratch &&
+            (j->birth || j->has_checkpoints || gathering_waits(&j->gathering)) &&
             peer_may_see(m->from, j->name))
             put_job(&body, j);
     }
@@ -197,7 +200,7 @@ gkv_status handle_why(message *m, fault *err)
 void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job), void *arg)
 {
     LIST_EACH (job, j, &s->jobs, link)
-        if (j->birth)
+        if (j->birth && !j->scratch)
             visit(arg,
                   &(job_view){j->name, job_live_run(j) != NULL, &j->stats,
                               j->run ? j->run->size : 0, j->run ? j->run->kept_waiting_us : NULL});

@@ -57,6 +57,7 @@ static gkv_status job_new(shard *s, const char *name, list *before, job **out, f
     list_init(&j->collectives);
     list_init(&j->rounds);
     list_init(&j->waiters);
+    list_init(&j->errands);
     gathering_init(&j->gathering);
     list_append(before, &j->link);
     s->job_count++;
@@ -73,7 +74,10 @@ static void wipe(job *j)
     parts_remove(&j->collectives, &why);
     parts_remove(&j->keys, &why);
     map_fini(&j->parts);
+    job_unstage(j);
+    j->restored = (generation){0};
     j->birth = 0;
+    j->touched = false;
     j->clean = true;
     j->failure.status = GKV_OK;
     j->stats = (job_stats){0};
@@ -91,6 +95,31 @@ void job_free(job *j)
     free(j);
 }
 
+gkv_status job_obtain(shard *s, const char *name, bool scratch, job **out, fault *err)
+{
+    list *before = &s->jobs;
+    LIST_EACH (job, j, &s->jobs, link) {
+        int order = strcmp(j->name, name);
+        if (order == 0 && !scratch && !j->scratch) {
+            *out = j;
+            return GKV_OK;
+        }
+        if (order > 0) {
+            before = &j->link;
+            break;
+        }
+    }
+    TRY(job_new(s, name, before, out, err));
+    (*out)->scratch = scratch;
+    return GKV_OK;
+}
+
+void job_unuse(job *j)
+{
+    if (--j->users == 0 && (j->scratch || (!j->birth && !j->has_checkpoints)))
+        job_free(j);
+}
+
 static gkv_status attach(peer *p, const entry *e, grant_role needed, fault *err)
 {
     if (p->job)
@@ -103,18 +132,8 @@ static gkv_status attach(peer *p, const entry *e, grant_role needed, fault *err)
         return fault_set(err, GKV_E_DENIED,
                          "credential '%s' may only read: open job '%s' with role=observer",
                          p->rights.name, e->job);
-    list *before = &p->shard->jobs;
-    LIST_EACH (job, j, &p->shard->jobs, link) {
-        int order = strcmp(j->name, e->job);
-        if (order >= 0) {
-            p->job = order == 0 ? j : NULL;
-            before = &j->link;
-            break;
-        }
-    }
-    if (!p->job)
-        TRY(job_new(p->shard, e->job, before, &p->job, err));
-    p->job->peer_count++;
+    TRY(job_obtain(p->shard, e->job, e->scratch && needed == GRANT_READ, &p->job, err));
+    p->job->users++;
     p->seat = e->seat;
     return GKV_OK;
 }
@@ -131,7 +150,8 @@ static gkv_status check_seat(const job *j, const seat *at, fault *err)
 
 static job_state state_of(const job *j)
 {
-    return (job_state){j->birth, j->last_run_id, j->stats.keys, j->clean};
+    return (job_state){j->birth, j->stats.keys, j->clean, j->touched,
+                       j->shard->archive.send != NULL};
 }
 
 /* ---- Runs ---- */
@@ -160,7 +180,9 @@ static void end_run(job *j, const fault *why)
 static void conclude(job *j, const fault *why)
 {
     end_run(j, why);
-    j->clean = !why;
+    job_drop_state_keys(j);
+    job_unstage(j);
+    j->clean |= !why;
     j->failure.status = GKV_OK;
     if (why)
         j->failure = *why;
@@ -287,8 +309,10 @@ void job_detach(peer *p, const fault *why)
         if (m->state != MEMBER_LEFT)
             lose_member(j, p->rank, &loss);
     }
-    if (--j->peer_count == 0 && !j->birth)
-        job_free(j);
+    LIST_EACH (errand, e, &j->errands, in_job)
+        if (e->asker == p)
+            e->asker = NULL;
+    job_unuse(j);
 }
 
 /* The first server sees a rank die between its admission and its entry here, but only a member can
@@ -340,7 +364,7 @@ static gkv_status enter_run(peer *p, const entry *e, fault *err)
 {
     job *j = p->job;
     gathering_remove(&j->gathering, p);
-    if (e->rank >= e->size || p->observer)
+    if (e->rank >= e->size || p->observer || j->scratch)
         return fault_protocol(err, "an entry as rank %u of %u", e->rank, e->size);
     if (e->run > j->last_run_id)
         TRY(begin_run(j, e, p->timeout_us, err));
@@ -430,11 +454,14 @@ gkv_status handle_drop(message *m, fault *err)
     if (job_live_run(j))
         return fault_set(err, GKV_E_BUSY, "job '%s' has a live run: end it first, or abort it",
                          j->name);
-    if (!j->birth)
+    if (j->scratch || (!j->birth && !j->has_checkpoints))
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", j->name);
     if (speaks_for_server(j))
         log_info(log_of(j), "job '%s' is dropped by %s", j->name, m->from->who.name);
     wipe(j);
+    if (j->shard->archive.send && m->from->seat.lane == 0)
+        return job_erase_checkpoints(m, err);
+    j->has_checkpoints = false;
     peer_reply(m->from, m->frame, NULL);
     return GKV_OK;
 }

@@ -3,13 +3,15 @@
 
 #include "base/map.h"
 #include "roster/gathering.h"
-#include "shard/shard.h"
+#include "shard/cut.h"
 
 #define MAX_JOBS 4096
+#define MOST_ERRANDS 16 /* of one peer */
 
 struct shard {
     shard_config config;
     workshop shop;
+    archive archive; /* its `send` is NULL if there is none */
     uint64_t clock_origin_us;
     uint64_t now_us; /* of the event in hand */
     uint64_t trimmed_us;
@@ -26,7 +28,8 @@ typedef struct job {
     shard *shard;
     list link;
     char name[GKV_MAX_JOB_BYTES + 1];
-    size_t peer_count;
+    size_t users; /* peers and errands */
+    bool scratch; /* it is one observer's own, for reading a checkpoint */
     budget *budget;
 
     uint64_t birth;
@@ -43,11 +46,19 @@ typedef struct job {
     gathering gathering;
     run *run; /* the live or last one, or NULL */
     uint64_t last_run_id;
-    bool clean;         /* whether that run ended with every rank's close */
-    fault failure;      /* of the last run that ended */
-    job_state at_start; /* what the live run found */
-    uint64_t era;       /* grows whenever the count of rounds starts again */
+    bool clean, touched; /* as in job_state */
+    fault failure;       /* of the last run that ended */
+    job_state at_start;  /* what the live run found */
+    uint64_t era;        /* grows whenever the count of rounds starts again */
     job_stats stats;
+
+    list errands;
+    bool has_checkpoints;
+    generation written; /* last, with this outcome: */
+    fault write_failure;
+    cut *staged; /* loaded and yet to be installed; NULL if it is the one restored */
+    generation staged_as;
+    generation restored; /* if nothing has changed since */
 } job;
 
 static inline run *job_live_run(const job *j)
@@ -78,6 +89,10 @@ void job_fail(job *j, const fault *why);
 
 /* The peer's connection has ended. May free the job. */
 void job_detach(peer *p, const fault *why);
+
+/* Finds the job or makes it. It lasts while it has data or users. */
+gkv_status job_obtain(shard *s, const char *name, bool scratch, job **out, fault *err);
+void job_unuse(job *j);
 
 void job_tick(job *j);
 void job_free(job *j);

@@ -85,7 +85,7 @@ gkv_status part_define(part *p, const key_spec *spec, uint64_t first, uint64_t l
 
 void part_set_state(part *p, part_state state)
 {
-    if (!p->collective.kind) {
+    if (!p->collective.kind && !is_state_key(p->name)) {
         int change = (state == PART_READY) - (p->state == PART_READY);
         p->job->stats.keys += (uint64_t)(change * p->home);
         p->job->stats.value_bytes += (uint64_t)change * p->len * dtype_size(p->spec.dtype);

@@ -11,15 +11,6 @@ typedef enum part_state {
     PART_READY,
 } part_state;
 
-/* These numbers go into checkpoints. */
-typedef enum plane_id {
-    PLANE_VALUE,    /* exactly what every reader gets, even through a lossy pull_codec */
-    PLANE_MASTER,   /* the optimizer's own weights, where the value is coarser */
-    PLANE_RESIDUAL, /* what the pull_codec has yet to send, where there is no master to tell */
-    PLANE_STATE,
-    PLANE_COUNT = PLANE_STATE + OPTIMIZER_MAX_STATES,
-} plane_id;
-
 /* A result as its pull_codec encoded it. */
 typedef struct packet {
     list link;
@@ -148,6 +139,24 @@ gkv_status pull_begin(peer *from, part *p, const frame *asked, const pull_reques
                       fault *err);
 void access_settle(part *p); /* serves the sets and pulls that no longer have to wait */
 void pulls_expire(job *j);
+
+/* cut.c */
+cut *job_cut(const job *j); /* NULL when out of memory */
+
+/* Replaces the job's parts with the cut's, which it empties. */
+gkv_status job_install(job *j, cut *c, bool keep_unused, uint64_t *rounds_lost, fault *err);
+
+/* checkpoint.c */
+gkv_status handle_cut(message *m, fault *err);
+gkv_status handle_await(message *m, fault *err);
+gkv_status handle_catalog(message *m, fault *err);
+gkv_status handle_verify(message *m, fault *err);
+gkv_status handle_load(message *m, fault *err);
+gkv_status handle_install(message *m, fault *err);
+gkv_status handle_prune(message *m, fault *err);
+gkv_status job_erase_checkpoints(message *m, fault *err); /* answers when that is done */
+void job_drop_state_keys(job *j);
+void job_unstage(job *j);
 
 /* inspect.c */
 gkv_status handle_list(message *m, fault *err);

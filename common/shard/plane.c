@@ -48,6 +48,34 @@ bool plane_store(plane *p, pool *from, uint64_t at, size_t len, slice values)
     return true;
 }
 
+bool plane_share(plane *p, pool *from, const plane *original)
+{
+    *p = (plane){.len = original->len, .dtype = original->dtype};
+    for (size_t i = 0; original->pages && i < plane_page_count(p); i++)
+        if (!plane_put(p, from, i * PAGE_ELEMS, original->pages[i]))
+            return false;
+    return true;
+}
+
+void plane_move(plane *p, pool *to, plane *original)
+{
+    p->pages = original->pages;
+    original->pages = NULL;
+    if (p->pages)
+        pool_adopt_object(to, p->pages);
+    for (size_t i = 0; p->pages && i < plane_page_count(p); i++)
+        if (p->pages[i])
+            pool_adopt(to, p->pages[i]);
+}
+
+bool plane_is_whole(const plane *p)
+{
+    for (size_t i = 0; p->pages && i < plane_page_count(p); i++)
+        if (!p->pages[i])
+            return false;
+    return p->pages != NULL;
+}
+
 void plane_clear(plane *p)
 {
     for (size_t i = 0; p->pages && i < plane_page_count(p); i++)

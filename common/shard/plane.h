@@ -5,8 +5,22 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "math/dtype.h"
+#include "math/optimizer.h"
 #include "wire/frame.h"
+
+/* These numbers are those of gkv_array, and go into checkpoints. */
+typedef enum plane_id {
+    PLANE_VALUE,    /* exactly what every reader gets, even through a lossy pull_codec */
+    PLANE_MASTER,   /* the optimizer's own weights, where the value is coarser */
+    PLANE_RESIDUAL, /* what the pull_codec has yet to send, where there is no master to tell */
+    PLANE_STATE,
+    PLANE_COUNT = PLANE_STATE + OPTIMIZER_MAX_STATES,
+} plane_id;
+
+static inline gkv_dtype plane_dtype(plane_id id, gkv_dtype of_key)
+{
+    return id == PLANE_VALUE ? of_key : dtypes[of_key].accumulator;
+}
 
 typedef struct plane {
     buffer **pages; /* NULL until one is needed; a page is NULL until it is */
@@ -62,5 +76,13 @@ bool plane_unshare(plane *p, pool *from, uint64_t at);
 /* Stores values of the plane's type, all in one page, which nobody else may refer to. If they are a
  * whole page that is the caller's alone, they are kept without a copy. */
 bool plane_store(plane *p, pool *from, uint64_t at, size_t len, slice values);
+
+/* Makes an empty plane refer to the pages of another. */
+bool plane_share(plane *p, pool *from, const plane *original);
+
+/* Gives an empty plane the pages of one that is left empty, and the pool those pages. */
+void plane_move(plane *p, pool *to, plane *original);
+
+bool plane_is_whole(const plane *p);
 
 void plane_clear(plane *p);

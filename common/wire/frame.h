@@ -41,6 +41,15 @@ typedef enum frame_type {
     FRAME_DROP = 42,
     FRAME_EVICT = 43,
 
+    /* To a shard, about checkpoints. */
+    FRAME_CUT = 56,
+    FRAME_AWAIT = 57,
+    FRAME_CATALOG = 58,
+    FRAME_VERIFY = 59,
+    FRAME_LOAD = 60,
+    FRAME_INSTALL = 61,
+    FRAME_PRUNE = 62,
+
     /* From a shard. */
     FRAME_REPLY = 64,
     FRAME_REFUSAL = 65,
@@ -88,7 +97,7 @@ typedef struct frame {
     uint64_t version;
     uint64_t batch; /* which keys were written together, and by which write */
     double weight;
-    uint32_t round;
+    uint32_t round; /* of a set or pull: which of the key's arrays */
     uint32_t birth; /* tells a key from an earlier one of the same name */
     uint32_t call;  /* echoed by the answer; 0 in frames about a key */
     int32_t priority;

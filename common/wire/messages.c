@@ -18,6 +18,7 @@ void put_entry(writer *w, const entry *e)
     put_u8(w, e->temporary);
     put_u8(w, e->deterministic);
     put_u8(w, e->regrouped);
+    put_u8(w, e->scratch);
     put_record_end(w, record);
 }
 
@@ -37,6 +38,7 @@ gkv_status get_entry(reader *outer, entry *e, fault *err)
     e->temporary = get_u8(&r);
     e->deterministic = get_u8(&r);
     e->regrouped = get_u8(&r);
+    e->scratch = get_u8(&r);
     r.failed |= !*e->job || e->size > GKV_MAX_RANKS || e->if_exists > IF_EXISTS_FAIL ||
                 e->on_loss > ON_LOSS_CONTINUE || e->seat.server >= e->seat.servers ||
                 e->seat.servers > MAX_SERVERS || e->seat.lane >= e->seat.lanes ||
@@ -47,17 +49,19 @@ gkv_status get_entry(reader *outer, entry *e, fault *err)
 void put_job_state(writer *w, const job_state *state)
 {
     put_u64(w, state->birth);
-    put_u64(w, state->last_run);
     put_u64(w, state->keys);
     put_u8(w, state->clean);
+    put_u8(w, state->touched);
+    put_u8(w, state->durable);
 }
 
 gkv_status get_job_state(reader *r, job_state *state, fault *err)
 {
     state->birth = get_u64(r);
-    state->last_run = get_u64(r);
     state->keys = get_u64(r);
     state->clean = get_u8(r);
+    state->touched = get_u8(r);
+    state->durable = get_u8(r);
     return check_read(r, "state of a job", err);
 }
 
@@ -129,6 +133,12 @@ void put_part_info(writer *w, const part_info *info)
     put_u32(w, info->birth);
     put_u8(w, info->torn);
     put_spec(w, &info->spec);
+    put_hyper_change(w, &info->declared);
+    put_u64(w, info->steps);
+    put_u8(w, info->arrays);
+    put_u8(w, info->loose);
+    put_u8(w, info->adopted);
+    put_u8(w, info->exact);
     put_record_end(w, record);
 }
 
@@ -142,6 +152,12 @@ gkv_status get_part_info(reader *outer, part_info *info, fault *err)
     info->birth = get_u32(&r);
     info->torn = get_u8(&r);
     TRY(get_spec(&r, &info->spec, err));
+    TRY(get_hyper_change(&r, &info->declared, err));
+    info->steps = get_u64(&r);
+    info->arrays = get_u8(&r);
+    info->loose = get_u8(&r);
+    info->adopted = get_u8(&r);
+    info->exact = get_u8(&r);
     r.failed |= !*info->name || !is_part_of(info->first, info->len, info->spec.len);
     return check_read(&r, "description of a key", err);
 }

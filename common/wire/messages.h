@@ -20,6 +20,7 @@ typedef struct entry {
     uint8_t if_exists, on_loss;
     bool temporary, deterministic;
     bool regrouped; /* the run carries on from the one before it */
+    bool scratch;   /* an observer wants an empty job of its own, to read a checkpoint into */
 } entry;
 
 void put_entry(writer *w, const entry *e);
@@ -28,9 +29,10 @@ gkv_status get_entry(reader *r, entry *e, fault *err);
 /* The reply to ENTER: the job as the shard had it when the run began. */
 typedef struct job_state {
     uint64_t birth; /* the same on all shards of a job; 0 if there is none */
-    uint64_t last_run;
     uint64_t keys;
-    bool clean; /* whether the last run ended with every rank's close */
+    bool clean;   /* every run that changed it ended with every rank's close */
+    bool touched; /* it holds more than the values that its ranks declared */
+    bool durable; /* the shard can keep checkpoints */
 } job_state;
 
 void put_job_state(writer *w, const job_state *state);
@@ -76,7 +78,11 @@ typedef struct part_info {
     uint64_t version;
     uint32_t birth;
     bool torn;
-    key_spec spec;
+    key_spec spec;         /* with its hyperparameters as configured */
+    hyper_change declared; /* those that were declared otherwise */
+    uint64_t steps;        /* that its optimizer has taken */
+    uint8_t arrays;        /* bit i: it has gkv_array i */
+    bool loose, adopted, exact;
 } part_info;
 
 void put_part_info(writer *w, const part_info *info);

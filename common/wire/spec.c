@@ -358,6 +358,13 @@ gkv_status hyper_change_parse(hyper_change *change, const char *text, fault *err
     return GKV_OK;
 }
 
+void hyper_change_write(const hyper_change *change, double *hyper)
+{
+    for (int i = 0; i < HYPER_COUNT; i++)
+        if (change->mask >> i & 1)
+            hyper[i] = change->values[i];
+}
+
 gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double *hyper, fault *err)
 {
     double changed[HYPER_COUNT];

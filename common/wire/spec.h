@@ -65,6 +65,8 @@ typedef struct hyper_change {
 
 gkv_status hyper_change_parse(hyper_change *change, const char *text, fault *err);
 
+void hyper_change_write(const hyper_change *change, double *hyper); /* with no check */
+
 /* Applies the change, unless the optimizer does not take it. */
 gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double *hyper, fault *err);
 

@@ -10,7 +10,7 @@ static gkv_status check_tensor(const op *o, const gkv_tensor *t, fault *err)
     bool ranged = o->args.flags & GKV_RANGE;
     bool fits = ranged ? o->args.first <= spec->len && t->len <= spec->len - o->args.first
                        : t->len == spec->len;
-    if (!t->dtype || (fits && t->dtype == spec->dtype))
+    if (!t->dtype || (fits && t->dtype == op_dtype(o)))
         return GKV_OK;
     char tensor[OPTION_VALUE_BYTES];
     spec_format_tensor(spec, tensor, sizeof tensor);
@@ -49,10 +49,11 @@ void key_learn(op *o, const frame *reply, const part_info *info)
     worker *w = worker_of(o);
     key *k = o->key;
     int64_t priority = o->kind == GKV_INIT ? o->spec->priority
-                       : k->known          ? k->spec.priority
+                       : k->has_priority   ? k->spec.priority
                                            : w->config.priority;
-    if (k->birth != info->birth || k->spec.len != info->spec.len ||
-        k->spec.dtype != info->spec.dtype)
+    k->has_priority |= o->kind == GKV_INIT && priority != w->config.priority;
+    if (k->birth != info->birth ||
+        (k->known && (k->spec.len != info->spec.len || k->spec.dtype != info->spec.dtype)))
         key_forget(k);
     k->known = true;
     k->spec = info->spec;
@@ -89,14 +90,17 @@ static void ask_every_part(op *o, frame f)
 static void send_value(op *o, void (*then)(op *o))
 {
     key *k = o->key;
-    o->header =
-        (frame){FRAME_SET,         (uint8_t)k->spec.dtype,
-                .key = o->id,      .batch = o->request->batch,
-                .birth = k->birth, .priority = (int32_t)k->spec.priority + o->args.priority};
+    o->header = (frame){FRAME_SET,
+                        (uint8_t)op_dtype(o),
+                        .round = o->args.array,
+                        .key = o->id,
+                        .batch = o->request->batch,
+                        .birth = k->birth,
+                        .priority = (int32_t)k->spec.priority + o->args.priority};
     /* A set may have to be made again, so its request goes on lending what this step drops. */
     if (!o->source.owner && !o->args.stream)
         o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
-                            k->spec.len * dtype_size(k->spec.dtype)};
+                            k->spec.len * dtype_size(op_dtype(o))};
     k->has_base = false;
     op_send_values(o);
     op_wait(o, then);
@@ -260,7 +264,7 @@ static void look_up(op *o, void (*then)(op *o))
 
 void lookup_start(op *o)
 {
-    if (o->kind == GKV_SET)
+    if (o->kind == GKV_SET && o->args.array == GKV_ARRAY_VALUE)
         declare(o, FLAG_CLAIM, after_lookup);
     else
         look_up(o, after_lookup);
@@ -270,6 +274,7 @@ void lookup_start(op *o)
 
 static void after_delete(op *o)
 {
+    o->key->has_priority = false;
     key_forget(o->key);
     op_finish(o);
 }

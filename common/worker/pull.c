@@ -26,7 +26,7 @@ static uint64_t first_wanted(const op *o)
 
 static bool keeps_base(const op *o)
 {
-    return o->key->base && o->wants_values && !(o->args.flags & GKV_RANGE);
+    return o->key->base && o->wants_values && !(o->args.flags & GKV_RANGE) && !o->args.array;
 }
 
 void op_expect_values(op *o, frame *asking)
@@ -60,14 +60,14 @@ static bool fits(const op *o, const piece *p, const frame *f)
 {
     return o->wants_values && f->offset == p->span.first + p->received &&
            f->len_elems <= p->span.len - p->received &&
-           (f->codec != CODEC_NONE ? dtypes[o->key->spec.dtype].accumulator : o->key->spec.dtype) ==
+           (f->codec != CODEC_NONE ? dtypes[o->key->spec.dtype].accumulator : op_dtype(o)) ==
                f->dtype &&
            (!(f->flags & FLAG_DELTA) || (f->codec != CODEC_NONE && keeps_base(o)));
 }
 
 static uint8_t *target_of(const op *o, const frame *f)
 {
-    size_t size = dtype_size(o->key->spec.dtype);
+    size_t size = dtype_size(op_dtype(o));
     return o->target ? (uint8_t *)o->target + (f->offset - first_wanted(o)) * size : NULL;
 }
 
@@ -80,7 +80,7 @@ slice result_destination(op *o, piece *p, const frame *f)
 
 static void deliver(op *o, const frame *f, uint8_t *values)
 {
-    size_t size = dtype_size(o->key->spec.dtype), len_bytes = f->len_elems * size;
+    size_t size = dtype_size(op_dtype(o)), len_bytes = f->len_elems * size;
     uint8_t *target = target_of(o, f);
     if (target && target != values)
         memcpy(target, values, len_bytes);
@@ -95,7 +95,7 @@ static void deliver(op *o, const frame *f, uint8_t *values)
 static gkv_status take_values(op *o, const frame *f, slice payload, fault *err)
 {
     workshop *shop = &worker_of(o)->shop;
-    gkv_dtype dtype = o->key->spec.dtype;
+    gkv_dtype dtype = op_dtype(o);
     size_t size = dtype_size(dtype);
     bool final = !(f->flags & FLAG_DELTA) && f->dtype == dtype;
     slice decoded, narrowed = {0};
@@ -161,7 +161,7 @@ void pull_values(op *o, void (*then)(op *o))
     if (!op_place(o, k->spec.len))
         return;
     clip_pieces(o);
-    frame f = {FRAME_PULL, .birth = k->birth,
+    frame f = {FRAME_PULL, .round = o->args.array, .birth = k->birth,
                .priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority)};
     op_expect_values(o, &f);
     bool newer = o->args.flags & GKV_NEWER;

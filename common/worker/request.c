@@ -88,6 +88,8 @@ static gkv_status check_arguments(op *o, fault *err)
     if ((a->options && *a->options && !f->takes_options) || (a->stream && !f->takes_stream))
         return fault_set(err, GKV_E_INVALID, "%s takes no %s", f->verb,
                          a->stream ? "stream" : "options");
+    if (a->array > (o->kind == GKV_SET || o->kind == GKV_PULL ? GKV_ARRAY_STATE_2 : 0U))
+        return fault_set(err, GKV_E_INVALID, "%s cannot take array %u", f->verb, a->array);
     TRY(check_tensor(o, &a->in, f->in, "input", err));
     TRY(check_tensor(o, &a->out, f->out, "output", err));
     if (!(a->flags & GKV_WEIGHTED))

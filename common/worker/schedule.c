@@ -14,7 +14,7 @@
 
 /* ---- Keys ---- */
 
-static key *key_obtain(worker *w, uint64_t id)
+key *key_obtain(worker *w, uint64_t id)
 {
     key *k = map_get(&w->keys, id);
     if (k)
@@ -385,7 +385,7 @@ static void advance(worker *w, key *k)
 {
     op *o = head_of(k);
     if (!o) {
-        if (k->users == 0 && !k->known && !k->residual)
+        if (k->users == 0 && !k->known && !k->residual && !k->has_priority)
             key_free(w, k);
     } else if (o->running) {
         return;

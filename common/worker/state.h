@@ -30,7 +30,8 @@ typedef struct key {
     size_t users;        /* operations that point to it */
     size_t declarations; /* inits and deletes among them */
 
-    bool known; /* whether what follows is */
+    bool has_priority; /* from an init of this worker's, which outlasts a restore */
+    bool known;        /* whether what follows is */
     key_spec spec;
     uint32_t birth;
     uint64_t era;
@@ -80,6 +81,13 @@ static inline worker *worker_of(const op *o)
     return o->request->worker;
 }
 
+/* Of the array that a set or pull is about. */
+static inline gkv_dtype op_dtype(const op *o)
+{
+    gkv_dtype dtype = o->key->spec.dtype;
+    return o->args.array == GKV_ARRAY_VALUE ? dtype : dtypes[dtype].accumulator;
+}
+
 /* schedule.c */
 void worker_settle(worker *w); /* starts what can start; every entry into the worker ends with it */
 void op_note_failure(op *o, const fault *why);
@@ -91,6 +99,7 @@ void op_step_aside(op *o); /* leaves the key's queue, unfinished */
 void op_requeue(op *o, bool last);
 void op_resolve(op *o);
 void key_resolve_ops(key *k);
+key *key_obtain(worker *w, uint64_t id); /* NULL when out of memory */
 void key_forget(key *k);
 void keys_free(worker *w);
 void requests_fail(worker *w);

@@ -60,5 +60,13 @@ void worker_cancel_all(worker *w);      /* as gkv_cancel() */
 bool worker_idle(const worker *w);      /* whether it holds no request */
 bool worker_in_rounds(const worker *w); /* whether a push or collective is unfinished */
 
+/* For checkpoints, while no push is under way. A restore rewinds, and then gets the residuals. */
+void worker_put_residuals(const worker *w, writer *out);
+void worker_rewind(worker *w);
+gkv_status worker_get_residuals(worker *w, reader *r, fault *err);
+
+/* The key will be looked up again when it is next used. */
+void worker_forget_key(worker *w, uint64_t id);
+
 /* After an observer has dropped its job. Its next write makes the job anew. */
 void worker_forget_job(worker *w);

@@ -1,0 +1,173 @@
+#include "client/lib/catalog.h"
+
+#include "client/lib/listing.h"
+
+#include <stdlib.h>
+
+gkv_status request_for_servers(gkv *kv, frame_type type, writer *body, gkv_request **out,
+                               fault *err)
+{
+    const layout *l = worker_layout(kv->worker);
+    gkv_status status =
+        body->failed ? fault_no_memory(err) : request_new_blank(kv, OP_CALL, l->servers, out, err);
+    for (uint32_t i = 0; status == GKV_OK && i < l->servers; i++) {
+        op *o = &(*out)->core.ops[i];
+        o->call.shard = l->first_shard[i];
+        o->call.frame.type = (uint8_t)type;
+        put_bytes(&o->call.body, body->data, body->len);
+    }
+    writer_fini(body);
+    return status;
+}
+
+gkv_status call_servers(gkv *kv, frame_type type, writer *body, fault *err)
+{
+    gkv_request *r;
+    TRY(request_for_servers(kv, type, body, &r, err));
+    gkv_status status = request_execute(r, err);
+    gkv_request_free(r);
+    return status;
+}
+
+static gkv_status add_holding(catalog *c, const holding *h, fault *err)
+{
+    size_t at = 0;
+    while (at < c->count && generation_compare(c->entries[at].generation, h->generation) > 0)
+        at++;
+    if (at == c->count || generation_compare(c->entries[at].generation, h->generation) != 0) {
+        catalog_entry *entries = realloc(c->entries, (c->count + 1) * sizeof *entries);
+        if (!entries)
+            return fault_no_memory(err);
+        memmove(entries + at + 1, entries + at, (c->count++ - at) * sizeof *entries);
+        entries[at] = (catalog_entry){h->generation};
+        c->entries = entries;
+    }
+    catalog_entry *e = &c->entries[at];
+    e->holders += h->complete;
+    e->confirmed |= h->confirmed;
+    e->bytes += h->bytes;
+    e->written_s = max_u64(e->written_s, h->written_s);
+    return GKV_OK;
+}
+
+static gkv_status add_holdings(gkv *kv, catalog *c, uint32_t server, reader reply, fault *err)
+{
+    uint32_t servers = worker_layout(kv->worker)->servers;
+    for (holding h; get_holding(&reply, &h);) {
+        if (h.complete && (h.server != server || h.servers != servers))
+            return fault_set(
+                err, GKV_E_MISMATCH,
+                "the checkpoints of job '%s' are from %s %u of %u, which is now %u of %u: "
+                "give the same ones in the same order, or move the job by dump and load",
+                kv->settings.job, kv->host ? "rank number" : "server", h.server + 1, h.servers,
+                server + 1, servers);
+        TRY(add_holding(c, &h, err));
+    }
+    return check_read(&reply, "list of checkpoints", err);
+}
+
+gkv_status catalog_read(gkv *kv, catalog *out, fault *err)
+{
+    *out = (catalog){0};
+    gkv_request *r;
+    TRY(request_for_servers(kv, FRAME_CATALOG, &(writer){0}, &r, err));
+    gkv_status status = request_execute(r, err);
+    for (uint32_t i = 0; status == GKV_OK && i < r->core.count; i++)
+        status = add_holdings(kv, out, i, reply_of(r, i), err);
+    for (size_t i = 0; i < out->count; i++)
+        out->entries[i].whole = out->entries[i].holders == r->core.count;
+    gkv_request_free(r);
+    return status;
+}
+
+void catalog_fini(catalog *c)
+{
+    free(c->entries);
+}
+
+gkv_status install_generation(gkv *kv, generation g, bool keep_unused, uint64_t *rounds_lost,
+                              fault *err)
+{
+    writer body = {0};
+    put_generation(&body, g);
+    TRY(call_shards(kv, 0, (frame){FRAME_LOAD}, &body, NULL, err));
+    put_generation(&body, g);
+    put_u64(&body, kv->run ? kv->run : g.run | 1);
+    put_u8(&body, keep_unused);
+    gkv_request *replies;
+    TRY(call_shards(kv, 0, (frame){FRAME_INSTALL}, &body, &replies, err));
+    *rounds_lost = 0;
+    for (size_t i = 0; i < replies->core.count; i++) {
+        reader reply = reply_of(replies, i);
+        *rounds_lost = max_u64(*rounds_lost, get_u64(&reply));
+    }
+    gkv_request_free(replies);
+    return GKV_OK;
+}
+
+gkv_status install_newest(gkv *kv, const catalog *c, bool keep_unused,
+                          const catalog_entry **installed, uint64_t *rounds_lost, fault *err)
+{
+    fault newest = {GKV_OK};
+    *installed = NULL;
+    for (const catalog_entry *e = c->entries; e < c->entries + c->count; e++) {
+        /* One that a crash cut short was never acknowledged, and is no loss. */
+        if (!e->whole && !e->confirmed)
+            continue;
+        gkv_status status =
+            e->whole ? install_generation(kv, e->generation, keep_unused, rounds_lost, err)
+                     : fault_set(err, GKV_E_DATA, "some of its files are missing");
+        if (status == GKV_OK) {
+            *installed = e;
+            return GKV_OK;
+        }
+        if (kv->failed || (status != GKV_E_DATA && status != GKV_E_SYSTEM))
+            return status;
+        log_warn(&kv->log,
+                 "checkpoint %s of job '%s' is unusable, so falling back to the one before: %s",
+                 generation_text(e->generation).text, kv->settings.job, err->message);
+        if (newest.status == GKV_OK)
+            newest = *err;
+    }
+    if (newest.status == GKV_OK)
+        return GKV_OK;
+    return fault_set(err, GKV_E_DATA, "job '%s' has no usable checkpoint: %s", kv->settings.job,
+                     newest.message);
+}
+
+static gkv_status describe(gkv *kv, gkv_list *l, const catalog_entry *e, bool verify, fault *err)
+{
+    const char *problem = e->whole       ? ""
+                          : e->confirmed ? "some of its files are missing"
+                                         : "it was not finished";
+    if (e->whole && verify) {
+        writer body = {0};
+        put_generation(&body, e->generation);
+        if (call_servers(kv, FRAME_VERIFY, &body, err) != GKV_OK)
+            problem = err->message;
+        TRY(client_health(kv, err));
+    }
+    gkv_checkpoint_info *info = listing_add(l, sizeof *info);
+    if (info)
+        *info = (gkv_checkpoint_info){listing_text(l, generation_text(e->generation).text),
+                                      listing_text(l, problem), (int64_t)e->written_s, e->bytes};
+    return GKV_OK;
+}
+
+gkv_status gkv_checkpoints(gkv *kv, bool verify, gkv_list **checkpoints)
+{
+    fault *err = thread_fault();
+    TRY(client_check_blocking(kv, err));
+    if (!checkpoints)
+        return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
+    *checkpoints = NULL;
+    if (!kv->settings.job)
+        return check_job(kv, err);
+    catalog c;
+    gkv_status status = catalog_read(kv, &c, err);
+    gkv_list *l = listing_new(LIST_OF_CHECKPOINTS);
+    for (size_t i = 0; l && status == GKV_OK && i < c.count; i++)
+        status = describe(kv, l, &c.entries[i], verify, err);
+    catalog_fini(&c);
+    return listing_finish(l, status, checkpoints, err);
+}

@@ -1,0 +1,285 @@
+/* The frames that take, list, restore and remove checkpoints. The disk's part is sent off as
+ * errands, so the shard goes on serving while it is done. */
+#include "shard/round.h"
+
+#include <stdlib.h>
+
+static bool same_generation(generation a, generation b)
+{
+    return generation_compare(a, b) == 0;
+}
+
+void shard_use_archive(shard *s, archive a)
+{
+    s->archive = a;
+}
+
+static void address_errand(errand *e, errand_kind kind, const job *j, const seat *at, generation g)
+{
+    *e = (errand){.kind = kind, .seat = *at, .generation = g};
+    memcpy(e->job, j->name, sizeof e->job);
+}
+
+static gkv_status errand_new(const message *m, errand_kind kind, generation g, errand **out,
+                             fault *err)
+{
+    job *j = m->job;
+    if (!j->shard->archive.send)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "a server has nowhere to keep checkpoints: give gradkvd --data-dir, or in "
+                         "allreduce mode every rank data_dir");
+    if (m->from->errands == MOST_ERRANDS)
+        return fault_protocol(err, "too many requests for the disk at once");
+    errand *e = malloc(sizeof *e);
+    if (!e)
+        return fault_no_memory(err);
+    address_errand(e, kind, j, &m->from->seat, g);
+    e->owner = j;
+    e->asker = m->from;
+    e->asked = *m->frame;
+    *out = e;
+    return GKV_OK;
+}
+
+static void errand_send(errand *e)
+{
+    job *j = e->owner;
+    e->asker->errands++;
+    j->users++;
+    list_append(&j->errands, &e->in_job);
+    j->shard->archive.send(j->shard->archive.arg, e);
+}
+
+static gkv_status send_simple(message *m, errand_kind kind, generation g, fault *err)
+{
+    errand *e;
+    TRY(errand_new(m, kind, g, &e, err));
+    errand_send(e);
+    return GKV_OK;
+}
+
+static gkv_status read_generation(message *m, generation *out, fault *err)
+{
+    *out = get_generation(&m->body);
+    m->body.failed |= out->sequence == 0;
+    return check_read(&m->body, "name of a checkpoint", err);
+}
+
+void job_drop_state_keys(job *j)
+{
+    fault why;
+    fault_format(&why, GKV_E_NOT_FOUND, "it has been deleted");
+    LIST_EACH (part, p, &j->keys, link)
+        if (is_state_key(p->name))
+            part_remove(p, &why);
+    j->restored = (generation){0};
+}
+
+static gkv_status check_at_rest(const job *j, fault *err)
+{
+    LIST_EACH (open_round, r, &j->rounds, link)
+        if (r->sealed)
+            return fault_set(err, GKV_E_BUSY, "'%s' is in the middle of a round", r->part->name);
+    return GKV_OK;
+}
+
+/* The answer comes at once. Whether it was written is for AWAIT to tell, to every rank. */
+gkv_status handle_cut(message *m, fault *err)
+{
+    job *j = m->job;
+    generation g;
+    errand *e;
+    TRY(read_generation(m, &g, err));
+    TRY(check_at_rest(j, err));
+    TRY(errand_new(m, ERRAND_WRITE, g, &e, err));
+    e->cut = job_cut(j);
+    if (!e->cut) {
+        free(e);
+        return fault_no_memory(err);
+    }
+    job_drop_state_keys(j);
+    errand_send(e);
+    peer_reply(m->from, m->frame, NULL);
+    return GKV_OK;
+}
+
+gkv_status handle_await(message *m, fault *err)
+{
+    generation g;
+    TRY(read_generation(m, &g, err));
+    return send_simple(m, ERRAND_WAIT, g, err);
+}
+
+gkv_status handle_catalog(message *m, fault *err)
+{
+    return send_simple(m, ERRAND_CATALOG, (generation){0}, err);
+}
+
+gkv_status handle_verify(message *m, fault *err)
+{
+    generation g;
+    TRY(read_generation(m, &g, err));
+    return send_simple(m, ERRAND_VERIFY, g, err);
+}
+
+gkv_status handle_prune(message *m, fault *err)
+{
+    generation g;
+    errand *e;
+    TRY(read_generation(m, &g, err));
+    TRY(errand_new(m, ERRAND_PRUNE, g, &e, err));
+    put_bytes(&e->data, m->body.data, m->body.len);
+    if (e->data.failed) {
+        free(e);
+        return fault_no_memory(err);
+    }
+    errand_send(e);
+    return GKV_OK;
+}
+
+gkv_status job_erase_checkpoints(message *m, fault *err)
+{
+    m->job->has_checkpoints = false;
+    return send_simple(m, ERRAND_PRUNE, (generation){UINT64_MAX, UINT32_MAX}, err);
+}
+
+void job_unstage(job *j)
+{
+    cut_free(j->staged);
+    j->staged = NULL;
+    j->staged_as = (generation){0};
+}
+
+/* A restore has two steps, so that a damaged file on one server costs none of the others its data.
+ */
+gkv_status handle_load(message *m, fault *err)
+{
+    job *j = m->job;
+    generation g = get_generation(&m->body);
+    TRY(check_read(&m->body, "name of a checkpoint", err));
+    job_unstage(j);
+    if (g.sequence == 0) { /* the empty job that comes before all checkpoints */
+        j->staged = cut_new();
+        if (!j->staged)
+            return fault_no_memory(err);
+        peer_reply(m->from, m->frame, NULL);
+        return GKV_OK;
+    }
+    j->clean = j->scratch; /* some shards may install it and others not */
+    if (!same_generation(g, j->restored))
+        return send_simple(m, ERRAND_READ, g, err);
+    j->staged_as = g; /* nothing has changed since it was last installed */
+    peer_reply(m->from, m->frame, NULL);
+    return GKV_OK;
+}
+
+gkv_status handle_install(message *m, fault *err)
+{
+    job *j = m->job;
+    generation g = get_generation(&m->body);
+    uint64_t birth = get_u64(&m->body), rounds_lost = 0;
+    bool keep_unused = get_u8(&m->body);
+    if (m->body.failed || birth == 0 || !same_generation(g, j->staged_as))
+        return fault_protocol(err, "an installation of a checkpoint that has not been loaded");
+    gkv_status status = GKV_OK;
+    if (j->staged)
+        status = job_install(j, j->staged, keep_unused, &rounds_lost, err);
+
+    job_unstage(j);
+    j->touched = g.sequence > 0;
+    j->birth = status == GKV_OK ? birth : birth + 1; /* a failure leaves it unlike the others */
+    j->seat = m->from->seat;
+    j->restored = status == GKV_OK ? g : (generation){0};
+    TRY(status);
+    writer body = {0};
+    put_u64(&body, rounds_lost);
+    peer_reply(m->from, m->frame, &body);
+    return GKV_OK;
+}
+
+static void conclude_errand(job *j, errand *e)
+{
+    switch (e->kind) {
+    case ERRAND_WRITE:
+        j->written = e->generation;
+        j->write_failure = e->error;
+        j->has_checkpoints |= e->error.status == GKV_OK;
+        if (e->error.status != GKV_OK)
+            log_error(j->shard->config.log, "job '%s': %s", j->name, e->error.message);
+        break;
+    case ERRAND_WAIT:
+        e->error = j->write_failure;
+        if (!same_generation(e->generation, j->written))
+            fault_format(&e->error, GKV_E_LOST, "the checkpoint was not taken on every server");
+        break;
+    case ERRAND_READ:
+        if (e->asker && !e->asker->dismissed && e->error.status == GKV_OK) {
+            job_unstage(j);
+            j->staged = e->cut;
+            j->staged_as = e->generation;
+            e->cut = NULL;
+        }
+        break;
+    default:
+        break;
+    }
+}
+
+void shard_errand_done(errand *e, uint64_t now_us)
+{
+    job *j = e->owner;
+    j->shard->now_us = now_us;
+    conclude_errand(j, e);
+    if (e->asker)
+        e->asker->errands--;
+    if (e->asker && !e->asker->dismissed && e->kind != ERRAND_WRITE) {
+        if (e->error.status != GKV_OK)
+            peer_refuse(e->asker, &e->asked, &e->error);
+        else
+            peer_reply(e->asker, &e->asked, e->kind == ERRAND_CATALOG ? &e->data : NULL);
+    }
+    list_remove(&e->in_job);
+    writer_fini(&e->data);
+    cut_free(e->cut);
+    free(e);
+    job_unuse(j);
+}
+
+gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, errand *e), void *arg, fault *err)
+{
+    gkv_status status = GKV_OK;
+    LIST_EACH (job, j, &s->jobs, link) {
+        if (!j->birth || j->temporary || j->scratch)
+            continue;
+        errand e;
+        address_errand(&e, ERRAND_WRITE, j, &j->seat, (generation){0});
+        e.cut = job_cut(j);
+        if ((e.cut ? write(arg, &e) : fault_no_memory(&e.error)) != GKV_OK) {
+            *err = e.error;
+            status = fault_prefix(err, "job '%s'", j->name);
+        }
+        cut_free(e.cut);
+    }
+    return status;
+}
+
+gkv_status shard_revive(shard *s, const char *job_name, cut *saved, fault *err)
+{
+    job *j;
+    TRY(job_obtain(s, job_name, false, &j, err));
+    if (!saved) {
+        j->has_checkpoints = true;
+        return GKV_OK;
+    }
+    uint64_t rounds_lost;
+    TRY(job_install(j, saved, false, &rounds_lost, err));
+    j->seat = saved->header.seat;
+    j->birth = saved->header.birth;
+    j->last_run_id = saved->header.last_run;
+    j->clean = saved->header.clean;
+    j->touched = saved->header.touched;
+    if (!j->clean)
+        fault_format(&j->failure, GKV_E_LOST,
+                     "its last run had not ended well when the daemon stopped");
+    return GKV_OK;
+}

@@ -1,0 +1,191 @@
+/* Taking a cut of a job, building one from pieces, and putting one back. */
+#include "shard/round.h"
+
+#include <stdlib.h>
+
+cut *cut_new(void)
+{
+    cut *c = calloc(1, sizeof *c);
+    if (c)
+        list_init(&c->images);
+    return c;
+}
+
+void cut_free(cut *c)
+{
+    if (!c)
+        return;
+    LIST_EACH (image, im, &c->images, link) {
+        for (int i = 0; i < PLANE_COUNT; i++)
+            plane_clear(&im->planes[i]);
+        free(im);
+    }
+    map_fini(&c->by_id);
+    pool_free(c->pool);
+    free(c);
+}
+
+static image *image_new(cut *c, uint64_t id, const part_info *info, const collective *call)
+{
+    size_t name_bytes = strlen(info->name) + 1;
+    image *im = calloc(1, sizeof *im + name_bytes);
+    if (!im)
+        return NULL;
+    im->id = id;
+    im->info = *info;
+    im->collective = *call;
+    im->info.name = im->collective.name = memcpy(im->name, info->name, name_bytes);
+    list_append(&c->images, &im->link);
+    return im;
+}
+
+/* ---- Taking ---- */
+
+static bool take_parts(cut *c, const list *parts)
+{
+    LIST_EACH (part, p, parts, link) {
+        if (p->state != PART_READY || (p->collective.kind && !p->planes[PLANE_RESIDUAL].pages))
+            continue;
+        part_info info;
+        part_describe(p, &info);
+        image *im = image_new(c, p->id, &info, &p->collective);
+        for (int i = 0; i < PLANE_COUNT; i++)
+            if (!im || !plane_share(&im->planes[i], p->job->shard->shop.pool, &p->planes[i]))
+                return false;
+    }
+    return true;
+}
+
+cut *job_cut(const job *j)
+{
+    cut *c = cut_new();
+    if (c && take_parts(c, &j->keys) && take_parts(c, &j->collectives)) {
+        c->header = (cut_header){j->seat, j->birth, j->last_run_id, j->clean, j->touched};
+        return c;
+    }
+    cut_free(c);
+    return NULL;
+}
+
+/* ---- Building ---- */
+
+gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *info,
+                         const collective *call, image **out, fault *err)
+{
+    span here;
+    *out = map_get(&c->by_id, id);
+    if (*out && ((*out)->info.spec.len != info->spec.len || (*out)->info.birth != info->birth ||
+                 (*out)->info.spec.dtype != info->spec.dtype))
+        return fault_set(err, GKV_E_DATA, "its files disagree about '%s'", info->name);
+    if (*out) {
+        (*out)->info.torn |= info->torn || info->version != (*out)->info.version;
+        return GKV_OK;
+    }
+    if (!place_at(at, id, info->spec.len, &here))
+        return GKV_OK;
+    if (!c->pool)
+        c->pool = pool_new();
+    image *im = c->pool ? image_new(c, id, info, call) : NULL;
+    if (!im || !map_put(&c->by_id, id, im))
+        return fault_no_memory(err);
+    im->info.first = im->collective.first = here.first;
+    im->info.len = im->collective.len = here.len;
+    for (int i = 0; i < PLANE_COUNT; i++)
+        im->planes[i] = (plane){.len = here.len, .dtype = plane_dtype(i, info->spec.dtype)};
+    *out = im;
+    return GKV_OK;
+}
+
+bool image_overlaps(const image *im, uint64_t first, uint64_t len)
+{
+    return first < im->info.first + im->info.len && im->info.first < first + len;
+}
+
+bool image_fill(cut *c, image *im, plane_id id, uint64_t first, size_t len, const uint8_t *values)
+{
+    plane *target = &im->planes[id];
+    size_t size = dtype_size(target->dtype);
+    uint64_t start = im->info.first, end = min_u64(first + len - start, target->len);
+    for (uint64_t at = max_u64(first, start) - start; at < end; at = page_end(at, end)) {
+        if (!plane_provide(target, c->pool, at))
+            return false;
+        memcpy(plane_at(target, at), values + (start + at - first) * size,
+               (page_end(at, end) - at) * size);
+        im->filled[id] += page_end(at, end) - at;
+    }
+    return true;
+}
+
+static bool is_whole(const image *im, plane_id id)
+{
+    return im->filled[id] == im->info.len && plane_is_whole(&im->planes[id]);
+}
+
+gkv_status cut_check(cut *c, fault *err)
+{
+    LIST_EACH (image, im, &c->images, link) {
+        if (im->info.len == 0 && !plane_provide(&im->planes[PLANE_VALUE], c->pool, 0))
+            return fault_no_memory(err);
+        if (!im->collective.kind && !is_whole(im, PLANE_VALUE))
+            return fault_set(err, GKV_E_DATA, "some of '%s' is missing", im->name);
+        /* A first round that was cut short leaves state for some pages only. It starts again. */
+        for (int i = 0; i < PLANE_COUNT; i++)
+            if (!is_whole(im, i))
+                plane_clear(&im->planes[i]);
+    }
+    return GKV_OK;
+}
+
+/* ---- Putting back ---- */
+
+static gkv_status install_image(job *j, image *im, fault *err)
+{
+    const part_info *info = &im->info;
+    part *p = part_new(j, im->id, im->name, !im->collective.kind);
+    if (!p)
+        return fault_no_memory(err);
+    p->collective = im->collective;
+    p->collective.name = p->name;
+    p->home = info->first == 0;
+    key_spec declared = info->spec;
+    hyper_change_write(&info->declared, declared.hyper);
+    gkv_status status = part_define(p, &declared, info->first, info->len, err);
+    memcpy(p->hyper, info->spec.hyper, sizeof p->hyper);
+    if (status != GKV_OK || part_reserve(p, err) != GKV_OK) {
+        part_remove(p, NULL);
+        return fault_prefix(err, "key '%s'", im->name);
+    }
+    p->birth = info->birth;
+    p->version = info->version;
+    p->steps = info->steps;
+    p->torn = info->torn;
+    p->loose = info->loose;
+    p->adopted = info->adopted;
+    p->exact = info->exact;
+    for (int i = 0; i < PLANE_COUNT; i++)
+        plane_move(&p->planes[i], j->shard->shop.pool, &im->planes[i]);
+    part_set_state(p, PART_READY);
+    return GKV_OK;
+}
+
+gkv_status job_install(job *j, cut *c, bool keep_unused, uint64_t *rounds_lost, fault *err)
+{
+    fault why;
+    fault_format(&why, GKV_E_NOT_FOUND, "the job has been restored from a checkpoint");
+    *rounds_lost = 0;
+    /* The other ranks are waiting in a collective, which must stay. */
+    LIST_EACH (part, p, &j->collectives, link)
+        if (!p->round || map_get(&c->by_id, p->id))
+            part_remove(p, &why);
+    LIST_EACH (part, p, &j->keys, link) {
+        const image *im = map_get(&c->by_id, p->id);
+        if (!im && keep_unused && p->version == 0 && !is_state_key(p->name))
+            continue;
+        uint64_t version = im && im->info.birth == p->birth ? im->info.version : 0;
+        *rounds_lost = max_u64(*rounds_lost, p->version - min_u64(p->version, version));
+        part_remove(p, &why);
+    }
+    LIST_EACH (image, im, &c->images, link)
+        TRY(install_image(j, im, err));
+    return GKV_OK;
+}

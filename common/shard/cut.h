@@ -1,0 +1,94 @@
+/* Checkpoints, as far as a shard is concerned: cuts of a job, and errands for whoever has the disk.
+ *
+ * Taking a cut copies no values. It refers to the parts' pages, and the next round copies those
+ * that are still referred to. Another thread may read a cut, but only the shard's may free it. */
+#pragma once
+
+#include "base/list.h"
+#include "base/map.h"
+#include "shard/plane.h"
+#include "shard/shard.h"
+#include "wire/generation.h"
+#include "wire/messages.h"
+
+/* One part as it was. */
+typedef struct image {
+    list link;
+    uint64_t id;
+    part_info info;        /* of a collective, only the name, the range and the spec */
+    collective collective; /* its kind is 0 for a key */
+    plane planes[PLANE_COUNT];
+    uint64_t filled[PLANE_COUNT]; /* elements that have been read back */
+    char name[];
+} image;
+
+/* What a job is, beside its parts. */
+typedef struct cut_header {
+    seat seat;
+    uint64_t birth, last_run;
+    bool clean, touched;
+} cut_header;
+
+typedef struct cut {
+    cut_header header;
+    list images;
+    map by_id;  /* of a cut that is being read back */
+    pool *pool; /* where its pages come from, until it is installed */
+} cut;
+
+cut *cut_new(void); /* NULL when out of memory */
+void cut_free(cut *c);
+
+/* For reading a cut back, from files that other lanes may have written. The first gives the image
+ * of the seat's part of a key or collective, making it if need be, or NULL if the seat has none. */
+gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *info,
+                         const collective *call, image **out, fault *err);
+
+/* Whether some of these elements of the whole key are the image's; and takes those that are. */
+bool image_overlaps(const image *im, uint64_t first, uint64_t len);
+bool image_fill(cut *c, image *im, plane_id id, uint64_t first, size_t len, const uint8_t *values);
+
+/* Fails if an image lacks some of its values. */
+gkv_status cut_check(cut *c, fault *err);
+
+typedef enum errand_kind {
+    ERRAND_WRITE,   /* `cut`, for good */
+    ERRAND_WAIT,    /* nothing, but after the errands before it */
+    ERRAND_READ,    /* the seat's share of a generation, into `cut` */
+    ERRAND_VERIFY,  /* all of the server's share */
+    ERRAND_CATALOG, /* `data` gets a holding for each generation */
+    ERRAND_PRUNE,   /* confirms the generations in `data`, and removes others up to `generation` */
+} errand_kind;
+
+typedef struct errand {
+    list link; /* for the archive */
+    errand_kind kind;
+    char job[GKV_MAX_JOB_BYTES + 1];
+    seat seat;
+    generation generation;
+    cut *cut;
+    writer data;
+    fault error;
+
+    /* The shard's. */
+    struct job *owner;
+    list in_job;
+    struct peer *asker;
+    frame asked;
+} errand;
+
+/* Runs a shard's errands in order, and hands each back to shard_errand_done() in a later event. */
+typedef struct archive {
+    void (*send)(void *arg, errand *e);
+    void *arg;
+} archive;
+
+void shard_use_archive(shard *s, archive a);
+void shard_errand_done(errand *e, uint64_t now_us);
+
+/* For a daemon that stops: gives `write` a cut of each named job. */
+gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, errand *e), void *arg, fault *err);
+
+/* For one that starts: makes a job known, with the cut that it saved or, with NULL, as one that has
+ * checkpoints. The caller still frees the cut. */
+gkv_status shard_revive(shard *s, const char *job_name, cut *saved, fault *err);

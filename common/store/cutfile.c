@@ -1,0 +1,228 @@
+#include "store/cutfile.h"
+
+#include "codec/lossless.h"
+#include "store/blocks.h"
+
+#include <stdlib.h>
+
+/* A reader skips blocks of a type that it does not know, if that is BLOCK_OPTIONAL or above. */
+enum { BLOCK_END, BLOCK_JOB, BLOCK_KEY, BLOCK_COLLECTIVE, BLOCK_VALUES, BLOCK_OPTIONAL = 1 << 16 };
+
+#define SAMPLE_BYTES (4 * KIB)
+
+typedef struct session {
+    block_file file;
+    lossless *lossless;
+    uint8_t *room; /* for a page, compressed or expanded */
+} session;
+
+static gkv_status session_init(session *s, fault *err)
+{
+    s->lossless = lossless_new();
+    s->room = malloc(PAGE_ELEMS * sizeof(uint64_t));
+    return s->lossless && s->room ? GKV_OK : fault_no_memory(err);
+}
+
+static void session_fini(session *s)
+{
+    block_file_close(&s->file);
+    lossless_free(s->lossless);
+    free(s->room);
+}
+
+/* ---- Writing ---- */
+
+/* Trained floats shrink by a fifth, at about the speed of a disk, so that would only cost time. It
+ * pays on zeros and the like, which a sample finds. Returns 0 if it does not. */
+static size_t compress(session *s, const uint8_t *data, size_t bytes, size_t width)
+{
+    if (bytes < SAMPLE_BYTES)
+        return 0;
+    const uint8_t *middle = data + (bytes - SAMPLE_BYTES) / 16 * 8;
+    size_t sample = lossless_compress(s->lossless, middle, SAMPLE_BYTES, width, s->room);
+    if (sample == 0 || sample > SAMPLE_BYTES / 4)
+        return 0;
+    return lossless_compress(s->lossless, data, bytes, width, s->room);
+}
+
+static gkv_status write_plane(session *s, const image *im, plane_id id, fault *err)
+{
+    const plane *p = &im->planes[id];
+    for (uint64_t at = 0; at < p->len; at = page_end(at, p->len)) {
+        if (!plane_page(p, at))
+            continue;
+        size_t len = page_end(at, p->len) - at, bytes = len * dtype_size(p->dtype);
+        size_t packed = compress(s, plane_at(p, at), bytes, dtype_size(p->dtype));
+        uint8_t room[16];
+        writer w = WRITER_ON(room);
+        put_u64(&w, im->info.first + at);
+        put_u32(&w, (uint32_t)len);
+        put_u8(&w, (uint8_t)id);
+        put_u8(&w, packed != 0);
+        TRY(block_write(&s->file, BLOCK_VALUES, &w, packed ? s->room : plane_at(p, at),
+                        packed ? packed : bytes, err));
+    }
+    return GKV_OK;
+}
+
+static gkv_status write_image(session *s, const image *im, fault *err)
+{
+    writer w = {0};
+    if (im->collective.kind) {
+        put_u64(&w, im->id);
+        put_collective(&w, &im->collective, &im->info.spec);
+    } else {
+        put_part_info(&w, &im->info);
+    }
+    TRY(block_write(&s->file, im->collective.kind ? BLOCK_COLLECTIVE : BLOCK_KEY, &w, NULL, 0,
+                    err));
+    for (int id = 0; id < PLANE_COUNT; id++)
+        TRY(write_plane(s, im, id, err));
+    return GKV_OK;
+}
+
+static gkv_status write_cut(session *s, const errand *e, fault *err)
+{
+    const cut_header *h = &e->cut->header;
+    writer w = {0};
+    put_text(&w, e->job);
+    put_generation(&w, e->generation);
+    put_u32(&w, e->seat.server);
+    put_u32(&w, e->seat.servers);
+    put_u64(&w, h->birth);
+    put_u64(&w, h->last_run);
+    put_u8(&w, h->clean);
+    put_u8(&w, h->touched);
+    TRY(block_write(&s->file, BLOCK_JOB, &w, NULL, 0, err));
+    LIST_EACH (image, im, &e->cut->images, link)
+        TRY(write_image(s, im, err));
+    return GKV_OK;
+}
+
+gkv_status cutfile_write(const char *path, const errand *e, fault *err)
+{
+    session s;
+    gkv_status status = block_file_create(&s.file, path, err);
+    fault no_memory;
+    if (session_init(&s, &no_memory) != GKV_OK && status == GKV_OK)
+        status = fault_no_memory(err);
+    if (status == GKV_OK)
+        status = write_cut(&s, e, err);
+    status = block_file_commit(&s.file, status, err);
+    session_fini(&s);
+    return status;
+}
+
+/* ---- Reading ---- */
+
+static gkv_status read_job(session *s, errand *e, fault *err)
+{
+    reader *r = &s->file.description;
+    const char *job_name = get_text(r, GKV_MAX_JOB_BYTES);
+    generation g = get_generation(r);
+    cut_header h = {e->seat};
+    h.seat.server = get_u32(r);
+    h.seat.servers = get_u32(r);
+    h.birth = get_u64(r);
+    h.last_run = get_u64(r);
+    h.clean = get_u8(r);
+    h.touched = get_u8(r);
+    if (s->file.type != BLOCK_JOB || r->failed || strcmp(job_name, e->job) != 0 ||
+        generation_compare(g, e->generation) != 0 || h.seat.server != e->seat.server ||
+        h.seat.servers != e->seat.servers)
+        return block_damaged(&s->file, "it belongs to another job, checkpoint or server", err);
+    if (e->cut)
+        e->cut->header = h;
+    return GKV_OK;
+}
+
+static gkv_status read_part(session *s, errand *e, image **out, fault *err)
+{
+    reader *r = &s->file.description;
+    part_info info = {0};
+    collective call = {0};
+    uint64_t id = 0;
+    gkv_status status;
+    if (s->file.type == BLOCK_KEY) {
+        status = get_part_info(r, &info, err);
+    } else {
+        id = get_u64(r);
+        status = get_collective(r, &call, &info.spec, err);
+        info.name = call.name;
+    }
+    if (status != GKV_OK)
+        return block_damaged(&s->file, err->message, err);
+    *out = NULL;
+    return e->cut ? cut_image_for(e->cut, &e->seat, call.kind ? id : key_id(info.name), &info,
+                                  &call, out, err)
+                  : GKV_OK;
+}
+
+static gkv_status read_values(session *s, cut *c, image *im, fault *err)
+{
+    reader *r = &s->file.description;
+    uint64_t first = get_u64(r);
+    size_t len = get_u32(r);
+    uint8_t id = get_u8(r);
+    bool packed = get_u8(r);
+    if (r->failed || id >= PLANE_COUNT || len > PAGE_ELEMS || first > MAX_KEY_ELEMS)
+        return block_damaged(&s->file, "values are described wrongly", err);
+    const uint8_t *data;
+    if (!c)
+        return block_data(&s->file, &data, err);
+    if (!im || !image_overlaps(im, first, len))
+        return GKV_OK;
+    TRY(block_data(&s->file, &data, err));
+    size_t bytes = len * dtype_size(im->planes[id].dtype), got = s->file.data_bytes;
+    if (packed) {
+        got = lossless_expand(s->lossless, data, got, s->room, bytes);
+        data = s->room;
+    }
+    if (got != bytes)
+        return block_damaged(&s->file, "values have the wrong size", err);
+    return image_fill(c, im, id, first, len, data) ? GKV_OK : fault_no_memory(err);
+}
+
+static gkv_status read_cut(session *s, errand *e, fault *err)
+{
+    TRY(block_next(&s->file, err));
+    TRY(read_job(s, e, err));
+    for (image *im = NULL;;) {
+        TRY(block_next(&s->file, err));
+        uint32_t type = s->file.type;
+        if (type == BLOCK_END)
+            return GKV_OK;
+        if (type == BLOCK_KEY || type == BLOCK_COLLECTIVE)
+            TRY(read_part(s, e, &im, err));
+        else if (type == BLOCK_VALUES)
+            TRY(read_values(s, e->cut, im, err));
+        else if (type < BLOCK_OPTIONAL)
+            return fault_set(err, GKV_E_DATA,
+                             "%s has a block of type %u, which needs a newer gradkv", s->file.path,
+                             type);
+    }
+}
+
+gkv_status cutfile_read(const char *path, errand *e, fault *err)
+{
+    session s = {0};
+    gkv_status status = session_init(&s, err);
+    if (status == GKV_OK)
+        status = block_file_open(&s.file, path, err);
+    if (status == GKV_OK)
+        status = read_cut(&s, e, err);
+    session_fini(&s);
+    return status;
+}
+
+bool cutfile_job_name(const char *path, char name[GKV_MAX_JOB_BYTES + 1])
+{
+    block_file file;
+    fault ignored;
+    bool found = block_file_open(&file, path, &ignored) == GKV_OK &&
+                 block_next(&file, &ignored) == GKV_OK && file.type == BLOCK_JOB;
+    text_copy(name, GKV_MAX_JOB_BYTES + 1,
+              found ? get_text(&file.description, GKV_MAX_JOB_BYTES) : "");
+    block_file_close(&file);
+    return *name != '\0';
+}

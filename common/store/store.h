@@ -1,0 +1,34 @@
+/* A data directory:
+ *
+ *     lock
+ *     JOB/GENERATION/server-1-of-2.lane-1-of-4.gkv
+ *     JOB/GENERATION/confirmed
+ *     JOB/saved/...            what the daemon held when it stopped
+ *
+ * JOB is a hint of the name and its hash. Every call blocks. Any threads may share a store. */
+#pragma once
+
+#include "shard/cut.h"
+
+typedef struct store store;
+
+/* Makes the directory if need be, and locks it against other processes. */
+gkv_status store_open(store **out, const char *path, fault *err);
+void store_close(store *s);
+int store_descriptor(const store *s); /* of the lock, for the child of a fork to close */
+
+/* Does an errand, and leaves the outcome in it. Reading the save fills in its seat's server. */
+gkv_status store_run(const store *s, errand *e);
+
+typedef struct stored_job {
+    const char *name;
+    bool has_checkpoints, has_save;
+} stored_job;
+
+gkv_status store_each_job(const store *s,
+                          gkv_status (*visit)(void *arg, const stored_job *job, fault *err),
+                          void *arg, fault *err);
+
+/* A save is good for one start: after a later crash it would pass for the newest state. One that
+ * is damaged is only renamed. */
+gkv_status store_discard_save(const store *s, const char *job, bool damaged, fault *err);
