@@ -496,9 +496,9 @@ typedef struct gkv_rank_info {
     const char *host;    /* as it calls itself */
     const char *address; /* as the first server sees it */
     int64_t pid;
-    const char *state;     /* "joining", "active", "draining", "closed" or "lost" */
+    const char *state;     /* "joining", "active", "draining", "closed", "lost" or "stopped" */
     double last_push_s;    /* how long ago; negative if never */
-    double kept_waiting_s; /* for how long in all it was the only rank that a round lacked */
+    double kept_waiting_s; /* for how long in all closed rounds had lacked only it */
 } gkv_rank_info;
 
 /* A round, collective or declaration that some ranks wait in. */

@@ -190,8 +190,8 @@ gkv_status join_run(gkv *kv, fault *err)
     kv->resumed = state.keys > 0;
     if (kv->resumed && place.rank == 0 && !place.regrouped)
         log_warn(&kv->log,
-                 "resuming job '%s' with its %" PRIu64 " keys; if_exists=replace starts afresh",
-                 s->job, state.keys);
+                 "resuming job '%s' with its %" PRIu64 " key%s; if_exists=replace starts afresh",
+                 s->job, state.keys, state.keys == 1 ? "" : "s");
     return GKV_OK;
 }
 
