@@ -263,7 +263,8 @@ gkv_status launcher_detect(launcher *out, fault *err)
     if (!found)
         return GKV_OK;
 
-    out->name = found->name;
+    /* `gradkv run` sets torchrun's variables too. */
+    out->name = *variable("GRADKV_RESTART_COUNT") ? "gradkv run" : found->name;
     TRY(read_number(found->rank, 0, GKV_MAX_RANKS - 1, &out->rank, err));
     TRY(read_number(found->size, 1, GKV_MAX_RANKS, &out->size, err));
     if (out->size > 0 && out->rank >= out->size)

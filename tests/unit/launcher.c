@@ -186,6 +186,7 @@ Test(launcher, our_own_run_id_beats_any_launchers)
     launcher nested = detect(SRUN "SLURM_JOB_ID=7 GRADKV_RUN_ID=mine");
     cr_assert_str_eq(alone.run_id, "mine");
     cr_assert_str_eq(nested.run_id, "mine");
+    cr_assert_str_eq(detect(TORCHRUN "GRADKV_RESTART_COUNT=0").name, "gradkv run");
 }
 
 Test(launcher, long_ids_that_differ_at_the_end_stay_apart)
