@@ -21,6 +21,11 @@ Test(sound, passes)
     CHECK_CONTAINS(RUN_OK("echo", "hello"), "hello");
 }
 
+Test(sound, skips)
+{
+    cr_skip_test("which is no failure");
+}
+
 static void fail(void)
 {
     cr_assert_fail();

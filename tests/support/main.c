@@ -9,17 +9,19 @@
 #include <criterion/internal/ordered-set.h>
 #include <criterion/stats.h>
 #include <fcntl.h>
-#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#if UNDER_ASAN
+#include <sanitizer/lsan_interface.h>
+#endif
+
 /* A file that exists from a test's start to its end. */
-static const char *running_mark(void)
+static const char *running_mark(const struct criterion_test *test)
 {
-    return scratch_text("%s/running %s::%s", scratch_root(), criterion_current_test->category,
-                        criterion_current_test->name);
+    return scratch_text("%s/%s::%s", scratch_root(), test->category, test->name);
 }
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker and the sanitizers choose these names. */
@@ -30,7 +32,7 @@ void __wrap_criterion_internal_test_setup(void)
     struct criterion_test_extra_data test; /* Criterion's own copy is misaligned */
     memcpy(&test, (const void *)criterion_current_test->data, sizeof test);
     if (!test.signal && !test.exit_code)
-        close(creat(running_mark(), 0600));
+        close(creat(running_mark(criterion_current_test), 0600));
     __real_criterion_internal_test_setup();
 }
 
@@ -39,7 +41,7 @@ void __wrap_criterion_internal_test_teardown(void);
 void __wrap_criterion_internal_test_teardown(void)
 {
     __real_criterion_internal_test_teardown();
-    unlink(running_mark());
+    unlink(running_mark(criterion_current_test));
 }
 
 const char *__asan_default_options(void);
@@ -69,12 +71,10 @@ ReportHook(POST_ALL)(struct criterion_global_stats *stats)
         spoil("no test", "has run");
     if (stats->asserts_failed > 0)
         spoiled = true;
-
-    glob_t marks;
-    if (glob(scratch_text("%s/running *", scratch_root()), 0, NULL, &marks) == 0)
-        for (size_t i = 0; i < marks.gl_pathc; i++)
-            spoil(strrchr(marks.gl_pathv[i], ' ') + 1, "did not run to its end");
-    globfree(&marks);
+    for (const struct criterion_suite_stats *suite = stats->suites; suite; suite = suite->next)
+        for (const struct criterion_test_stats *t = suite->tests; t; t = t->next)
+            if (t->test_status == CR_STATUS_PASSED && access(running_mark(t->test), F_OK) == 0)
+                spoil(t->test->name, "did not run to its end");
 }
 
 static void require_timeouts(struct criterion_test_set *tests)
@@ -121,6 +121,9 @@ static void clear_environment(void)
 
 int main(int argc, char **argv)
 {
+#if UNDER_ASAN
+    __lsan_disable(); /* only the runner comes here, and it leaks the reason for a skip */
+#endif
     struct criterion_test_set *tests = criterion_initialize();
     if (criterion_handle_args(argc, argv, true)) {
         require_timeouts(tests);

@@ -179,15 +179,13 @@ static void leave_no_trace(int rank UNUSED, void *arg UNUSED)
     CHECK_OK(gkv_close(kv));
 
     CHECK(lines > 0);
+    CHECK(lseek(STDOUT_FILENO, 0, SEEK_END) == 0 && lseek(STDERR_FILENO, 0, SEEK_END) == 0);
     CHECK(process_descriptors(getpid()) == descriptors);
 }
 
 TEST_BOTH_MODES(guest, no_handler_descriptor_or_output_is_left)
 {
-    process **ranks = ranks_start(2, leave_no_trace, NULL);
-    ranks_join(ranks);
-    for (int rank = 0; rank < 2; rank++)
-        CHECK_THAT(!*ranks[rank]->out && !*ranks[rank]->err, "it printed: %s", ranks[rank]->err);
+    ranks_run(2, leave_no_trace, NULL);
 }
 
 /* Valid as C and as C++. It has names of its own that the library also uses inside. */
