@@ -49,7 +49,7 @@ typedef struct connection {
     PyObject ob_base;
     gkv *kv;
     connection_state state;
-    bool regrouping;         /* which no other call may overlap */
+    bool reserved;           /* for a call that no other may overlap */
     size_t calls;            /* threads inside the library, which gkv_close() may not overlap */
     size_t loans;            /* requests that still borrow tensors */
     uint64_t sent, received; /* the last counts, for after the close */
@@ -66,9 +66,12 @@ typedef struct call {
     PyThreadState *thread;
     double deadline_s;
     bool raised; /* by a signal handler */
+    bool alone;
 } call;
 
 bool call_begin(call *c, connection *conn);
+bool call_begin_alone(call *c,
+                      connection *conn); /* waits for other threads' calls, and bars more */
 bool call_end(call *c, gkv_status status);
 
 /* ---- loan.c ---- */
@@ -97,6 +100,7 @@ extern PyType_Spec request_spec;
 
 PyObject *connection_execute(connection *conn, PyObject *ops);
 PyObject *connection_submit(connection *conn, PyObject *ops);
+PyObject *connection_checkpoint(connection *conn, PyObject *args);
 
 /* Acts on the letter of a request that has completed. */
 void request_deliver(letter *completion);
@@ -111,4 +115,6 @@ PyObject *connection_gather(connection *conn, PyObject *args);
 PyObject *connection_keys(connection *conn, PyObject *args);
 PyObject *connection_stat(connection *conn, PyObject *args);
 PyObject *connection_jobs(connection *conn, PyObject *Py_UNUSED(args));
+PyObject *connection_checkpoints(connection *conn, PyObject *verify);
+PyObject *connection_restore(connection *conn, PyObject *Py_UNUSED(args));
 PyObject *module_options(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args));

@@ -47,8 +47,9 @@ bool connection_check_open(const connection *conn)
                                      "use it: call gradkv.open() in the child");
     if (conn->state != CONNECTION_OPEN)
         return refuse(GKV_E_INVALID, "this store is closed");
-    if (conn->regrouping && !current_call)
-        return refuse(GKV_E_INVALID, "this store cannot be used while another thread regroups");
+    if (conn->reserved && !current_call)
+        return refuse(GKV_E_INVALID, "this store cannot be used while another thread regroups, "
+                                     "takes a checkpoint or restores one");
     return check_outside_call();
 }
 
@@ -68,11 +69,29 @@ bool call_begin(call *c, connection *conn)
     return true;
 }
 
+bool call_begin_alone(call *c, connection *conn)
+{
+    if (!connection_check_open(conn))
+        return false;
+    conn->reserved = true;
+    while (conn->calls > 0 && PyErr_CheckSignals() == 0)
+        nap();
+    conn->reserved = false;
+    if (PyErr_Occurred() || !connection_check_open(conn))
+        return false;
+    conn->reserved = true;
+    call_enter(c, conn);
+    c->alone = true;
+    return true;
+}
+
 bool call_end(call *c, gkv_status status)
 {
     PyEval_RestoreThread(c->thread);
     current_call = NULL;
     c->conn->calls--;
+    if (c->alone)
+        c->conn->reserved = false;
     return !c->raised && (status == GKV_OK || refuse(status, gkv_error()));
 }
 
@@ -246,19 +265,8 @@ static PyObject *connection_abandon(connection *conn, PyObject *why)
 
 static PyObject *connection_regroup(connection *conn, PyObject *Py_UNUSED(args))
 {
-    if (!connection_check_open(conn))
-        return NULL;
-    conn->regrouping = true;
-    while (conn->calls > 0 && PyErr_CheckSignals() == 0)
-        nap();
-    PyObject *result = NULL;
-    if (!PyErr_Occurred()) {
-        call c;
-        call_enter(&c, conn);
-        result = call_end_with_none(&c, gkv_regroup(conn->kv));
-    }
-    conn->regrouping = false;
-    return result;
+    call c;
+    return call_begin_alone(&c, conn) ? call_end_with_none(&c, gkv_regroup(conn->kv)) : NULL;
 }
 
 static PyObject *connection_abort_run(connection *conn, PyObject *arg)
@@ -300,6 +308,9 @@ static PyMethodDef methods[] = {
     {"abort", (PyCFunction)connection_abort, METH_O, NULL},
     {"abandon", (PyCFunction)connection_abandon, METH_O, NULL},
     {"regroup", (PyCFunction)connection_regroup, METH_NOARGS, NULL},
+    {"checkpoint", (PyCFunction)connection_checkpoint, METH_VARARGS, NULL},
+    {"restore", (PyCFunction)connection_restore, METH_NOARGS, NULL},
+    {"checkpoints", (PyCFunction)connection_checkpoints, METH_O, NULL},
     {"execute", (PyCFunction)connection_execute, METH_O, NULL},
     {"submit", (PyCFunction)connection_submit, METH_O, NULL},
     {"gather", (PyCFunction)connection_gather, METH_VARARGS, NULL},

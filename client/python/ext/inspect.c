@@ -54,11 +54,11 @@ static PyObject *build_summary(const gkv_summary *s)
 static PyObject *build_key(void *list, size_t index)
 {
     const gkv_key_info *key = gkv_list_key(list, index);
-    return Py_BuildValue("(O&sNKKKO&NN)", TEXT(key->name), gkv_dtype_name(key->dtype),
+    return Py_BuildValue("(O&sNKKKO&NNK)", TEXT(key->name), gkv_dtype_name(key->dtype),
                          build_list(build_u64, (void *)key->shape, key->ndim), key->len, key->bytes,
                          key->version, TEXT(key->options),
                          build_list(build_part, (void *)key->parts, key->part_count),
-                         build_summary(key->summary));
+                         build_summary(key->summary), key->steps);
 }
 
 static PyObject *build_rank(void *job, size_t index)
@@ -84,6 +84,12 @@ static PyObject *build_job(void *list, size_t index)
                          job->memory_bytes, job->rounds, job->bytes_in, job->bytes_out,
                          build_list(build_rank, (void *)job, job->rank_count),
                          build_list(build_wait, (void *)job, job->wait_count));
+}
+
+static PyObject *build_checkpoint(void *list, size_t index)
+{
+    const gkv_checkpoint_info *info = gkv_list_checkpoint(list, index);
+    return Py_BuildValue("(sO&LK)", info->id, TEXT(info->problem), info->time_s, info->bytes);
 }
 
 /* Ends a call that was to make `list`, and converts and frees that. None if there is no list. */
@@ -150,6 +156,26 @@ PyObject *connection_jobs(connection *conn, PyObject *Py_UNUSED(args))
     gkv_list *jobs = NULL;
     gkv_status status = gkv_jobs(conn->kv, &jobs);
     return call_end_with_list(&c, status, jobs, build_job);
+}
+
+PyObject *connection_checkpoints(connection *conn, PyObject *verify)
+{
+    call c;
+    if (!call_begin(&c, conn))
+        return NULL;
+    gkv_list *checkpoints = NULL;
+    gkv_status status = gkv_checkpoints(conn->kv, verify == Py_True, &checkpoints);
+    return call_end_with_list(&c, status, checkpoints, build_checkpoint);
+}
+
+PyObject *connection_restore(connection *conn, PyObject *Py_UNUSED(args))
+{
+    call c;
+    if (!call_begin_alone(&c, conn))
+        return NULL;
+    gkv_list *state = NULL;
+    gkv_status status = gkv_restore(conn->kv, &state);
+    return call_end_with_list(&c, status, state, build_tensor);
 }
 
 static PyObject *build_option(void *unused, size_t index)

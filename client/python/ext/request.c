@@ -51,11 +51,12 @@ static bool flight_land(flight *f)
     return delivered;
 }
 
-/* A refusal leaves the run alive, so with nobody to raise it to, it would pass unnoticed. */
+/* A refusal or a failed checkpoint leaves the run alive, so with nobody to raise it to, it would
+ * pass unnoticed. */
 static void warn_if_refused(flight *f)
 {
     gkv_status status = gkv_wait(f->handle, 0);
-    if (!f->seen && status != GKV_OK && status < GKV_E_PENDING)
+    if (!f->seen && status != GKV_OK && (status < GKV_E_PENDING || status == GKV_E_SYSTEM))
         Py_XDECREF(
             package_call("gradkv.request", "warn_unseen", "(O&)", text_to_object, gkv_error()));
 }
@@ -92,35 +93,67 @@ void request_deliver(letter *completion)
     Py_DECREF(callback);
 }
 
-static gkv_status flight_start(flight *f, const gkv_op *ops)
-{
-    gkv_request *handle;
-    gkv_status status = gkv_submit(f->conn->kv, ops, f->op_count, &handle);
-    if (status == GKV_OK) {
-        f->handle = handle;
-        gkv_on_complete(handle, on_complete, f);
-    }
-    return status;
-}
-
-PyObject *connection_submit(connection *conn, PyObject *ops)
+static request *request_new(connection *conn)
 {
     request *self = (request *)PyType_GenericAlloc(request_type, 0);
     flight *f = self ? PyMem_Calloc(1, sizeof *f) : NULL;
     if (!f) {
         Py_XDECREF((PyObject *)self);
-        return PyErr_NoMemory();
+        return (request *)PyErr_NoMemory();
     }
     self->flight = f;
     f->conn = (connection *)Py_NewRef((PyObject *)conn);
+    return self;
+}
+
+/* Ends the call that was to give the request its handle. */
+static PyObject *call_end_with_request(call *c, gkv_status status, request *self)
+{
+    flight *f = self->flight;
+    if (status == GKV_OK)
+        gkv_on_complete(f->handle, on_complete, f);
+    bool started = call_end(c, status);
+    f->conn->loans += f->handle != NULL;
+    return started ? Py_NewRef((PyObject *)self) : NULL;
+}
+
+PyObject *connection_submit(connection *conn, PyObject *ops)
+{
+    request *self = request_new(conn);
+    if (!self)
+        return NULL;
+    flight *f = self->flight;
+    PyObject *result = NULL;
     call c;
     gkv_op *array = loan_begin(&f->tensors, ops, &f->op_count);
-    bool started = array && call_begin(&c, conn) && call_end(&c, flight_start(f, array));
+    if (array && call_begin(&c, conn))
+        result =
+            call_end_with_request(&c, gkv_submit(conn->kv, array, f->op_count, &f->handle), self);
     PyMem_Free(array);
-    conn->loans += f->handle != NULL;
-    if (!started)
-        Py_CLEAR(self);
-    return (PyObject *)self;
+    Py_DECREF((PyObject *)self);
+    return result;
+}
+
+PyObject *connection_checkpoint(connection *conn, PyObject *args)
+{
+    Py_buffer state;
+    int replica_set, wait;
+    if (!PyArg_ParseTuple(args, "y*ip", &state, &replica_set, &wait))
+        return NULL;
+    request *self = request_new(conn);
+    PyObject *result = NULL;
+    call c;
+    if (self && call_begin_alone(&c, conn)) {
+        gkv_status status = gkv_checkpoint(conn->kv, state.buf, (size_t)state.len, replica_set,
+                                           wait ? NULL : &self->flight->handle);
+        if (!wait)
+            result = call_end_with_request(&c, status, self);
+        else if (call_end(&c, status))
+            result = Py_NewRef(Py_None);
+    }
+    Py_XDECREF((PyObject *)self);
+    PyBuffer_Release(&state);
+    return result;
 }
 
 static void flight_drop(flight *f)
@@ -156,10 +189,10 @@ static bool flight_completed(const flight *f)
     return f->stage != FLIGHT_BORROWING || f->completion.ready;
 }
 
-/* Otherwise the thread that closes or regroups has the library to itself. */
+/* Otherwise the thread that closes or has reserved it has the library to itself. */
 static bool may_enter(const connection *conn)
 {
-    return conn->state == CONNECTION_OPEN && !conn->regrouping;
+    return conn->state == CONNECTION_OPEN && !conn->reserved;
 }
 
 /* Waits at most `timeout_s`, and says whether the request has completed. */

@@ -33,7 +33,17 @@ from gradkv.errors import (
     TimedOutError,
     UnsupportedError,
 )
-from gradkv.info import JobInfo, KeyInfo, OptionInfo, Part, RankInfo, Summary, WaitInfo, options
+from gradkv.info import (
+    CheckpointInfo,
+    JobInfo,
+    KeyInfo,
+    OptionInfo,
+    Part,
+    RankInfo,
+    Summary,
+    WaitInfo,
+    options,
+)
 from gradkv.request import Request
 from gradkv.server import Server
 from gradkv.store import Store
@@ -45,6 +55,7 @@ __all__ = [
     "AbortedError",
     "BusyError",
     "CancelledError",
+    "CheckpointInfo",
     "DataError",
     "DeniedError",
     "Error",

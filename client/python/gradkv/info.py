@@ -41,6 +41,8 @@ class KeyInfo:
     options: dict[str, Any]
     parts: list[Part] = dataclasses.field(repr=False)
     summary: Summary | None
+    steps: int
+    """How many its optimizer has taken."""
 
 
 class RankInfo(NamedTuple):
@@ -68,7 +70,7 @@ class WaitInfo(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class JobInfo:
-    """A job. `state` is "gathering", "running", "idle" or "failed"."""
+    """A job. `state` is "gathering", "running", "idle", "failed" or only "on disk"."""
 
     name: str
     state: str
@@ -83,6 +85,15 @@ class JobInfo:
     bytes_out: int
     ranks: list[RankInfo]
     waits: list[WaitInfo]
+
+
+class CheckpointInfo(NamedTuple):
+    """A checkpoint. `problem` is "" if it is whole, and `time_s` counts from 1970."""
+
+    id: str
+    problem: str
+    time_s: int
+    bytes: int
 
 
 class OptionInfo(NamedTuple):
@@ -109,7 +120,7 @@ def _value(text: str) -> Any:
 
 
 def _key(fields: tuple[Any, ...]) -> KeyInfo:
-    name, dtype, shape, size, size_bytes, version, words, parts, summary = fields
+    name, dtype, shape, size, size_bytes, version, words, parts, summary, steps = fields
     pairs = (word.split("=", 1) for word in words.split())
     return KeyInfo(
         name,
@@ -121,6 +132,7 @@ def _key(fields: tuple[Any, ...]) -> KeyInfo:
         {option: _value(text) for option, text in pairs},
         [Part(*part) for part in parts],
         summary and Summary(*summary),
+        steps,
     )
 
 

@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import traceback
+from collections.abc import Iterable
 from typing import Any, Self
 
 from gradkv import _core, _ops, _process, _tensors, info
@@ -27,6 +28,18 @@ def _log_line(level: int, line: str) -> None:
 
 def _printable(text: str) -> str:
     return text.replace("\0", " ").encode(errors="replace").decode()
+
+
+def _replica_set(sets: Iterable[int | Iterable[int]], rank: int, size: int) -> int:
+    """The number of the set that holds `rank`. The ranks that none lists are set 0."""
+    numbers: dict[int, int] = {}
+    for number, members in enumerate(sets, 1):
+        for member in members if isinstance(members, Iterable) else [members]:
+            if member not in range(size):
+                raise InvalidError(f"replica_sets names rank {member!r}, in a run of {size}")
+            if numbers.setdefault(member, number) != number:
+                raise InvalidError(f"replica_sets has rank {member} in two sets")
+    return numbers.get(rank, 0)
 
 
 class Store:
@@ -312,6 +325,40 @@ class Store:
         """
         self._connection.regroup()
         self._describe()
+
+    # ---- Checkpoints
+
+    def checkpoint(
+        self,
+        state: Any = b"",
+        replica_sets: Iterable[int | Iterable[int]] | None = None,
+        *,
+        wait: bool = True,
+    ) -> Request | None:
+        """Saves every key with its optimizer's state, and the workers' own `state`, which is bytes.
+
+        All ranks call it. `replica_sets` lists the ranks, or groups of ranks, that have a state of
+        their own; the rest share one. Only the lowest rank's of each set is kept.
+
+        It returns once the checkpoint will survive a crash. With `wait=False` it returns as soon
+        as training may go on, and the request completes at that point.
+        """
+        number = _replica_set(() if replica_sets is None else replica_sets, self.rank, self.size)
+        written = self._connection.checkpoint(state, number, wait)
+        return written and Request(written, None)
+
+    def restore(self) -> bytes | None:
+        """Rewinds to the newest checkpoint and returns this rank's state, or None if there is none.
+
+        All ranks call it. Pull the keys again afterwards.
+        """
+        self._layouts = dict.fromkeys(self._layouts)
+        state = self._connection.restore()
+        return None if state is None else bytes(state[0][1])
+
+    def checkpoints(self, verify: bool = False) -> list[info.CheckpointInfo]:
+        """The job's checkpoints, the newest first. With `verify`, the servers read all of them."""
+        return list(map(info.CheckpointInfo._make, self._connection.checkpoints(bool(verify))))
 
     # ---- Inspection and administration
 
