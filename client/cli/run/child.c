@@ -161,8 +161,9 @@ void child_signal(child *c, int signal)
         return;
     c->told_to_stop = true;
     pid_t target = getpgid(c->pid) == c->pid ? -c->pid : c->pid;
-    kill(target, signal);
+    /* In the other order, SIGCONT can cancel the stop that LeakSanitizer makes at exit. */
     kill(target, SIGCONT);
+    kill(target, signal);
 }
 
 void child_show_log(const child *c)
