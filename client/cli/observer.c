@@ -28,8 +28,8 @@ const char *observer_servers(const invocation *call)
     return servers ? servers : DEFAULT_SERVERS;
 }
 
-gkv_status observer_connect(const invocation *call, const char *job, const char *servers, gkv **kv,
-                            fault *err)
+static gkv_status connect_to(const invocation *call, const char *job, const char *servers,
+                             const char *checkpoint, gkv **kv, fault *err)
 {
     char *given = must(invocation_options_text(call, "mode=ps"));
     writer options = {0};
@@ -38,11 +38,19 @@ gkv_status observer_connect(const invocation *call, const char *job, const char 
     put_assignment(&options, "servers", servers ? servers : observer_servers(call));
     if (job)
         put_assignment(&options, "job", job);
+    if (checkpoint)
+        put_assignment(&options, "checkpoint", checkpoint);
     put_u8(&options, '\0');
     gkv_status status = gkv_open(kv, must(options.failed ? NULL : options.data));
     writer_fini(&options);
     free(given);
     return library(status, err);
+}
+
+gkv_status observer_connect(const invocation *call, const char *job, const char *servers, gkv **kv,
+                            fault *err)
+{
+    return connect_to(call, job, servers, NULL, kv, err);
 }
 
 static void close_connection(void *kv)
@@ -86,10 +94,10 @@ static job_names name_jobs(const gkv_list *jobs)
     return count ? out : (job_names){"none"};
 }
 
-gkv_status observe_named_job(invocation *call, const char *job, const char *servers, gkv **kv,
-                             fault *err)
+static gkv_status observe(invocation *call, const char *job, const char *servers,
+                          const char *checkpoint, gkv **kv, fault *err)
 {
-    TRY(observer_connect(call, job, servers, kv, err));
+    TRY(connect_to(call, job, servers, checkpoint, kv, err));
     invocation_own(call, *kv, close_connection);
     if (*gkv_job(*kv))
         return GKV_OK;
@@ -100,6 +108,18 @@ gkv_status observe_named_job(invocation *call, const char *job, const char *serv
                          servers ? servers : observer_servers(call));
     return fault_set(err, GKV_E_INVALID, "say which job, with --job: the servers have %s",
                      name_jobs(jobs).text);
+}
+
+gkv_status observe_named_job(invocation *call, const char *job, const char *servers, gkv **kv,
+                             fault *err)
+{
+    return observe(call, job, servers, NULL, kv, err);
+}
+
+gkv_status observe_checkpoint(invocation *call, const char *job, const char *id, gkv **kv,
+                              fault *err)
+{
+    return observe(call, job, NULL, id, kv, err);
 }
 
 gkv_status observe_job(invocation *call, gkv **kv, fault *err)

@@ -16,6 +16,10 @@ gkv_status observe_job(invocation *call, gkv **kv, fault *err);
 gkv_status observe_named_job(invocation *call, const char *job, const char *servers, gkv **kv,
                              fault *err);
 
+/* The same for one of the job's checkpoints or, with "", the job itself, whatever -o says. */
+gkv_status observe_checkpoint(invocation *call, const char *job, const char *id, gkv **kv,
+                              fault *err);
+
 /* What --job or GRADKV_JOB says, or NULL. Likewise the servers, which have a default. */
 const char *observer_named_job(const invocation *call);
 const char *observer_servers(const invocation *call);

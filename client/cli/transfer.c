@@ -7,54 +7,17 @@
 #include <unistd.h>
 
 /* The library calls the streams of a request one at a time. */
-typedef struct batch {
-    gkv_op *ops;
-    struct stream *streams;
-    size_t count;
-    uint64_t bytes;
-    const tensor_file *source;
-    progress bar;
-    fault failure; /* of the file, which says more than the request's */
-} batch;
-
 typedef struct stream {
-    batch *batch;
+    transfer *batch;
     const tensor *tensor;
     uint64_t first;
 } stream;
-
-static void batch_init(batch *b, size_t capacity)
-{
-    *b = (batch){.ops = NEW(gkv_op, capacity), .streams = NEW(stream, capacity)};
-}
-
-static void batch_add(batch *b, gkv_op op, const tensor *t)
-{
-    b->streams[b->count] = (stream){b, t, op.first};
-    op.stream_arg = &b->streams[b->count];
-    b->ops[b->count++] = op;
-    b->bytes += (op.in.len + op.out.len) * gkv_dtype_size(t->dtype);
-}
-
-static gkv_status batch_finish(batch *b, gkv *kv, const char *label, gkv_request **request,
-                               fault *err)
-{
-    b->bar = progress_start(label, b->bytes);
-    gkv_status status = library(gkv_execute(kv, b->ops, b->count, request), err);
-    progress_end(&b->bar);
-    free(b->ops);
-    free(b->streams);
-    if (b->failure.status == GKV_OK)
-        return status;
-    *err = b->failure;
-    return err->status;
-}
 
 static bool take_piece(void *arg, uint64_t offset_bytes, void *data, size_t len_bytes)
 {
     stream *s = arg;
     uint64_t start_bytes = s->first * gkv_dtype_size(s->tensor->dtype);
-    progress_add(&s->batch->bar, len_bytes);
+    progress_add(s->batch->bar, len_bytes);
     return disk_write(place_after(s->tensor->data, start_bytes + offset_bytes), data, len_bytes,
                       &s->batch->failure) == GKV_OK;
 }
@@ -63,9 +26,41 @@ static bool fill_piece(void *arg, uint64_t offset_bytes, void *data, size_t len_
 {
     stream *s = arg;
     size_t size = gkv_dtype_size(s->tensor->dtype);
-    progress_add(&s->batch->bar, len_bytes);
+    progress_add(s->batch->bar, len_bytes);
     return tensor_read(s->batch->source, s->tensor, offset_bytes / size, data, len_bytes / size,
                        &s->batch->failure) == GKV_OK;
+}
+
+transfer transfer_start(size_t capacity, const tensor_file *source)
+{
+    return (transfer){
+        .ops = NEW(gkv_op, capacity), .streams = NEW(stream, capacity), .source = source};
+}
+
+void transfer_add(transfer *b, gkv_op op, const tensor *t)
+{
+    b->streams[b->count] = (stream){b, t, op.first};
+    op.stream = op.kind == GKV_PULL ? take_piece : fill_piece;
+    op.stream_arg = &b->streams[b->count];
+    op.options = op.options ? must(strdup(op.options)) : NULL;
+    b->ops[b->count++] = op;
+    b->bytes += (op.in.len + op.out.len) * gkv_dtype_size(t->dtype);
+}
+
+gkv_status transfer_finish(transfer *b, gkv *kv, progress *bar, gkv_request **request, fault *err)
+{
+    b->bar = bar;
+    gkv_status status =
+        b->count ? library(gkv_execute(kv, b->ops, b->count, request), err) : GKV_OK;
+    for (size_t i = 0; i < b->count; i++)
+        free((char *)b->ops[i].options);
+    free(b->ops);
+    free(b->streams);
+    if (b->failure.status != GKV_OK)
+        return (*err = b->failure).status;
+    if (status == GKV_E_DATA && strstr(err->message, "torn read"))
+        return fault_set(err, status, "%s (--allow-torn)", err->message);
+    return status;
 }
 
 gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, const char *label,
@@ -73,8 +68,7 @@ gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, co
 {
     if (count == 0)
         return GKV_OK;
-    batch b;
-    batch_init(&b, count);
+    transfer b = transfer_start(count, NULL);
     for (const span *s = spans; s < spans + count; s++) {
         gkv_op op = {
             .kind = GKV_PULL,
@@ -82,16 +76,15 @@ gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, co
             .key = s->tensor->name,
             .out = gkv_tensor_of(s->tensor->dtype, NULL, s->len),
             .first = s->first,
-            .stream = take_piece,
         };
-        batch_add(&b, op, s->tensor);
+        transfer_add(&b, op, s->tensor);
     }
-    gkv_request *request;
-    gkv_status status = batch_finish(&b, kv, "reading", &request, err);
+    gkv_request *request = NULL;
+    progress bar = progress_start("reading", b.bytes);
+    gkv_status status = transfer_finish(&b, kv, &bar, &request, err);
+    progress_end(&bar);
     if (b.failure.status != GKV_OK)
         return fault_prefix(err, "%s", label);
-    if (status == GKV_E_DATA && strstr(err->message, "torn read"))
-        return fault_set(err, status, "%s (--allow-torn)", err->message);
     TRY(status);
     for (size_t i = 0; i < count; i++)
         spans[i].version = gkv_request_result(request, i)->version;
@@ -131,25 +124,19 @@ gkv_status transfer_make_room(invocation *call, const key_list *keys, uint64_t w
 
 gkv_status transfer_set(gkv *kv, const tensor_list *tensors, const char *const *names, fault *err)
 {
-    batch b;
-    batch_init(&b, tensors->count);
-    b.source = tensors->file;
-    char **options = NEW(char *, tensors->count);
+    transfer b = transfer_start(tensors->count, tensors->file);
     for (size_t i = 0; i < tensors->count; i++) {
         const tensor *t = tensors->at[i];
-        char text[sizeof "shape=" + sizeof(long_text)];
-        snprintf(text, sizeof text, "shape=%s", spell_shape(&t->shape).text);
-        options[i] = must(strdup(text));
+        char options[sizeof "shape=" + sizeof(long_text)];
+        snprintf(options, sizeof options, "shape=%s", spell_shape(&t->shape).text);
         gkv_op op = {.kind = GKV_SET,
                      .key = names[i],
                      .in = gkv_tensor_of(t->dtype, NULL, t->len),
-                     .options = options[i],
-                     .stream = fill_piece};
-        batch_add(&b, op, t);
+                     .options = options};
+        transfer_add(&b, op, t);
     }
-    gkv_status status = batch_finish(&b, kv, "storing", NULL, err);
-    for (size_t i = 0; i < tensors->count; i++)
-        free(options[i]);
-    free(options);
+    progress bar = progress_start("storing", b.bytes);
+    gkv_status status = transfer_finish(&b, kv, &bar, NULL, err);
+    progress_end(&bar);
     return status;
 }

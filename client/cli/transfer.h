@@ -4,6 +4,23 @@
 #include "client/cli/observer.h"
 #include "client/cli/operand.h"
 
+/* A batch of pulls into files' tensors, or of sets from those of one loaded file. */
+typedef struct transfer {
+    gkv_op *ops;
+    struct stream *streams;
+    size_t count;
+    uint64_t bytes;
+    const tensor_file *source;
+    progress *bar;
+    fault failure; /* of the file, which says more than the request's */
+} transfer;
+
+transfer transfer_start(size_t capacity, const tensor_file *source);
+void transfer_add(transfer *b, gkv_op op, const tensor *t); /* copies the options */
+
+/* Runs and frees it. `request` is as for gkv_execute(), but is left alone by an empty batch. */
+gkv_status transfer_finish(transfer *b, gkv *kv, progress *bar, gkv_request **request, fault *err);
+
 /* Elements of the key that has the tensor's name. They go to their own places in its `data`. */
 typedef struct span {
     const tensor *tensor;
