@@ -1,7 +1,14 @@
-"""The model, data and evaluation that the PyTorch examples share."""
+"""The model, data, saved state and evaluation that the PyTorch examples share.
+
+A job needs a name and a directory to have checkpoints. Started again, this resumes from the newest:
+
+gradkv run -n 4 --job demo --data-dir /tmp/demo -- python torch_optimizer.py --checkpoint-every 200
+"""
 
 import argparse
+import io
 from collections.abc import Iterator
+from typing import Any
 
 import fashion_mnist
 import torch
@@ -12,10 +19,11 @@ import gradkv
 GLOBAL_BATCH = 128
 
 
-def steps(default: int = 1400) -> int:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Trains a small network on Fashion-MNIST.")
-    parser.add_argument("--steps", type=int, default=default)
-    return int(parser.parse_args().steps)
+    parser.add_argument("--steps", type=int, default=1400)
+    parser.add_argument("--checkpoint-every", type=int, default=0, metavar="STEPS")
+    return parser.parse_args()
 
 
 def new_model() -> nn.Module:
@@ -23,16 +31,41 @@ def new_model() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
 
 
-def batches(kv: gradkv.Store, count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def batches(
+    kv: gradkv.Store, done: int, steps: int
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """This rank's images and labels for each step after those that are done, numbered from 1."""
     images, labels = fashion_mnist.load("train", kv.rank, kv.size)
-    for batch in fashion_mnist.batches(len(labels), GLOBAL_BATCH // kv.size, count, kv.rank):
-        yield torch.from_numpy(images[batch]), torch.from_numpy(labels[batch])
+    order = fashion_mnist.batches(len(labels), GLOBAL_BATCH // kv.size, steps, kv.rank)
+    for step, batch in enumerate(order, 1):
+        if step > done:
+            yield step, torch.from_numpy(images[batch]), torch.from_numpy(labels[batch])
+
+
+def save(step: int, *parts: Any) -> bytes:
+    """The workers' state for `Store.checkpoint`. The parts are whatever has a `state_dict`."""
+    file = io.BytesIO()
+    torch.save((step, [part.state_dict() for part in parts]), file)
+    return file.getvalue()
+
+
+def load(saved: bytes | None, *parts: Any) -> int:
+    """Gives the parts what `Store.restore` returned, and tells how many steps are done."""
+    if saved is None:
+        return 0
+    step, states = torch.load(io.BytesIO(saved))
+    for part, state in zip(parts, states, strict=True):
+        part.load_state_dict(state)
+    print(f"resuming after step {step}")
+    return int(step)
 
 
 def report(kv: gradkv.Store, model: nn.Module) -> None:
     if kv.rank == 0:
         images, labels = map(torch.from_numpy, fashion_mnist.load("t10k"))
         with torch.no_grad():
-            accuracy = (model(images).argmax(dim=1) == labels).float().mean()
+            scores = model(images)
+        accuracy = (scores.argmax(dim=1) == labels).float().mean()
+        loss = nn.functional.cross_entropy(scores, labels)
         moved_mb = (kv.bytes_sent + kv.bytes_received) / 1e6
-        print(f"test accuracy {accuracy:.2%}; rank 0 moved {moved_mb:.2f} MB")
+        print(f"test accuracy {accuracy:.2%}, loss {loss:.6f}; rank 0 moved {moved_mb:.2f} MB")

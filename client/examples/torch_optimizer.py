@@ -9,14 +9,19 @@ import torch_common
 import gradkv
 import gradkv.torch
 
-steps = torch_common.steps()
+args = torch_common.arguments()
 with gradkv.open() as kv:
+    saved = kv.restore()  # first, so that the model gets the checkpoint's weights from the job
     model = torch_common.new_model()
     optimizer = gradkv.torch.Optimizer(kv, model, optimizer="adamw", lr=2e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for images, labels in torch_common.batches(kv, steps):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+
+    done = torch_common.load(saved, optimizer, schedule)
+    for step, images, labels in torch_common.batches(kv, done, args.steps):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
         schedule.step()
+        if args.checkpoint_every and step % args.checkpoint_every == 0:
+            kv.checkpoint(torch_common.save(step, optimizer, schedule))
     torch_common.report(kv, model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 
 import torch
@@ -68,6 +69,7 @@ def compare():
 
 
 def die():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun would end the survivor at once
     with contextlib.suppress(gradkv.LostError), gradkv.open(sys.argv[1], pull_codec="bf16") as kv:
         model = nn.parallel.DistributedDataParallel(Net(False), bucket_cap_mb=0.002)
         model.register_comm_hook(kv, gradkv.torch.ddp_hook)
@@ -79,13 +81,13 @@ def die():
                 )
                 kv.barrier()
                 if RANK == 1:
-                    os._exit(0)  # as sudden as a kill, but torchrun lets the others be
+                    os.kill(os.getpid(), signal.SIGKILL)
             try:
                 model.zero_grad()
                 loss.backward()
             except Exception as error:
                 print("backward raised", error, flush=True)
-                os._exit(0)
+                os._exit(1)
 
 
 def is_bf16(tensor):

@@ -1,11 +1,14 @@
 """Starting a script's ranks under real launchers, on the loopback interface."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 
 from conftest import BIN, free_port
 
+PATIENCE_S = 240
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -22,15 +25,13 @@ def command(launcher, size):
         "gradkv run -s 2": [*run, "-s", 2, "--", sys.executable],
         "Open MPI": ["mpirun.openmpi", "--oversubscribe", "-n", size, sys.executable],
         "MPICH": ["mpirun.mpich", "-localhost", "127.0.0.1", "-n", size, sys.executable],
-        "torchrun": [
-            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", size),
-            *("--master-addr", "127.0.0.1", "--master-port", free_port()),
-        ],
     }[launcher]
 
 
 def launch(launcher, size, *script, **variables):
     """Returns all that the launcher and the ranks print. They have to succeed."""
+    if launcher == "torchrun":
+        return torchrun(size, *script, fork=False, **variables)
     with subprocess.Popen(
         [str(word) for word in (*command(launcher, size), *script)],
         env={**os.environ, **ENVIRONMENT, **variables},
@@ -40,8 +41,40 @@ def launch(launcher, size, *script, **variables):
         text=True,
     ) as process:
         try:
-            output = process.communicate(timeout=240)[0]
+            output = process.communicate(timeout=PATIENCE_S)[0]
         finally:
             process.terminate()  # which launchers pass on to their ranks
     assert process.returncode == 0, output
+    return output
+
+
+def torchrun(size, script, *arguments, fork=True, status=0, **variables):
+    """As `launch`. Importing PyTorch takes seconds, so torchrun runs in a fork of this process.
+
+    With `fork`, its ranks are forks in turn.
+    """
+    from torch.distributed.run import main
+
+    words = ["--nproc-per-node", size, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    words += ["--start-method", "fork", "--run-path"] if fork else []
+
+    def agent():
+        os.environ.update(ENVIRONMENT, **{name: str(value) for name, value in variables.items()})
+        sys.path.insert(0, str(script.parent))
+        for descriptor in 1, 2:
+            os.dup2(log.fileno(), descriptor)
+        sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1)
+        main([str(word) for word in (*words, script, *arguments)])
+
+    with tempfile.TemporaryFile("a+") as log:
+        process = multiprocessing.get_context("fork").Process(target=agent)
+        process.start()
+        try:
+            process.join(PATIENCE_S)
+        finally:
+            process.terminate()
+            process.join()
+        log.seek(0)
+        output = log.read()
+    assert process.exitcode == status, output
     return output

@@ -1,6 +1,7 @@
 """allreduce, broadcast, gather, barrier, drain and abort."""
 
 import contextlib
+import threading
 
 import numpy as np
 import pytest
@@ -151,8 +152,11 @@ def test_sizes_that_differ_are_an_error_for_all(job):
 
 
 def test_abort_tells_everyone_who_and_why(job):
+    opened = threading.Barrier(3)
+
     def rank(rank):
         kv = job.open(rank, 3)
+        opened.wait()
         with pytest.raises(gradkv.AbortedError, match=r"rank 1.*the disk is full"):
             if rank == 1:
                 kv.abort("the disk is full")

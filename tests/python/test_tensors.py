@@ -199,15 +199,17 @@ def test_threads_share_a_store(job):
 
 
 def test_close_may_race_with_other_threads(job):
-    for _ in range(10):
-        kv, calls = job.open(if_exists="replace"), []
+    def race(number):
+        kv, calls = job.open(job=f"{job.name}-{number}"), []
         kv.init("k", np.zeros(5000))
 
-        def thread(index, kv=kv, calls=calls):
+        def thread(index):
             if index < 2:
                 until(lambda: len(calls) > 20)
                 return kv.close()
-            with pytest.raises((gradkv.InvalidError, gradkv.CancelledError), match=r"closed|called off"):
+            with pytest.raises(
+                (gradkv.InvalidError, gradkv.CancelledError), match=r"closed|called off"
+            ):
                 while True:
                     if index == 2:
                         kv.pull("k", newer_than=10**9)
@@ -216,6 +218,8 @@ def test_close_may_race_with_other_threads(job):
 
         in_threads(6, thread)
         assert kv.closed
+
+    in_threads(10, race)  # at once, as calling off the pull takes each of them a second
 
 
 def test_requests_outlive_their_store(job):

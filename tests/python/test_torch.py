@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, in_threads, until
-from launch import launch
+from conftest import ROOT, Job, in_threads, until
+from launch import torchrun
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
@@ -257,18 +257,83 @@ def test_diloco_survives_a_death_and_takes_in_a_newcomer(ps):
     assert loss(models[2], 0, [0]) < before / 3
 
 
-def test_ddp_hook_matches_gloo_and_reports_a_dead_rank(servers):
+def test_diloco_under_a_loss_scaler_counts_the_same_steps_on_every_rank(job):
+    def worker(kv):
+        model = nn.ParameterList([torch.zeros(3)])
+        inner = torch.optim.SGD(model.parameters(), lr=1)
+        optimizer = gradkv.torch.DiLoCo(kv, model, inner, every=3, lr=1, momentum=0)
+        scaler, counts = torch.amp.GradScaler("cpu", init_scale=8), []
+        optimizer.register_step_post_hook(lambda *_: counts.append(optimizer.local_steps))
+        for factor in 1, torch.inf if kv.rank else 2, 4:
+            optimizer.zero_grad()
+            scaler.scale(model[0].sum() * factor).backward()
+            if factor == 4:
+                scaler.unscale_(optimizer)  # as before clipping
+            scaler.step(optimizer)
+            scaler.update()
+        return model[0].tolist(), counts
+
+    assert job.run(WORKERS, worker) == [([-(7 + 5) / 2] * 3, [1, 2, 0])] * WORKERS
+
+
+def test_diloco_with_uneven_numbers_of_batches(job):
+    def worker(kv):
+        model = nn.ParameterList([torch.zeros(3)])
+        inner = torch.optim.SGD(model.parameters(), lr=1)
+        optimizer = gradkv.torch.DiLoCo(kv, model, inner, every=3, lr=1, momentum=0)
+        for _ in range([1, 7][kv.rank]):
+            model[0].grad = torch.full((3,), [4.0, 8.0][kv.rank])
+            optimizer.step()
+        optimizer.drain()
+        return model[0].tolist()
+
+    assert job.run(WORKERS, worker) == [[-((1 * 4 + 3 * 24) / 4 + 24 + 8)] * 3] * WORKERS
+
+
+@pytest.mark.parametrize("kind", ["Optimizer", "DiLoCo"])
+def test_a_restore_in_the_middle_of_a_run_rewinds_the_model(kind, daemon, tmp_path):
+    with Job([daemon(threads=1, data_dir=tmp_path)]).open() as kv:
+        model = new_model(norm=nn.BatchNorm2d)
+        if kind == "Optimizer":
+            optimizer = gradkv.torch.Optimizer(kv, model, optimizer="adam", lr=0.01)
+        else:
+            inner = torch.optim.SGD(model.parameters(), lr=0.01)
+            optimizer = gradkv.torch.DiLoCo(kv, model, inner, every=2)
+
+        def train(lr):
+            optimizer.param_groups[0]["lr"] = lr
+            for step in range(4):
+                optimizer.zero_grad()
+                loss(model, step, [0]).backward()
+                optimizer.step()
+            return copy.deepcopy(model.state_dict())
+
+        train(0.01)
+        kv.checkpoint()
+        first = train(0.002)
+        kv.restore()
+        optimizer.pull()
+        assert_close(train(0.002), first, rtol=0, atol=0)
+
+
+def test_ddp_hook_matches_gloo_and_reports_a_killed_rank(servers):
     script = Path(__file__).with_name("ddp_worker.py")
-    output = launch("torchrun", 2, script, ",".join(map(str, servers)))
+    output = torchrun(2, script, ",".join(map(str, servers)), status=1)
     assert (output.count("compared ps"), output.count("compared allreduce")) == (2, 2), output
     assert output.count("bf16 gradients True") == 2, output
     assert re.search(r"backward raised .*rank 1", output), output
 
 
-@pytest.mark.parametrize(
-    ("example", "launcher"),
-    [("ddp", "torchrun"), ("optimizer", "gradkv run -s 2"), ("diloco", "gradkv run")],
-)
-def test_the_examples_learn(example, launcher):
-    output = launch(launcher, 2, ROOT / f"client/examples/torch_{example}.py", "--steps", 200)
-    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 70
+@pytest.mark.parametrize("example", ["ddp", "optimizer", "diloco"])
+def test_an_example_learns_and_resumes_to_the_same_end(example, daemon, tmp_path):
+    """The second run goes back to the first one's checkpoint, which lies between outer steps."""
+    script = ROOT / f"client/examples/torch_{example}.py", "--steps", 200, "--checkpoint-every", 130
+    place = {"GRADKV_JOB": "example", "GRADKV_DATA_DIR": tmp_path}
+    if example != "ddp":
+        place = {"GRADKV_JOB": "example", "GRADKV_SERVERS": daemon(data_dir=tmp_path)}
+    first, second = (torchrun(2, *script, **place) for _ in range(2))
+    result = re.search(r"test accuracy ([\d.]+)%, loss [\d.]+", first)
+    assert float(result[1]) > 70
+    assert "resuming" not in first
+    assert "resuming after step 130" in second
+    assert result[0] in second

@@ -28,6 +28,9 @@ class DiLoCo(torch.optim.Optimizer):
     skipped: list[int]
     """The ranks whose parameters were not finite in the last outer step, which all then undid."""
 
+    # Makes GradScaler call step() even after an overflow, so that all ranks count the same steps.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
         kv: Store,
@@ -56,6 +59,7 @@ class DiLoCo(torch.optim.Optimizer):
         for group in self.inner.param_groups:
             self._declare(group["params"])
         self._keys.share_untrained(self.inner)
+        self.__setstate__({})  # the base class's hooks, without the groups that its __init__ makes
 
     def _declare(self, parameters: list[torch.nn.Parameter]) -> None:
         # In f32, as the small difference of two rounded values would be mostly rounding.
@@ -77,9 +81,19 @@ class DiLoCo(torch.optim.Optimizer):
         for parameter in parameters:
             parameter.copy_(self._anchors[parameter])
 
+    def _unscale(self) -> None:
+        """GradScaler leaves this to an optimizer that it always calls."""
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            for parameter in self._anchors:
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale.to(parameter.device))
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A step of the inner optimizer, followed by `sync` if that is due."""
-        loss = self.inner.step() if closure is None else self.inner.step(closure)
+        loss = None
+        if not getattr(self, "found_inf", False):
+            self._unscale()
+            loss = self.inner.step() if closure is None else self.inner.step(closure)
         self.local_steps += 1
         if self.local_steps >= self.every:
             self.sync()
@@ -100,6 +114,22 @@ class DiLoCo(torch.optim.Optimizer):
             ops.append((_ops.PUSHPULL, name, moved, anchor, None, _ops.WEIGHTED, self.local_steps))
         self.skipped = self._kv._run(ops + self._keys.buffer_ops(), wait=False).skipped
         self._adopt(list(self._anchors))
+        self.local_steps = 0
+
+    def drain(self) -> None:
+        """In place of the last `sync`, when ranks have different numbers of batches.
+
+        Lets the others go on without this rank, and when all have called it, reads the result.
+        """
+        self.sync()
+        self._kv.drain()
+        self.pull()
+
+    def pull(self) -> None:
+        """Goes back to the job's parameters and buffers, as is needed after `Store.restore`."""
+        self._kv.pull([self._keys.name(p) for p in self._anchors], list(self._anchors.values()))
+        self._adopt(list(self._anchors))
+        self._keys.pull_buffers()
         self.local_steps = 0
 
     @property
@@ -123,7 +153,9 @@ class DiLoCo(torch.optim.Optimizer):
         self.inner.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.inner.state_dict()
+        return {**self.inner.state_dict(), "local_steps": self.local_steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.inner.load_state_dict(state_dict)
+        inner = dict(state_dict)
+        self.local_steps = inner.pop("local_steps", 0)
+        self.inner.load_state_dict(inner)

@@ -132,6 +132,12 @@ class Optimizer(torch.optim.Optimizer):
         Lets the others step on without this rank, and when all have called it, reads the result.
         """
         self._kv.drain()
+        self.pull()
+
+    def pull(self) -> None:
+        """Reads the job's parameters and buffers, as is needed after `Store.restore`."""
         parameters = [p for group in self.param_groups for p in group["params"]]
         self._kv.pull([self._keys.name(p) for p in parameters], parameters)
         self._keys.pull_buffers()
+        for configured in self._configured:  # a restore rewinds the hyperparameters too
+            configured.clear()
