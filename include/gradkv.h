@@ -14,7 +14,7 @@
  *     gkv_close(kv);
  *
  * The same program runs against servers, or with none in allreduce mode. This header reads from the
- * simple to the general: errors, tensors, connections, blocking calls, batches, inspection.
+ * simple to the general: errors, tensors, connections, keys, tables, batches, inspection.
  *
  * Threads. Any thread may make any call, at the same time as others, except that nothing may
  * overlap gkv_close() of the same connection or gkv_request_free() of the same request.
@@ -226,6 +226,47 @@ gkv_status gkv_delete(gkv *kv, const char *key);
  * no round trip. Where ranks disagree, the lowest wins and a warning says so. */
 gkv_status gkv_configure(gkv *kv, const char *key, const char *options);
 
+/* ---- Tables --------------------------------------------------------------------------------- */
+
+/* A table is a key that maps any 64-bit id to a row of `dim` f32 values, and is spread over all the
+ * servers. A row that has not been written is a function of the table's seed and its id, and takes
+ * no memory. Rounds, gkv_configure() and gkv_delete() work as for any key.
+ *
+ * In these calls `ids` may come in any order, repeat or be none, and the tensor has a row for each.
+ */
+
+#define GKV_MAX_TABLE_DIM 65536
+#define GKV_MAX_IDS (1 << 24) /* in one operation */
+
+/* Declares a table, as gkv_init() does a tensor. `options` must give `dim`, as in
+ * "dim=64 init=normal scale=0.01 seed=1 optimizer=adagrad lr=0.1". */
+gkv_status gkv_init_table(gkv *kv, const char *table, const char *options);
+
+/* Reads rows, after the round of this rank's last push. */
+gkv_status gkv_pull_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                         gkv_tensor out);
+
+/* Contributes to the table's next round, as gkv_push() does. The gradients of a repeated id are
+ * summed. The round updates only the rows that some rank pushed; a mean is over all ranks. */
+gkv_status gkv_push_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                         gkv_tensor gradients);
+
+/* Replaces rows exactly and keeps their optimizer state. Of a repeated id, the last row wins. It
+ * involves no other rank. If a server refuses it for want of memory, others may have stored theirs.
+ */
+gkv_status gkv_set_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                        gkv_tensor rows);
+
+/* Makes rows as if they had never been written. It involves no other rank. */
+gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count);
+
+/* Reads the next of the stored rows, exactly and in no set order. Start with `*cursor` 0. `*count`
+ * says how many `ids` and `rows` have room for, and becomes how many they got: fewer only at the
+ * end. `rows` may be GKV_NO_TENSOR. On a busy table a scan spans rounds, and gives each row that is
+ * stored all the while exactly once. */
+gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t *ids, size_t *count,
+                         gkv_tensor rows);
+
 /* ---- Collectives ---------------------------------------------------------------------------- */
 
 /* These store nothing and need no init. Calls are matched by name, apart from the names of keys: a
@@ -273,6 +314,14 @@ typedef enum gkv_op_kind {
     GKV_BROADCAST = 9, /* root; in at the root, out elsewhere */
     GKV_BARRIER = 10,  /* no key */
     GKV_DRAIN = 11,    /* no key */
+
+    /* For tables. All that is said here of inits, pushes, pulls and sets holds for these too, but
+     * that they take no stream and no GKV_RANGE. */
+    GKV_INIT_TABLE = 12,  /* options */
+    GKV_PUSH_ROWS = 13,   /* ids, in */
+    GKV_PULL_ROWS = 14,   /* ids, out */
+    GKV_SET_ROWS = 15,    /* ids, in */
+    GKV_DELETE_ROWS = 16, /* ids; it counts as a set */
 } gkv_op_kind;
 
 enum {
@@ -324,7 +373,9 @@ typedef struct gkv_op {
     int32_t root;
     gkv_stream_fn stream; /* used in place of the tensor's `data` */
     void *stream_arg;
-    uint32_t array; /* set, pull: a gkv_array */
+    uint32_t array;      /* set, pull: a gkv_array */
+    const uint64_t *ids; /* of a table's rows; borrowed as an input is */
+    size_t id_count;
 } gkv_op;
 
 #define GKV_MAX_BATCH (1 << 20)
@@ -475,6 +526,8 @@ typedef struct gkv_key_info {
     const char *declared_options; /* before any configure */
     uint64_t steps;               /* that its optimizer has taken */
     uint32_t arrays;              /* bit i: it has gkv_array i */
+    bool is_table; /* then its shape is (stored rows, dim), and its parts are in the order of a scan
+                    */
 } gkv_key_info;
 
 /* Lists the job's keys that match the shell pattern `glob` (NULL for all), sorted by name. Those

@@ -150,3 +150,7 @@ typedef gkv_status (*part_visitor)(void *arg, const part_info *info, fault *err)
 gkv_status list_parts(gkv *kv, const char *glob, uint32_t flags, part_visitor visit, void *arg,
                       fault *err);
 gkv_status check_job(const gkv *kv, fault *err);
+gkv_status look_up_key(gkv *kv, const char *name, part_info *info, fault *err);
+
+/* tables.c: for each shard, a table's rows, and its slots as the elements that SUMMARIZE covers. */
+gkv_status count_rows(gkv *kv, const part_info *info, span *slots, uint64_t *rows, fault *err);

@@ -80,6 +80,33 @@ static gkv_status describer_init(describer *d, gkv *kv, gkv_list **out, fault *e
     return d->list->failed ? fault_no_memory(err) : GKV_OK;
 }
 
+static gkv_status describe_table(const describer *d, const part_info *info, gkv_key_info *key,
+                                 fault *err)
+{
+    uint32_t count = shard_count(d->kv);
+    uint64_t *rows = listing_alloc(d->list, count * sizeof *rows), dim = (uint64_t)info->spec.dim;
+    gkv_part *parts = listing_alloc(d->list, count * sizeof *parts);
+    if (!rows || !parts)
+        return fault_no_memory(err);
+    gkv_status status = count_rows(d->kv, info, d->spans, rows, err);
+    if (status == GKV_E_NOT_FOUND) /* it is being deleted, and has no rows to speak of */
+        count = 0;
+    else
+        TRY(status);
+    for (uint32_t i = 0; i < count; i++) {
+        seat at = seat_of(d->kv, i);
+        parts[i] = (gkv_part){d->servers[at.server], at.lane, key->len, rows[i] * dim};
+        key->len += parts[i].len;
+    }
+    key->is_table = true;
+    key->ndim = 2;
+    key->shape = listing_copy(d->list, (uint64_t[]){key->len / dim, dim}, 2 * sizeof dim);
+    key->bytes = key->len * sizeof(float);
+    key->parts = parts;
+    key->part_count = count;
+    return GKV_OK;
+}
+
 static gkv_status describe(void *arg, const part_info *info, fault *err)
 {
     describer *d = arg;
@@ -115,7 +142,7 @@ static gkv_status describe(void *arg, const part_info *info, fault *err)
         .steps = info->steps,
         .arrays = info->arrays,
     };
-    return GKV_OK;
+    return spec->dim ? describe_table(d, info, key, err) : GKV_OK;
 }
 
 gkv_status gkv_keys(gkv *kv, const char *glob, gkv_list **keys)
@@ -185,20 +212,25 @@ static gkv_status summarize_key(const describer *d, gkv_key_info *key, uint32_t 
     return GKV_OK;
 }
 
-static gkv_status stat_key(describer *d, const char *name, bool summarize, fault *err)
+gkv_status look_up_key(gkv *kv, const char *name, part_info *info, fault *err)
 {
     writer body = {0}, answer;
     put_text(&body, name);
-    uint32_t home = place_home(worker_layout(d->kv->worker), key_id(name));
-    TRY(call_shard(d->kv, home, (frame){FRAME_DECLARE, .flags = FLAG_LOOKUP}, &body, &answer, err));
+    uint32_t home = place_home(worker_layout(kv->worker), key_id(name));
+    TRY(call_shard(kv, home, (frame){FRAME_DECLARE, .flags = FLAG_LOOKUP}, &body, &answer, err));
     reader reply = reader_of(answer.data, answer.len);
-    part_info info;
-    gkv_status status = get_part_info(&reply, &info, err);
-    if (status == GKV_OK)
-        status = describe(d, &info, err);
+    gkv_status status = get_part_info(&reply, info, err);
     writer_fini(&answer);
-    return status == GKV_OK && summarize ? summarize_key(d, d->list->items[0], info.birth, err)
-                                         : status;
+    info->name = name;
+    return status;
+}
+
+static gkv_status stat_key(describer *d, const char *name, bool summarize, fault *err)
+{
+    part_info info;
+    TRY(look_up_key(d->kv, name, &info, err));
+    TRY(describe(d, &info, err));
+    return summarize ? summarize_key(d, d->list->items[0], info.birth, err) : GKV_OK;
 }
 
 gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys)

@@ -1,5 +1,5 @@
 /* Sets and pulls. Both take effect on a whole part at one instant, between its rounds. */
-#include "shard/round.h"
+#include "shard/table.h"
 
 static gkv_status begin_set(message *m, waiter **out, fault *err)
 {
@@ -149,6 +149,8 @@ static void consider_pull(waiter *w)
         frame f = result_header(w);
         f.flags |= FLAG_LAST | FLAG_NOT_YET;
         outbox_add(&w->peer->out, &f, NULL);
+    } else if (p->table) {
+        table_answer_pull(w, result_header(w));
     } else if (w->asked.round != PLANE_VALUE && !plane_is_whole(&p->planes[w->asked.round])) {
         fault why;
         fault_format(&why, GKV_E_DATA, "it has no array %u", w->asked.round);

@@ -1,6 +1,6 @@
 /* Closing a sync round, range by range, as its frontier moves. */
 #include "base/text.h"
-#include "shard/round.h"
+#include "shard/table.h"
 #include "shard/update.h"
 
 #include <inttypes.h>
@@ -70,7 +70,7 @@ static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *fron
         if (s->done || !round_includes(r, rank))
             continue;
         if (member_counts(m)) {
-            everyone &= s->begun;
+            everyone &= s->begun && !r->part->table; /* whose rounds close all at once */
             *frontier = min_u64(*frontier, s->cursor);
         } else if ((m->state == MEMBER_LEFT && !team->survives_loss) || is_ring_step(r) ||
                    (c->kind == COLLECTIVE_BROADCAST && rank == c->root)) {
@@ -337,6 +337,8 @@ gkv_status round_advance(open_round *r, fault *err)
         return GKV_OK;
     if (!r->sealed)
         seal(r);
+    if (r->part->table && !r->skipped)
+        TRY(table_update(r->part, r->shares, r->size, r->part->steps + 1, &r->overflowed, err));
     do {
         if (!close_range(r, frontier))
             return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'",

@@ -59,7 +59,8 @@ static gkv_status compare(const waiter *w, fault *err)
 /* Imported weights have no options. They take those of the first init that fits them. */
 static gkv_status adopt(part *p, const key_spec *spec, const peer *from, fault *err)
 {
-    if (!p->loose || p->round || spec->dtype != p->spec.dtype || spec->len != p->spec.len)
+    if (!p->loose || p->round || spec->dim || spec->dtype != p->spec.dtype ||
+        spec->len != p->spec.len)
         return GKV_OK;
     TRY(part_define(p, spec, p->first, p->len, err));
     note_declarer(p, from);
@@ -103,7 +104,7 @@ static gkv_status begin_filling(part *p, const part_info *info, const peer *from
     part_set_state(p, PART_FILLING);
     note_declarer(p, from);
     p->birth = info->birth;
-    p->loose = flags & FLAG_CLAIM && info->spec.optimizer == OPTIMIZER_NONE;
+    p->loose = flags & FLAG_CLAIM && !p->table && info->spec.optimizer == OPTIMIZER_NONE;
     return GKV_OK;
 }
 
@@ -163,11 +164,17 @@ static gkv_status find_or_add(message *m, const char *name, part **out, fault *e
 static gkv_status read_declaration(message *m, part_info *info, fault *err)
 {
     TRY(get_part_info(&m->body, info, err));
-    span here;
-    if (!place_at(&m->from->seat, key_id(info->name), info->spec.len, &here) ||
+    span here = {0};
+    if (!(info->spec.dim || place_at(&m->from->seat, key_id(info->name), info->spec.len, &here)) ||
         here.first != info->first || here.len != info->len)
         return fault_protocol(err, "a part of '%s' that does not belong here", info->name);
     return GKV_OK;
+}
+
+static bool is_at_home(const message *m, const part_info *info)
+{
+    return info->spec.dim ? place_at(&m->from->seat, key_id(info->name), 0, &(span){0})
+                          : info->first == 0;
 }
 
 gkv_status handle_declare(message *m, fault *err)
@@ -179,7 +186,7 @@ gkv_status handle_declare(message *m, fault *err)
     } else {
         TRY(read_declaration(m, &info, err));
     }
-    if (info.first != 0)
+    if (!is_at_home(m, &info))
         return fault_protocol(err, "a declaration of '%s' away from its home", info.name);
     if (!m->job->birth)
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", m->job->name);
@@ -226,7 +233,7 @@ gkv_status handle_create(message *m, fault *err)
 {
     part_info info;
     TRY(read_declaration(m, &info, err));
-    if (info.first == 0)
+    if (is_at_home(m, &info))
         return fault_protocol(err, "the home of '%s', created without a declaration", info.name);
     if (m->frame->flags & FLAG_ADOPT) {
         part *p = part_find(m, err);
@@ -310,7 +317,8 @@ gkv_status handle_configure(message *m, fault *err)
         return m->frame->flags & FLAG_WANT ? err->status : GKV_OK;
     if (m->from->run && p->spec.consistency == CONSISTENCY_SYNC)
         defer_to_lower_ranks(p, m->from, &change);
-    if (hyper_change_apply(&change, p->spec.optimizer, p->hyper, err) != GKV_OK ||
+    if (hyper_change_check_table(&change, &p->spec, err) != GKV_OK ||
+        hyper_change_apply(&change, p->spec.optimizer, p->hyper, err) != GKV_OK ||
         part_reserve(p, err) != GKV_OK)
         return fault_prefix(err, "configuring key '%s'", p->name);
     if (m->frame->flags & FLAG_WANT)

@@ -1,6 +1,6 @@
 /* Questions about keys and jobs. Each answer takes bounded time, so asking never stalls a run. */
 
-#include "shard/round.h"
+#include "shard/table.h"
 #include "wire/reports.h"
 
 #include <fnmatch.h>
@@ -51,6 +51,23 @@ gkv_status handle_list(message *m, fault *err)
     return GKV_OK;
 }
 
+typedef struct tally {
+    gkv_dtype dtype;
+    bool wants_bins;
+    double min, max;
+    summary summary;
+    uint64_t bins[GKV_HISTOGRAM_BINS];
+} tally;
+
+static void tally_values(void *arg, const void *values, size_t len)
+{
+    tally *t = arg;
+    if (t->wants_bins)
+        summary_histogram(t->bins, t->min, t->max, t->dtype, values, len);
+    else
+        summary_add(&t->summary, t->dtype, values, len);
+}
+
 gkv_status handle_summarize(message *m, fault *err)
 {
     const frame *f = m->frame;
@@ -59,20 +76,16 @@ gkv_status handle_summarize(message *m, fault *err)
     part *p = part_find(m, err);
     if (!p)
         return err->status;
-    uint64_t at = f->offset - p->first;
-    if (f->offset < p->first || at > p->len || f->len_elems > min_u64(p->len - at, SUMMARIZE_ELEMS))
+    uint64_t at = f->offset - p->first, len = p->table ? MAX_KEY_ELEMS : p->len;
+    if (f->offset < p->first || at > len || f->len_elems > min_u64(len - at, SUMMARIZE_ELEMS))
         return fault_protocol(err, "statistics beyond this part of '%s'", p->name);
-    summary s = {0};
-    uint64_t bins[GKV_HISTOGRAM_BINS] = {0};
-    for (uint64_t end = at + f->len_elems; at < end; at = page_end(at, end)) {
-        const void *values = plane_at(&p->planes[PLANE_VALUE], at);
-        if (f->flags & FLAG_WANT)
-            summary_histogram(bins, min, max, p->spec.dtype, values, page_end(at, end) - at);
-        else
-            summary_add(&s, p->spec.dtype, values, page_end(at, end) - at);
-    }
+    tally t = {p->spec.dtype, f->flags & FLAG_WANT, min, max};
+    if (p->table)
+        table_visit(p->table, at, f->len_elems, tally_values, &t);
+    for (uint64_t end = at + f->len_elems; !p->table && at < end; at = page_end(at, end))
+        tally_values(&t, plane_at(&p->planes[PLANE_VALUE], at), page_end(at, end) - at);
     writer body = {0};
-    put_summary(&body, &s, bins);
+    put_summary(&body, &t.summary, t.bins);
     peer_reply(m->from, f, &body);
     return GKV_OK;
 }

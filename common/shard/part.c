@@ -1,6 +1,6 @@
 #include "shard/part.h"
 
-#include "shard/round.h"
+#include "shard/table.h"
 
 #include <inttypes.h>
 
@@ -71,7 +71,9 @@ gkv_status part_define(part *p, const key_spec *spec, uint64_t first, uint64_t l
     p->first = first;
     p->len = len;
     memcpy(p->hyper, spec->hyper, sizeof p->hyper);
-    if (part_reserve(p, err) != GKV_OK) {
+    bool made = !spec->dim || p->table || (p->table = table_new(p));
+    if ((made ? part_reserve(p, err) : fault_no_memory(err)) != GKV_OK) {
+        table_free(p->table);
         p->spec = previous;
         memcpy(p->hyper, previous.hyper, sizeof p->hyper);
         return err->status;
@@ -105,6 +107,7 @@ void part_empty(part *p)
 {
     part_set_state(p, PART_WANTED);
     round_free(p->round);
+    table_free(p->table);
     part_drop_packets(p);
     for (int i = 0; i < PLANE_COUNT; i++)
         plane_clear(&p->planes[i]);
@@ -215,6 +218,7 @@ void waiter_free(waiter *w)
         plane_clear(&w->set.value);
         job_release(j, w->set.reserved_bytes);
     }
+    parcels_drop(&w->rows, j);
     j->shard->waiting_pulls -= w->kind == WAIT_PULL;
     list_remove(&w->in_part);
     list_remove(&w->in_job);

@@ -18,6 +18,12 @@ typedef struct packet {
     slice payload;
 } packet;
 
+/* The frames of rows that one operation on a table has brought so far. */
+typedef struct parcels {
+    struct parcel *first, *last;
+    size_t count; /* of rows */
+} parcels;
+
 typedef struct part {
     job *job;
     list link;
@@ -39,6 +45,7 @@ typedef struct part {
     uint16_t configured_by[HYPER_FIRST_FIXED]; /* for the next round: 1 + the rank, or 0 */
 
     plane planes[PLANE_COUNT];
+    struct table *table; /* NULL unless it is a table's */
     uint64_t version, steps, batch;
     bool torn;
     bool exact;   /* the value comes from an init or a set */
@@ -91,7 +98,13 @@ void part_send(part *p, peer *to, const frame *f, slice values, packing how);
 
 /* ---- Operations that wait on a part ---- */
 
-typedef enum waiter_kind { WAIT_DECLARE, WAIT_CREATE, WAIT_SET, WAIT_PULL } waiter_kind;
+typedef enum waiter_kind {
+    WAIT_DECLARE,
+    WAIT_CREATE,
+    WAIT_SET,
+    WAIT_PULL,
+    WAIT_ROWS, /* for the rest of its frames */
+} waiter_kind;
 
 typedef struct waiter {
     waiter_kind kind;
@@ -100,6 +113,7 @@ typedef struct waiter {
     list in_part, in_job;
     frame asked;
     uint64_t since_us;
+    parcels rows;
     union {
         part_info declared; /* its name is not kept */
         pull_request pull;

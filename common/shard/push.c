@@ -1,6 +1,6 @@
 /* Taking contributions in. */
 #include "base/text.h"
-#include "shard/round.h"
+#include "shard/table.h"
 #include "shard/update.h"
 
 #include <stdio.h>
@@ -39,6 +39,7 @@ void round_free(open_round *r)
             slice_drop(&h->values);
             pool_release(h);
         }
+        parcels_drop(&s->rows, r->part->job);
     }
     plane_clear(&r->sums);
     list_remove(&r->link);
@@ -212,6 +213,10 @@ static gkv_status finish_async(open_round *r, share *s, peer *from, fault *err)
 {
     part *p = r->part;
     job_stats *stats = &p->job->stats;
+    bool overflowed = false;
+    if (p->table)
+        TRY(table_update(p, s, 1, s->step, &overflowed, err));
+    s->flags |= overflowed ? FLAG_OVERFLOW : 0;
     s->begun = s->done = false;
     s->pushes++;
     p->version += s->weight > 0;
@@ -304,6 +309,8 @@ gkv_status handle_push(message *m, fault *err)
         return fault_set(err, GKV_E_NOT_FOUND,
                          "%s pushed a key that has been deleted since it declared it",
                          run_name(m->from->run, m->from->rank).text);
+    if ((f->type == FRAME_PUSH_ROWS) != (p->table != NULL) || (p->table && f->flags & FLAG_WANT))
+        return fault_protocol(err, "a push that is not for a key like '%s'", p->name);
     if (f->flags & FLAG_FIRST) {
         TRY(round_open(p, err));
         TRY(begin_share(p->round, m, err));
@@ -315,8 +322,8 @@ gkv_status handle_push(message *m, fault *err)
     if (f->flags & FLAG_EMPTY)
         s->cursor = p->len;
     else
-        TRY(take_values(r, s, m, err));
-    s->done = s->cursor == p->len;
+        TRY(p->table ? parcels_add(&s->rows, p, m, err) : take_values(r, s, m, err));
+    s->done = p->table ? (f->flags & (FLAG_LAST | FLAG_EMPTY)) != 0 : s->cursor == p->len;
     if (p->spec.consistency == CONSISTENCY_SYNC)
         return round_advance(r, err);
     return s->done ? finish_async(r, s, m->from, err) : GKV_OK;

@@ -28,6 +28,7 @@ typedef struct share {
     uint64_t cursor;
     uint64_t batch, base_version;
     held *first_held, *last_held;
+    parcels rows;
     uint64_t pushes, step; /* under async */
 } share;
 

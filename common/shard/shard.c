@@ -1,7 +1,7 @@
 /* The shard's door: which frame goes to which handler, who may send it, and what a failure costs.
  */
 #include "base/text.h"
-#include "shard/round.h"
+#include "shard/table.h"
 
 #include <stdlib.h>
 
@@ -48,6 +48,11 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_OPEN] = {handle_open, FROM_MEMBER, FAIL_RUN},
     [FRAME_PUSH] = {handle_push, FROM_MEMBER, FAIL_RUN, ALTERS},
     [FRAME_PULL] = {handle_pull, FROM_READER},
+    [FRAME_PUSH_ROWS] = {handle_push, FROM_MEMBER, FAIL_RUN, ALTERS},
+    [FRAME_PULL_ROWS] = {handle_rows, FROM_READER},
+    [FRAME_SET_ROWS] = {handle_rows, FROM_WRITER, REFUSE, ALTERS},
+    [FRAME_DELETE_ROWS] = {handle_rows, FROM_WRITER, REFUSE, ALTERS},
+    [FRAME_SCAN] = {handle_scan, FROM_READER},
     [FRAME_JOIN] = {handle_join, FROM_ANYONE, DISMISS},
     [FRAME_ENTER] = {handle_enter, FROM_ANYONE},
     [FRAME_DRAIN] = {handle_drain, FROM_MEMBER},
@@ -72,8 +77,9 @@ static const route routes[FRAME_TYPE_LIMIT] = {
 static sender sender_of(const frame *f)
 {
     /* A set has been allowed or refused with its first frame. */
-    bool reads = (f->type == FRAME_DECLARE && f->flags & FLAG_LOOKUP) ||
-                 (f->type == FRAME_SET && !(f->flags & FLAG_FIRST));
+    bool sets = f->type == FRAME_SET || f->type == FRAME_SET_ROWS || f->type == FRAME_DELETE_ROWS;
+    bool reads =
+        (f->type == FRAME_DECLARE && f->flags & FLAG_LOOKUP) || (sets && !(f->flags & FLAG_FIRST));
     return reads ? FROM_READER : routes[f->type].from;
 }
 

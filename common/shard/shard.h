@@ -59,6 +59,7 @@ pool *shard_pool(const shard *s);
 typedef struct job_stats {
     uint64_t keys; /* those at home here */
     uint64_t value_bytes;
+    uint64_t table_rows, evicted_rows;
     uint64_t memory_bytes; /* reserved */
     uint64_t rounds;       /* of the keys and collectives at home here */
     uint64_t skipped_rounds;

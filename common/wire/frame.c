@@ -38,8 +38,6 @@ static gkv_status check_values(const frame *f, fault *err)
     if (plain && f->len_bytes != f->len_elems * dtype_size(f->dtype))
         return fault_protocol(err, "a frame of %u bytes for %u elements of %s", f->len_bytes,
                               f->len_elems, dtypes[f->dtype].name);
-    if (!isfinite(f->weight) || f->weight < 0)
-        return fault_protocol(err, "a frame whose weight is negative or not finite");
     return GKV_OK;
 }
 
@@ -67,6 +65,8 @@ gkv_status frame_decode(const uint8_t in[FRAME_HEADER_BYTES], frame *f, fault *e
         return fault_protocol(err, "a frame of unknown type %u", f->type);
     if (f->len_bytes > FRAME_MAX_PAYLOAD_BYTES)
         return fault_protocol(err, "a frame of %u bytes, where the limit is 1 MiB", f->len_bytes);
+    if (!isfinite(f->weight) || f->weight < 0)
+        return fault_protocol(err, "a frame whose weight is negative or not finite");
     if (f->type == FRAME_SET || f->type == FRAME_PUSH || f->type == FRAME_RESULT)
         return check_values(f, err);
     return GKV_OK;

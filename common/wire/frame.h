@@ -26,6 +26,11 @@ typedef enum frame_type {
     FRAME_OPEN = 14,
     FRAME_PUSH = 15,
     FRAME_PULL = 16,
+    FRAME_PUSH_ROWS = 24,
+    FRAME_PULL_ROWS = 25,
+    FRAME_SET_ROWS = 26,
+    FRAME_DELETE_ROWS = 27,
+    FRAME_SCAN = 28,
 
     /* To a shard, about a run or a job. */
     FRAME_JOIN = 32,
@@ -62,8 +67,8 @@ typedef enum frame_type {
 } frame_type;
 
 enum {
-    FLAG_FIRST = 1 << 0,      /* set, push: the first frame for this part */
-    FLAG_LAST = 1 << 1,       /* result: the last one */
+    FLAG_FIRST = 1 << 0,      /* set, push, rows: the first frame for this part */
+    FLAG_LAST = 1 << 1,       /* result, rows: the last one */
     FLAG_ZSTD = 1 << 2,       /* the payload is compressed, on top of its codec */
     FLAG_RECEIPT = 1 << 3,    /* set, push: send a receipt on arrival */
     FLAG_EMPTY = 1 << 4,      /* push: contributes nothing, and stands for the whole part */

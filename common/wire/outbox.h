@@ -7,8 +7,9 @@
 typedef struct outbox {
     workshop *shop;
     heap frames;
-    uint64_t own_bytes; /* of headers and messages; values belong to their keys */
-    bool broken;        /* a frame was lost for want of memory, so the connection must end */
+    uint64_t own_bytes;    /* of headers and messages; values belong to their keys */
+    uint64_t copied_bytes; /* of values that were copied for it, as a table's rows are */
+    bool broken;           /* a frame was lost for want of memory, so the connection must end */
 
     /* Told when there is something new to send. It must not send from within the call. */
     void (*wake)(void *arg);
@@ -19,6 +20,7 @@ typedef struct outbox {
 typedef struct packing {
     codec_id cast;
     bool zstd;
+    bool copied;
 } packing;
 
 /* Queues values at the frame's priority, and takes `payload`. */

@@ -22,6 +22,13 @@ enum {
     ROW_PULL_RATIO,
     ROW_ZSTD,
     ROW_PRIORITY,
+    ROW_DIM,
+    ROW_INIT,
+    ROW_SCALE,
+    ROW_SEED,
+    ROW_MAX_ROWS,
+    ROW_ADMIT_AFTER,
+    ROW_ROWWISE,
     ROW_COUNT,
 };
 
@@ -36,6 +43,12 @@ const char *reduce_name(int op)
 static const char *consistency_name(int id)
 {
     static const char *const names[] = {"sync", "async"};
+    return NAME_AT(names, id);
+}
+
+static const char *init_name(int id)
+{
+    static const char *const names[] = {"zeros", "normal", "uniform"};
     return NAME_AT(names, id);
 }
 
@@ -92,6 +105,20 @@ static const option rows[ROW_COUNT] = {
     [ROW_ZSTD] = {"zstd", OPTION_BOOL, AT(zstd), "off", "lossless compression, both ways"},
     [ROW_PRIORITY] = {"priority", OPTION_INT, AT(priority), "0", "larger goes first", INT32_MIN,
                       INT32_MAX},
+    [ROW_DIM] = {"dim", OPTION_INT, AT(dim), NULL, "of a table: the length of its rows", 1,
+                 GKV_MAX_TABLE_DIM},
+    [ROW_INIT] = {"init", OPTION_CHOICE, AT(init), "normal",
+                  "of a table's unwritten rows: normal, uniform or zeros", .choice = init_name},
+    [ROW_SCALE] = {"scale", OPTION_REAL, AT(scale), "0.01",
+                   "their standard deviation, or the bound of uniform ones", 0, 1e30},
+    [ROW_SEED] = {"seed", OPTION_INT, AT(seed), "0", "which, with its id, makes such a row"},
+    [ROW_MAX_ROWS] = {"max_rows", OPTION_INT, AT(max_rows), "0",
+                      "beyond it a table evicts the least recently updated; 0 for no limit", 0,
+                      1e15},
+    [ROW_ADMIT_AFTER] = {"admit_after", OPTION_INT, AT(admit_after), "1",
+                         "a table stores an id once this many rounds have pushed it", 1, 1 << 24},
+    [ROW_ROWWISE] = {"rowwise", OPTION_BOOL, AT(rowwise), "off",
+                     "adagrad with one sum of squares for each row of a table"},
 };
 
 option_set spec_options(spec_draft *draft)
@@ -117,7 +144,16 @@ static const char *why_unused(const key_spec *s, int row)
 {
     if (row < HYPER_COUNT && !(optimizers[s->optimizer].hypers >> row & 1))
         return s->optimizer ? "this optimizer does not take it" : "it needs an optimizer";
+    if (row >= ROW_DIM && !s->dim)
+        return "it is for tables";
+    if (s->dim && (row == ROW_CODEC || row == ROW_PULL_CODEC))
+        return codec_carries_rows(row == ROW_CODEC ? s->codec : s->pull_codec)
+                   ? NULL
+                   : "a table takes fp16, bf16 or int8";
     switch (row) {
+    case ROW_ROWWISE:
+        return s->optimizer == OPTIMIZER_ADAGRAD || !s->rowwise ? NULL
+                                                                : "it needs optimizer=adagrad";
     case ROW_OPTIMIZER:
         return dtypes[s->dtype].is_float || s->optimizer == OPTIMIZER_NONE ||
                        (s->optimizer == OPTIMIZER_ADD && s->dtype != GKV_DTYPE_BOOL)
@@ -156,7 +192,7 @@ static gkv_status take_row(key_spec *s, int row, const spec_draft *own, const sp
         const char *why = why_unused(s, row);
         return why ? refuse_row(s, row, why, err) : GKV_OK;
     }
-    if (defaults && defaults->given & BIT(row)) {
+    if (defaults && defaults->given & BIT(row) && row != ROW_DIM) {
         key_spec tried = *s;
         option_copy(&rows[row], &tried, &defaults->spec);
         if (!why_unused(&tried, row))
@@ -188,6 +224,8 @@ static gkv_status check_combination(const key_spec *s, fault *err)
         if (why)
             return fault_set(err, GKV_E_INVALID, "%s", why);
     }
+    if (s->dim && (s->dtype != GKV_DTYPE_F32 || s->len > 0))
+        return fault_set(err, GKV_E_INVALID, "dim is for tables, which are declared with no value");
     if (s->consistency == CONSISTENCY_SYNC)
         return GKV_OK;
     if (s->optimizer == OPTIMIZER_NONE)
@@ -196,7 +234,7 @@ static gkv_status check_combination(const key_spec *s, fault *err)
     if (s->reduce == REDUCE_MIN || s->reduce == REDUCE_MAX)
         return fault_set(err, GKV_E_UNSUPPORTED, "consistency=async cannot do reduce=%s",
                          reduce_name(s->reduce));
-    if (codec_feeds_back(s->pull_codec))
+    if (spec_pulls_deltas(s))
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "consistency=async cannot do pull_codec=%s, as ranks hold different "
                          "versions: use fp16 or bf16",
@@ -216,6 +254,10 @@ gkv_status spec_resolve(key_spec *spec, gkv_dtype dtype, uint64_t len, const spe
         .staleness = STALENESS_UNBOUNDED,
         .threshold = 0.5,
         .ratio = 0.01,
+        .dim = own->spec.dim,
+        .init = ROW_INIT_NORMAL,
+        .scale = 0.01,
+        .admit_after = 1,
     };
     uint64_t given = own->given | (defaults ? defaults->given : 0);
     TRY(take_row(spec, ROW_OPTIMIZER, own, defaults, err));
@@ -249,6 +291,9 @@ static bool matters(const key_spec *s, int row)
         return s->pull_codec == CODEC_2BIT;
     case ROW_PULL_RATIO:
         return s->pull_codec == CODEC_TOPK;
+    case ROW_SCALE:
+    case ROW_SEED:
+        return s->dim && s->init != ROW_INIT_ZEROS;
     default:
         return !why_unused(s, row);
     }
@@ -276,6 +321,9 @@ static bool is_off(const key_spec *s, int row)
 {
     static const key_spec zeros;
     bool on_by_default = row < HYPER_COUNT && optimizers[s->optimizer].defaults[row] != 0;
+    if (row == ROW_ADMIT_AFTER)
+        return s->admit_after == 1;
+    on_by_default |= row == ROW_INIT || row == ROW_SCALE;
     return row != ROW_REDUCE && row != ROW_STALENESS && !on_by_default &&
            option_equal(&rows[row], s, &zeros);
 }
@@ -295,6 +343,10 @@ void spec_format_options(const key_spec *spec, char out[SPEC_TEXT_BYTES])
 
 void spec_format_tensor(const key_spec *spec, char *out, size_t out_bytes)
 {
+    if (spec->dim) {
+        snprintf(out, out_bytes, "a table of f32[%" PRId64 "] rows", spec->dim);
+        return;
+    }
     snprintf(out, out_bytes, "%s[", dtypes[spec->dtype].name);
     for (uint32_t i = 0; i < spec->shape.ndim; i++)
         text_append(out, out_bytes, "%s%" PRIu64, i ? "," : "", spec->shape.dims[i]);
@@ -304,7 +356,7 @@ void spec_format_tensor(const key_spec *spec, char *out, size_t out_bytes)
 bool spec_differ(const key_spec *a, const key_spec *b, char a_text[OPTION_VALUE_BYTES],
                  char b_text[OPTION_VALUE_BYTES])
 {
-    if (a->dtype != b->dtype || !option_equal(&rows[ROW_SHAPE], a, b)) {
+    if (a->dtype != b->dtype || a->dim != b->dim || !option_equal(&rows[ROW_SHAPE], a, b)) {
         spec_format_tensor(a, a_text, OPTION_VALUE_BYTES);
         spec_format_tensor(b, b_text, OPTION_VALUE_BYTES);
         return true;
@@ -384,6 +436,15 @@ gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double 
     if (why)
         return fault_set(err, GKV_E_INVALID, "%s", why);
     memcpy(hyper, changed, sizeof changed);
+    return GKV_OK;
+}
+
+gkv_status hyper_change_check_table(const hyper_change *change, const key_spec *spec, fault *err)
+{
+    if (spec->dim && change->mask >> HYPER_MOMENTUM & 1 &&
+        (change->values[HYPER_MOMENTUM] == 0) != (spec->hyper[HYPER_MOMENTUM] == 0))
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "a table's momentum cannot be turned on or off once it is declared");
     return GKV_OK;
 }
 

@@ -12,6 +12,8 @@
 
 typedef enum consistency { CONSISTENCY_SYNC, CONSISTENCY_ASYNC } consistency;
 
+typedef enum row_init { ROW_INIT_ZEROS, ROW_INIT_NORMAL, ROW_INIT_UNIFORM } row_init;
+
 typedef struct key_spec {
     gkv_dtype dtype;
     uint64_t len;
@@ -26,6 +28,13 @@ typedef struct key_spec {
     double ratio, pull_ratio;
     bool zstd;
     int64_t priority; /* each rank's own affair: never sent or compared */
+
+    /* A table has a dim, and no elements. */
+    int64_t dim;
+    int init; /* a row_init */
+    double scale;
+    int64_t seed, max_rows, admit_after;
+    bool rowwise;
 } key_spec;
 
 /* Options as the user gave them, before defaults that depend on each other are filled in. */
@@ -45,7 +54,7 @@ gkv_status spec_resolve(key_spec *spec, gkv_dtype dtype, uint64_t len, const spe
 /* The options that apply, but for the shape: "reduce=mean optimizer=sgd lr=0.05 ...". */
 void spec_format_options(const key_spec *spec, char out[SPEC_TEXT_BYTES]);
 
-/* "f32[784,10]" */
+/* "f32[784,10]", or "a table of f32[64] rows" */
 void spec_format_tensor(const key_spec *spec, char *out, size_t out_bytes);
 
 /* False if they are the same. Otherwise spells the first difference, as each side has it. */
@@ -70,6 +79,9 @@ void hyper_change_write(const hyper_change *change, double *hyper); /* with no c
 /* Applies the change, unless the optimizer does not take it. */
 gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double *hyper, fault *err);
 
+/* Refuses what would change the optimizer state that a table's rows have room for. */
+gkv_status hyper_change_check_table(const hyper_change *change, const key_spec *spec, fault *err);
+
 const char *hyper_name(hyper_id id);
 const char *reduce_name(int op);
 
@@ -88,11 +100,17 @@ static inline bool codec_feeds_back(int id)
     return id != CODEC_NONE && !codec_is_cast(id);
 }
 
+/* The others make sense only with error feedback, which would take a copy of the table. */
+static inline bool codec_carries_rows(int id)
+{
+    return id == CODEC_NONE || id == CODEC_FP16 || id == CODEC_BF16 || id == CODEC_INT8;
+}
+
 /* Whether results carry the change of the weights. Quantizing the weights would swamp the update.
  */
 static inline bool spec_pulls_deltas(const key_spec *spec)
 {
-    return spec->optimizer != OPTIMIZER_NONE && codec_feeds_back(spec->pull_codec);
+    return !spec->dim && spec->optimizer != OPTIMIZER_NONE && codec_feeds_back(spec->pull_codec);
 }
 
 gkv_status check_name(const char *what, const char *name, size_t max_bytes, fault *err);

@@ -1,5 +1,6 @@
 /* A worker's end of a connection: whose frame goes next, and whose answer has come. */
 #include "base/text.h"
+#include "wire/rows.h"
 #include "worker/state.h"
 
 #include <stdlib.h>
@@ -27,6 +28,8 @@ bool op_place(op *o, uint64_t len)
         w->spans[0] = (span){.shard = o->pair[1], .len = len};
         return make_pieces(o, 1);
     }
+    if ((o->kind == GKV_INIT ? o->spec : &o->key->spec)->dim)
+        return make_pieces(o, place_table(&w->layout, o->id, w->spans));
     if (!op_is_fence(o))
         return make_pieces(o, place_key(&w->layout, o->id, len, w->spans));
     /* A fence goes to every shard, so that it comes after whatever was sent to any. */

@@ -28,13 +28,20 @@ static gkv_status check_fit(const op *o, fault *err)
     bool stored = o->kind == GKV_INIT || op_pushes(o);
     if (stored && spec->consistency == CONSISTENCY_ASYNC && worker_of(o)->config.deterministic)
         return fault_set(err, GKV_E_UNSUPPORTED, "deterministic=true cannot do consistency=async");
+    if (stored && spec->max_rows && worker_of(o)->config.deterministic)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "deterministic=true cannot do max_rows: what is evicted depends on the "
+                         "number of servers and lanes");
     if (o->kind == GKV_CONFIGURE) {
+        TRY(hyper_change_check_table(o->change, spec, err));
         double hyper[HYPER_COUNT];
         memcpy(hyper, spec->hyper, sizeof hyper);
         return hyper_change_apply(o->change, spec->optimizer, hyper, err);
     }
     if (!op_pushes(o) && o->kind != GKV_PULL && o->kind != GKV_SET)
         return GKV_OK;
+    if (spec->dim || op_has_rows(o))
+        return rows_check_fit(o, err);
     TRY(check_tensor(o, &o->args.in, err));
     return check_tensor(o, &o->args.out, err);
 }
@@ -120,7 +127,10 @@ static void after_set(op *o)
 
 void set_start(op *o)
 {
-    if (op_place(o, o->key->spec.len))
+    uint8_t type = o->args.in.dtype ? FRAME_SET_ROWS : FRAME_DELETE_ROWS;
+    if (op_has_rows(o))
+        rows_ask(o, (frame){type, .batch = o->request->batch}, after_set);
+    else if (op_place(o, o->key->spec.len))
         send_value(o, after_set);
 }
 
@@ -264,7 +274,7 @@ static void look_up(op *o, void (*then)(op *o))
 
 void lookup_start(op *o)
 {
-    if (o->kind == GKV_SET && o->args.array == GKV_ARRAY_VALUE)
+    if (o->kind == GKV_SET && o->args.array == GKV_ARRAY_VALUE && !op_has_rows(o))
         declare(o, FLAG_CLAIM, after_lookup);
     else
         look_up(o, after_lookup);

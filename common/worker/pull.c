@@ -73,7 +73,7 @@ static uint8_t *target_of(const op *o, const frame *f)
 
 slice result_destination(op *o, piece *p, const frame *f)
 {
-    if (!fits(o, p, f) || !o->target || f->codec != CODEC_NONE || f->flags & FLAG_ZSTD)
+    if (o->plan || !fits(o, p, f) || !o->target || f->codec != CODEC_NONE || f->flags & FLAG_ZSTD)
         return (slice){0};
     return (slice){buffer_ref(&o->request->loan), target_of(o, f), f->len_bytes};
 }
@@ -124,7 +124,9 @@ static gkv_status take_values(op *o, const frame *f, slice payload, fault *err)
 
 gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fault *err)
 {
-    if (f->len_elems > 0) {
+    if (f->len_elems > 0 && o->plan) {
+        TRY(rows_take(o, p, f, payload, err));
+    } else if (f->len_elems > 0) {
         if (!fits(o, p, f))
             return fault_protocol(err, "values that do not fit '%s'", o->args.key);
         TRY(take_values(o, f, payload, err));
@@ -158,12 +160,6 @@ static void clip_pieces(op *o)
 void pull_values(op *o, void (*then)(op *o))
 {
     key *k = o->key;
-    if (!op_place(o, k->spec.len))
-        return;
-    clip_pieces(o);
-    frame f = {FRAME_PULL, .round = o->args.array, .birth = k->birth,
-               .priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority)};
-    op_expect_values(o, &f);
     bool newer = o->args.flags & GKV_NEWER;
     pull_request asked = {
         .least = newer ? o->args.newer_than + 1 : 0,
@@ -171,6 +167,20 @@ void pull_values(op *o, void (*then)(op *o))
         .patience_us =
             o->aim ? FIRST_PATIENCE_US << min_u64(o->request->attempts, 6) : NEWER_PATIENCE_US,
     };
+    if (op_has_rows(o)) {
+        o->wants_values = true;
+        rows_ask(o,
+                 (frame){FRAME_PULL_ROWS, .version = asked.aim, .batch = asked.least,
+                         .round = (uint32_t)asked.patience_us},
+                 then);
+        return;
+    }
+    if (!op_place(o, k->spec.len))
+        return;
+    clip_pieces(o);
+    frame f = {FRAME_PULL, .round = o->args.array, .birth = k->birth,
+               .priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority)};
+    op_expect_values(o, &f);
     for (piece *p = o->pieces; p < o->pieces + o->piece_count; p++) {
         uint8_t room[sizeof asked];
         writer body = WRITER_ON(room);

@@ -15,6 +15,8 @@ gkv_status push_merge(op *o, fault *err)
     const workshop *shop = &worker_of(o)->shop;
     const key_spec *spec = &o->key->spec;
     o->header.dtype = (uint8_t)spec->dtype;
+    if (spec->dim)
+        return rows_merge(o, err);
     if (!o->next_merged)
         return GKV_OK;
     gkv_dtype wide = dtypes[spec->dtype].accumulator;
@@ -45,7 +47,9 @@ bool push_is_sound(const op *o)
     double limit = dtypes[o->header.dtype].max_finite;
     if (spec->codec != CODEC_NONE)
         limit = fmin(limit, codec_limit(spec->codec));
-    return worker_of(o)->shop.kernels->within(o->header.dtype, o->source.data, limit, spec->len);
+    slice values = o->plan ? rows_values(o) : o->source;
+    uint64_t len = o->plan ? values.len / sizeof(float) : spec->len;
+    return worker_of(o)->shop.kernels->within(o->header.dtype, values.data, limit, len);
 }
 
 static void share_result(op *leader, op *merged)
@@ -84,7 +88,8 @@ static void after_round(op *o)
 
 static bool provide_residual(key *k)
 {
-    if (!codec_feeds_back(k->spec.codec) || (k->residual && k->residual_len == k->spec.len))
+    if (k->spec.dim || !codec_feeds_back(k->spec.codec) ||
+        (k->residual && k->residual_len == k->spec.len))
         return true;
     free(k->residual);
     k->residual = calloc(k->spec.len + 1, sizeof *k->residual);
@@ -99,9 +104,9 @@ static void contribute(op *o, frame header, bool skips)
         op_fail_no_memory(o);
         return;
     }
-    if (!op_place(o, k->spec.len))
+    if (o->plan ? !rows_place(o) : !op_place(o, k->spec.len))
         return;
-    header.type = FRAME_PUSH;
+    header.type = o->plan ? FRAME_PUSH_ROWS : FRAME_PUSH;
     header.epoch = worker_of(o)->epoch;
     header.key = o->id;
     header.weight = o->args.weight;
@@ -237,6 +242,8 @@ bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload)
     p->begun = true;
     if (f->flags & FLAG_EMPTY)
         return true;
+    if (o->plan)
+        return rows_next_frame(p, c, f, payload);
 
     codec_params codec = f->type == FRAME_PUSH ? spec_push_codec(&k->spec) : (codec_params){0};
     f->len_elems = (uint32_t)frame_elems(p, c, &codec);

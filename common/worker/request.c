@@ -11,6 +11,7 @@ typedef struct form {
     need in, out;
     bool named, takes_options, takes_stream;
     uint32_t flags;
+    gkv_op_kind like; /* for a table: what it is to the worker */
 } form;
 
 static const form forms[] = {
@@ -25,11 +26,24 @@ static const form forms[] = {
     [GKV_BROADCAST] = {"broadcast", MAYBE, MAYBE, true},
     [GKV_BARRIER] = {"barrier"},
     [GKV_DRAIN] = {"drain"},
+    [GKV_INIT_TABLE] = {"init", NEVER, NEVER, true, true, .like = GKV_INIT},
+    [GKV_PUSH_ROWS] = {"push", MAYBE, NEVER, true, .flags = GKV_WEIGHTED | GKV_SKIP | GKV_DETACH,
+                       .like = GKV_PUSH},
+    [GKV_PULL_ROWS] = {"pull", NEVER, ALWAYS, true, .flags = GKV_NEWER | GKV_ALLOW_TORN,
+                       .like = GKV_PULL},
+    [GKV_SET_ROWS] = {"set", ALWAYS, NEVER, true, .like = GKV_SET},
+    [GKV_DELETE_ROWS] = {"delete", NEVER, NEVER, true, .like = GKV_SET},
 };
+
+static gkv_op_kind plain_kind(gkv_op_kind kind)
+{
+    return forms[kind].like ? forms[kind].like : kind;
+}
 
 const char *op_verb(const op *o)
 {
-    return (size_t)o->kind < COUNT_OF(forms) ? forms[o->kind].verb : "call";
+    int kind = op_has_rows(o) ? (int)o->args.kind : o->kind;
+    return (size_t)kind < COUNT_OF(forms) ? forms[kind].verb : "call";
 }
 
 gkv_status op_explain(const op *o, fault *err)
@@ -78,9 +92,24 @@ static gkv_status check_pair(const gkv_op *a, fault *err)
     return GKV_OK;
 }
 
+static gkv_status check_ids(const op *o, fault *err)
+{
+    const gkv_op *a = &o->args;
+    if (!op_has_rows(o) && (a->ids || a->id_count))
+        return fault_set(err, GKV_E_INVALID, "only operations on rows take ids");
+    if (a->id_count > GKV_MAX_IDS)
+        return fault_set(err, GKV_E_INVALID, "%zu ids, where the limit of one operation is %d",
+                         a->id_count, GKV_MAX_IDS);
+    if (a->id_count > 0 && (!a->ids || (uintptr_t)a->ids % sizeof *a->ids != 0))
+        return fault_set(err, GKV_E_INVALID, "the ids are NULL or not aligned");
+    if (a->id_count > 0 && op_pushes(o) && !a->in.dtype)
+        return fault_set(err, GKV_E_INVALID, "a push of ids needs their gradients");
+    return GKV_OK;
+}
+
 static gkv_status check_arguments(op *o, fault *err)
 {
-    const form *f = &forms[o->kind];
+    const form *f = &forms[o->args.kind];
     gkv_op *a = &o->args;
     if (a->flags & ~f->flags)
         return fault_set(err, GKV_E_INVALID, "%s does not take flags 0x%x", f->verb,
@@ -90,6 +119,7 @@ static gkv_status check_arguments(op *o, fault *err)
                          a->stream ? "stream" : "options");
     if (a->array > (o->kind == GKV_SET || o->kind == GKV_PULL ? GKV_ARRAY_STATE_2 : 0U))
         return fault_set(err, GKV_E_INVALID, "%s cannot take array %u", f->verb, a->array);
+    TRY(check_ids(o, err));
     TRY(check_tensor(o, &a->in, f->in, "input", err));
     TRY(check_tensor(o, &a->out, f->out, "output", err));
     if (!(a->flags & GKV_WEIGHTED))
@@ -107,10 +137,17 @@ static gkv_status check_arguments(op *o, fault *err)
 static gkv_status prepare_spec(op *o, const spec_draft *defaults, fault *err)
 {
     const gkv_tensor *t = o->args.in.dtype ? &o->args.in : &o->args.out;
+    const gkv_tensor no_rows = {.dtype = GKV_DTYPE_F32};
+    bool is_table = o->args.kind == GKV_INIT_TABLE;
+    t = is_table ? &no_rows : t;
     if (!t->dtype)
         return fault_set(err, GKV_E_INVALID, "%s needs a tensor", op_verb(o));
     spec_draft own = {0};
     TRY(spec_draft_parse(&own, o->args.options, err));
+    if (is_table != (own.spec.dim > 0))
+        return fault_set(err, GKV_E_INVALID, "%s",
+                         is_table ? "a table needs dim, the length of its rows"
+                                  : "dim is for tables, which are declared with no value");
     gkv_status status =
         spec_resolve(o->spec, t->dtype, t->len, &own, op_is_collective(o) ? NULL : defaults, err);
     /* Most sets are of keys that exist, which defaults that do not suit them must not stop. */
@@ -124,7 +161,8 @@ static gkv_status prepare_spec(op *o, const spec_draft *defaults, fault *err)
 
 static size_t extra_bytes(int kind)
 {
-    if (kind == GKV_INIT || kind == GKV_SET || kind == GKV_ALLREDUCE || kind == GKV_BROADCAST)
+    if (kind == GKV_INIT || kind == GKV_INIT_TABLE || kind == GKV_SET || kind == GKV_ALLREDUCE ||
+        kind == GKV_BROADCAST)
         return sizeof(key_spec);
     return kind == GKV_CONFIGURE ? sizeof(hyper_change) : 0;
 }
@@ -136,8 +174,8 @@ static size_t name_bytes(const gkv_op *a)
 
 static gkv_status prepare(op *o, uint8_t **room, const spec_draft *defaults, fault *err)
 {
-    o->spec = extra_bytes(o->kind) ? (key_spec *)*room : NULL;
-    *room += extra_bytes(o->kind);
+    o->spec = extra_bytes((int)o->args.kind) ? (key_spec *)*room : NULL;
+    *room += extra_bytes((int)o->args.kind);
     size_t len = name_bytes(&o->args);
     o->args.key = len ? memcpy(*room, o->args.key, strlen(o->args.key) + 1) : "";
     *room += len;
@@ -173,11 +211,12 @@ static gkv_status read_op(const gkv_op *ops, size_t index, size_t op_size, gkv_o
 static gkv_status check_company(const gkv_op *first, const gkv_op *other, fault *err)
 {
     for (int i = 0; i < 2; i++) {
-        gkv_op_kind kind = (i ? other : first)->kind;
+        gkv_op_kind kind = plain_kind((i ? other : first)->kind);
         if (!forms[kind].named)
             return fault_set(err, GKV_E_INVALID, "a %s must be alone in its batch",
                              forms[kind].verb);
-        if ((kind == GKV_INIT || kind == GKV_DELETE) && first->kind != other->kind)
+        if ((kind == GKV_INIT || kind == GKV_DELETE) &&
+            plain_kind(first->kind) != plain_kind(other->kind))
             return fault_set(err, GKV_E_INVALID, "%s and %s cannot share a batch",
                              forms[first->kind].verb, forms[other->kind].verb);
     }
@@ -220,7 +259,7 @@ gkv_status request_init(request *r, const gkv_op *ops, size_t count, size_t op_s
     for (size_t i = 0; i < count; i++) {
         op *o = &r->ops[i];
         read_op(ops, i, op_size, &o->args, err);
-        o->kind = (int)o->args.kind;
+        o->kind = (int)plain_kind(o->args.kind);
         if (prepare(o, &room, defaults, err) != GKV_OK) {
             request_fini(r);
             return err->status;

@@ -25,7 +25,7 @@ typedef struct piece {
 
 struct op {
     gkv_op args; /* its key points into the request */
-    int kind;
+    int kind;    /* for a table, that of its like among the operations on tensors */
     uint64_t id;
     struct request *request;
     union {
@@ -60,6 +60,7 @@ struct op {
     size_t piece_count;
     uint64_t progress_us;
 
+    struct row_plan *plan;
     frame header; /* of the values that it sends */
     slice source; /* where they are */
     void *target; /* where the result's first element goes */
@@ -108,6 +109,11 @@ void request_fini(request *r);
 static inline bool op_pushes(const op *o)
 {
     return o->kind == GKV_PUSH || o->kind == GKV_PUSHPULL;
+}
+
+static inline bool op_has_rows(const op *o)
+{
+    return o->args.kind >= GKV_PUSH_ROWS && o->args.kind <= GKV_DELETE_ROWS;
 }
 
 static inline bool op_is_collective(const op *o)

@@ -187,6 +187,7 @@ void op_finish(op *o)
     list_remove(&o->in_flight);
     pool_release(o->pieces);
     o->pieces = NULL;
+    rows_drop_plan(o);
     drop_source(o);
     stop_lending(o);
     r->unfinished--;
@@ -225,10 +226,11 @@ void requests_fail(worker *w)
 static void detach(op *o)
 {
     worker *w = worker_of(o);
-    slice copy;
+    slice copy = o->plan ? rows_values(o) : o->source;
     if (o->source.owner == &o->request->loan && head_of(o->key) != o &&
-        w->copied_bytes + o->source.len <= MOST_COPIED_BYTES &&
-        slice_copy(w->shop.pool, o->source.data, o->source.len, &copy)) {
+        w->copied_bytes + copy.len <= MOST_COPIED_BYTES &&
+        (o->plan ? buffer_ref(copy.owner) != NULL
+                 : slice_copy(w->shop.pool, o->source.data, o->source.len, &copy))) {
         slice_drop(&o->source);
         o->source = copy;
         o->copied = true;

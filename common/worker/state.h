@@ -149,5 +149,16 @@ uint8_t *key_base(const worker *w, key *k); /* NULL if it needs none */
 uint64_t request_tag(const request *r, uint64_t stamp, bool reads);
 void pull_over(op *o); /* finishes or repeats the request's pulls, after the last of them */
 
+/* rows.c */
+gkv_status rows_check_fit(const op *o, fault *err);
+gkv_status rows_merge(op *o,
+                      fault *err); /* plans a push, which then needs nothing of the caller's */
+slice rows_values(const op *o);
+bool rows_place(op *o);                                  /* as op_place() */
+void rows_ask(op *o, frame header, void (*then)(op *o)); /* plans and sends a pull, set or delete */
+bool rows_next_frame(piece *p, const channel *c, frame *f, slice *payload);
+gkv_status rows_take(op *o, piece *p, const frame *f, slice payload, fault *err);
+void rows_drop_plan(op *o);
+
 /* ring.c */
 void ring_start(op *o);

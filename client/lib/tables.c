@@ -1,0 +1,134 @@
+/* The calls on tables. */
+#include "client/lib/client.h"
+#include "wire/rows.h"
+
+#include <inttypes.h>
+
+static gkv_status run_op(gkv *kv, gkv_op one)
+{
+    return gkv_execute(kv, &one, 1, NULL);
+}
+
+gkv_status gkv_init_table(gkv *kv, const char *table, const char *options)
+{
+    return run_op(kv, (gkv_op){GKV_INIT_TABLE, .key = table, .options = options});
+}
+
+gkv_status gkv_pull_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                         gkv_tensor out)
+{
+    return run_op(kv,
+                  (gkv_op){GKV_PULL_ROWS, .key = table, .out = out, .ids = ids, .id_count = count});
+}
+
+gkv_status gkv_push_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                         gkv_tensor gradients)
+{
+    return run_op(kv, (gkv_op){GKV_PUSH_ROWS, GKV_DETACH, table, .in = gradients, .ids = ids,
+                               .id_count = count});
+}
+
+gkv_status gkv_set_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                        gkv_tensor rows)
+{
+    return run_op(kv,
+                  (gkv_op){GKV_SET_ROWS, .key = table, .in = rows, .ids = ids, .id_count = count});
+}
+
+gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count)
+{
+    return run_op(kv, (gkv_op){GKV_DELETE_ROWS, .key = table, .ids = ids, .id_count = count});
+}
+
+/* ---- Scanning ---- */
+
+/* A cursor is a shard in its upper half, and a slot of that shard in its lower half. */
+typedef struct scan {
+    uint64_t cursor;
+    uint64_t *ids;
+    float *rows; /* NULL if only the ids are wanted */
+    size_t dim, capacity, count;
+} scan;
+
+static gkv_status take_page(scan *s, reader *reply, fault *err)
+{
+    scan_page page;
+    get_scan_page(reply, &page);
+    size_t id_bytes = page.count * sizeof *s->ids, row_bytes = page.count * s->dim * sizeof(float);
+    const void *ids = get_bytes(reply, id_bytes), *rows = get_bytes(reply, s->rows ? row_bytes : 0);
+    bool ended = page.next >= page.slots;
+    reply->failed |= page.count > s->capacity - s->count || page.slots > UINT32_MAX ||
+                     (!ended && page.next <= (uint32_t)s->cursor);
+    TRY(check_read(reply, "page of rows", err));
+    memcpy(s->ids + s->count, ids, id_bytes);
+    if (s->rows)
+        memcpy(s->rows + s->count * s->dim, rows, row_bytes);
+    s->count += page.count;
+    s->cursor = ended ? (s->cursor | UINT32_MAX) + 1 : s->cursor >> 32 << 32 | page.next;
+    return GKV_OK;
+}
+
+static gkv_status scan_table(gkv *kv, const char *table, scan *s, gkv_tensor rows, fault *err)
+{
+    part_info info;
+    TRY(look_up_key(kv, table, &info, err));
+    s->dim = (size_t)info.spec.dim;
+    if (s->dim == 0)
+        return fault_set(err, GKV_E_MISMATCH, "it is a dense tensor, and not a table");
+    if (rows.dtype && (rows.dtype != GKV_DTYPE_F32 || !rows.data || rows.len % s->dim != 0 ||
+                       rows.len / s->dim != s->capacity))
+        return fault_set(err, GKV_E_MISMATCH,
+                         "a scan of %zu rows needs %zu elements of f32 for each", s->capacity,
+                         s->dim);
+    while (s->count < s->capacity && s->cursor >> 32 < shard_count(kv)) {
+        frame f = {FRAME_SCAN,
+                   .flags = s->rows ? FLAG_WANT : 0,
+                   .len_elems = (uint32_t)min_u64(s->capacity - s->count, UINT32_MAX),
+                   .key = key_id(table),
+                   .offset = (uint32_t)s->cursor,
+                   .birth = info.birth};
+        writer answer;
+        TRY(call_shard(kv, (uint32_t)(s->cursor >> 32), f, NULL, &answer, err));
+        reader reply = reader_of(answer.data, answer.len);
+        gkv_status status = take_page(s, &reply, err);
+        writer_fini(&answer);
+        TRY(status);
+    }
+    return GKV_OK;
+}
+
+gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t *ids, size_t *count,
+                         gkv_tensor rows)
+{
+    fault *err = thread_fault();
+    if (!cursor || !ids || !count || *count == 0)
+        return fault_set(err, GKV_E_INVALID, "a scan needs a cursor, and room for at least one id");
+    scan s = {.cursor = *cursor, .rows = rows.dtype ? rows.data : NULL, .capacity = *count};
+    s.ids = ids;
+    *count = 0;
+    /* This waits behind the caller's earlier operations on the table. */
+    TRY(gkv_pull_rows(kv, table, NULL, 0, GKV_F32(NULL, 0)));
+    if (scan_table(kv, table, &s, rows, err) != GKV_OK)
+        return fault_prefix(err, "key '%s'", table);
+    *cursor = s.cursor;
+    *count = s.count;
+    return GKV_OK;
+}
+
+gkv_status count_rows(gkv *kv, const part_info *info, span *slots, uint64_t *rows, fault *err)
+{
+    gkv_request *r;
+    frame f = {FRAME_SCAN, .key = key_id(info->name), .birth = info->birth};
+    TRY(call_shards(kv, 0, f, NULL, &r, err));
+    gkv_status status = GKV_OK;
+    for (uint32_t i = 0; status == GKV_OK && i < shard_count(kv); i++) {
+        reader reply = reply_of(r, i);
+        scan_page page;
+        get_scan_page(&reply, &page);
+        rows[i] = page.rows;
+        slots[i] = (span){.shard = i, .len = page.slots * (uint64_t)info->spec.dim};
+        status = check_read(&reply, "count of rows", err);
+    }
+    gkv_request_free(r);
+    return status;
+}

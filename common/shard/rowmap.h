@@ -1,0 +1,95 @@
+/* Rows of one width, found by id, and optionally kept in the order in which they were written.
+ *
+ * Rows lie in small slabs and never change their slot. The index is a linear hash table: it splits
+ * one bucket for each row that is added, so that growing never takes long. A row costs 20 bytes of
+ * links, 4 of the index and under 3 of its slab, over its values.
+ *
+ * Like a plane's pages, slabs are counted, and one that a checkpoint refers to is copied before it
+ * is written. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/util.h"
+
+#define NO_SLOT UINT32_MAX
+#define ROWMAP_MAX_SLOTS (UINT32_MAX - 1)
+
+typedef struct __attribute__((packed, aligned(4))) row {
+    uint64_t id;
+    uint32_t chain;        /* the next in its bucket, or among the free slots */
+    uint32_t older, newer; /* `older` is its own slot while that is free */
+} row;
+
+static inline float *row_values(const row *r)
+{
+    return (float *)((const char *)r + sizeof *r);
+}
+
+/* The rows themselves, which is all that a checkpoint needs. */
+typedef struct row_slabs {
+    buffer **slabs;
+    size_t slab_count;
+    uint32_t slab_shift; /* a slab has 2^slab_shift slots */
+    uint32_t width;      /* floats in a row */
+    uint32_t slots;      /* that have ever been used */
+    uint32_t count;
+    bool ordered;
+    uint32_t oldest, newest;
+} row_slabs;
+
+typedef struct rowmap {
+    row_slabs rows;
+    size_t slab_capacity;
+    uint32_t first_free;
+    bool lent; /* some slabs may be shared */
+
+    uint32_t **segments; /* of buckets */
+    size_t segment_count, segment_capacity;
+    uint64_t buckets, mask; /* the mask covers the next power of two */
+} rowmap;
+
+void rowmap_init(rowmap *m, uint32_t width, bool ordered);
+void rowmap_fini(rowmap *m);
+
+static inline size_t row_stride(const row_slabs *s)
+{
+    return sizeof(row) + s->width * sizeof(float);
+}
+
+/* A slab's bytes follow its header, which this spares a reader from loading. */
+static inline row *row_at(const row_slabs *s, uint32_t slot)
+{
+    char *slab = (char *)(s->slabs[slot >> s->slab_shift] + 1);
+    return (row *)(slab + (slot & ((1U << s->slab_shift) - 1)) * row_stride(s));
+}
+
+static inline bool slot_is_free(const row_slabs *s, uint32_t slot)
+{
+    return row_at(s, slot)->older == slot;
+}
+
+/* The memory that it has, or would have with room for `more` rows. */
+uint64_t rowmap_bytes(const rowmap *m, uint64_t more);
+
+/* How many rows can be added without more room. */
+uint64_t rowmap_room(const rowmap *m);
+
+/* Those that return a bool or a pointer fail only for want of memory. */
+bool rowmap_make_room(rowmap *m, uint64_t more);
+
+uint32_t rowmap_find(const rowmap *m, uint64_t id); /* NO_SLOT if it is not there */
+
+/* Brings these rows' links and first `width` values into the cache, waiting for all at once. */
+#define ROWMAP_PREFETCH_IDS 32
+void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t width);
+
+/* Each gives a row to write, and makes it the newest. An added one needs room, and holds anything.
+ */
+row *rowmap_add(rowmap *m, uint64_t id);
+row *rowmap_update(rowmap *m, uint32_t slot);
+
+bool rowmap_remove(rowmap *m, uint32_t slot);
+
+/* Takes references to the rows as they are now. Another thread may read them, but for `chain`. */
+bool rowmap_lend(rowmap *m, row_slabs *out);
+void row_slabs_fini(row_slabs *s); /* on the map's thread */

@@ -1,0 +1,66 @@
+/* Rows of tables: where they live, and how they travel.
+ *
+ * The payload of a frame of rows is `offset` ids, and then, for a push or a set, their `len_elems`
+ * values. The results of a pull are values alone, in the order of its ids. */
+#pragma once
+
+#include "math/random.h"
+#include "wire/payload.h"
+#include "wire/placement.h"
+#include "wire/spec.h"
+
+/* A row's server depends on its id and the number of servers, and on nobody's lanes. */
+static inline uint32_t row_server(uint64_t id, uint32_t servers)
+{
+    return (uint32_t)((random_mix(id) >> 32) * servers >> 32);
+}
+
+static inline uint32_t row_lane(uint64_t id, uint32_t lanes)
+{
+    return (uint32_t)((random_mix(id) & UINT32_MAX) * lanes >> 32);
+}
+
+static inline uint32_t place_row(const layout *l, uint64_t id)
+{
+    const uint32_t *first = &l->first_shard[row_server(id, l->servers)];
+    return first[0] + row_lane(id, first[1] - first[0]);
+}
+
+/* A table has a part on every shard. Fills `out` with an empty span for each, the home first. */
+size_t place_table(const layout *l, uint64_t id, span *out);
+
+/* The positions of a list of ids, grouped by id. */
+typedef struct id_groups {
+    size_t count;
+    uint32_t *first; /* per group, in the order of first appearance */
+    uint32_t *next;  /* per position: the next one with its id, or 0 */
+    buffer *memory;
+} id_groups;
+
+bool id_groups_init(id_groups *g, pool *from, const uint64_t *ids, size_t count);
+void id_groups_fini(id_groups *g);
+
+/* The most rows in one frame. */
+static inline size_t rows_per_frame(const key_spec *spec)
+{
+    return PAGE_ELEMS / (size_t)spec->dim;
+}
+
+/* Replaces `*values`, the rows that `f` describes, with their encoding, and marks `f`. int8 scales
+ * each row on its own. Without the memory or the range to encode them, they go as they are. */
+void rows_encode(workshop *shop, frame *f, slice *values, size_t dim, codec_id codec, bool zstd);
+
+/* Gives a reference to the frame's values, which are whole rows of f32. */
+gkv_status rows_decode(workshop *shop, const frame *f, slice payload, size_t dim, slice *values,
+                       fault *err);
+
+/* The reply to SCAN begins with this. Then come `count` ids, and their rows if they were wanted. */
+typedef struct scan_page {
+    uint64_t rows;  /* in the whole part */
+    uint64_t slots; /* the scan is over when `next` gets here */
+    uint64_t next;
+    uint32_t count;
+} scan_page;
+
+void put_scan_page(writer *w, const scan_page *page);
+void get_scan_page(reader *r, scan_page *page);
