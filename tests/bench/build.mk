@@ -31,5 +31,5 @@ bench-programs: $(BENCH)/bare $(BENCH)/delay $(BENCH)/scenario $(if $(MPICC),$(B
 bench:
 	deploy/install-deps build
 	-deploy/install-deps bench
-	$(MAKE) $(PARALLEL) all bench-programs
+	$(MAKE) $(PARALLEL) all python bench-programs
 	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(BENCH_FLAGS)

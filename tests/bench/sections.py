@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from . import network
 from .crew import Absent, Failed, hire
+from .ddp import ddp
 from .network import Network, line_time_us
 from .results import Table
 from .systems import Bare, Gloo, Gradkv, MXNet, OpenMpi, Setup, Stage, System
@@ -261,6 +262,7 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "1gbit": (gigabit, "us"),
     "200mbit": (slow, "us"),
     "codecs": (codecs, "us"),
+    "ddp": (ddp, "us"),
     "kernels": (kernels, "GB/s"),
     "delay": (delay, "Mbit/s"),
     "priority": (priority, "us"),
