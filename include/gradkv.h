@@ -267,6 +267,16 @@ gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size
 gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t *ids, size_t *count,
                          gkv_tensor rows);
 
+/* A tool moves a whole table between runs like this. gkv_stat() gives its `options`, `version`,
+ * `steps` and `arrays`, and gkv_scan_rows() its ids and weights. GKV_PULL_ROWS with `array` set to
+ * GKV_ARRAY_STATE_0 and so on then reads those rows' optimizer state, exactly. To write it all,
+ * call gkv_init_table(), gkv_set_rows(), GKV_SET_ROWS with each array, and last gkv_set_counts().
+ *
+ * A state has `dim` values for a row, as the weights have. Under `rowwise` its one value is
+ * repeated when read, and the first is taken when set. Setting the state of a row that is not
+ * stored does nothing. Only checkpoints keep the order of eviction and the ids that await
+ * admission. */
+
 /* ---- Collectives ---------------------------------------------------------------------------- */
 
 /* These store nothing and need no init. Calls are matched by name, apart from the names of keys: a

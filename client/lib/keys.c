@@ -2,6 +2,7 @@
 #include "client/lib/client.h"
 #include "client/lib/listing.h"
 #include "wire/reports.h"
+#include "wire/rows.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -99,6 +100,7 @@ static gkv_status describe_table(const describer *d, const part_info *info, gkv_
         key->len += parts[i].len;
     }
     key->is_table = true;
+    key->arrays = row_arrays(&info->spec);
     key->ndim = 2;
     key->shape = listing_copy(d->list, (uint64_t[]){key->len / dim, dim}, 2 * sizeof dim);
     key->bytes = key->len * sizeof(float);

@@ -1,5 +1,5 @@
 /* Taking a cut of a job, building one from pieces, and putting one back. */
-#include "shard/round.h"
+#include "shard/table.h"
 
 #include <stdlib.h>
 
@@ -18,6 +18,8 @@ void cut_free(cut *c)
     LIST_EACH (image, im, &c->images, link) {
         for (int i = 0; i < PLANE_COUNT; i++)
             plane_clear(&im->planes[i]);
+        for (int i = 0; i < ROW_SET_COUNT; i++)
+            rowmap_fini(&im->rows[i]);
         free(im);
     }
     map_fini(&c->by_id);
@@ -52,6 +54,9 @@ static bool take_parts(cut *c, const list *parts)
         for (int i = 0; i < PLANE_COUNT; i++)
             if (!im || !plane_share(&im->planes[i], p->job->shard->shop.pool, &p->planes[i]))
                 return false;
+        if (p->table && !(rowmap_lend(&p->table->stored, &im->rows[ROWS_STORED].rows) &&
+                          rowmap_lend(&p->table->candidates, &im->rows[ROWS_CANDIDATE].rows)))
+            return false;
     }
     return true;
 }
@@ -69,19 +74,32 @@ cut *job_cut(const job *j)
 
 /* ---- Building ---- */
 
+/* Each lane evicted by an order of its own, so rows of several lanes are taken to be as old as
+ * their places in those orders. */
+static void finish_file(image *im)
+{
+    for (int i = 0; i < ROW_SET_COUNT; i++) {
+        rowmap_interleave(&im->rows[i], im->earlier_rows[i]);
+        im->earlier_rows[i] = im->rows[i].rows.count;
+    }
+}
+
 gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *info,
                          const collective *call, image **out, fault *err)
 {
-    span here;
+    span here = {0};
     *out = map_get(&c->by_id, id);
-    if (*out && ((*out)->info.spec.len != info->spec.len || (*out)->info.birth != info->birth ||
-                 (*out)->info.spec.dtype != info->spec.dtype))
+    if (*out &&
+        ((*out)->info.spec.len != info->spec.len || (*out)->info.birth != info->birth ||
+         (*out)->info.spec.dtype != info->spec.dtype || (*out)->info.spec.dim != info->spec.dim))
         return fault_set(err, GKV_E_DATA, "its files disagree about '%s'", info->name);
     if (*out) {
         (*out)->info.torn |= info->torn || info->version != (*out)->info.version;
+        finish_file(*out);
         return GKV_OK;
     }
-    if (!place_at(at, id, info->spec.len, &here))
+    bool placed = place_at(at, id, info->spec.len, &here);
+    if (!placed && !info->spec.dim)
         return GKV_OK;
     if (!c->pool)
         c->pool = pool_new();
@@ -92,6 +110,9 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
     im->info.len = im->collective.len = here.len;
     for (int i = 0; i < PLANE_COUNT; i++)
         im->planes[i] = (plane){.len = here.len, .dtype = plane_dtype(i, info->spec.dtype)};
+    im->home = placed && here.first == 0;
+    if (info->spec.dim)
+        table_init_rows(&info->spec, &im->rows[ROWS_STORED], &im->rows[ROWS_CANDIDATE]);
     *out = im;
     return GKV_OK;
 }
@@ -116,6 +137,17 @@ bool image_fill(cut *c, image *im, plane_id id, uint64_t first, size_t len, cons
     return true;
 }
 
+gkv_status image_add_row(image *im, row_set set, uint64_t id, const void *values, fault *err)
+{
+    rowmap *m = &im->rows[set];
+    if (rowmap_find(m, id) != NO_SLOT)
+        return fault_set(err, GKV_E_DATA, "a row of '%s' is there twice", im->name);
+    if (rowmap_room(m) == 0 && !rowmap_make_room(m, 1))
+        return fault_no_memory(err);
+    memcpy(row_values(rowmap_add(m, id)), values, m->rows.width * sizeof(float));
+    return GKV_OK;
+}
+
 static bool is_whole(const image *im, plane_id id)
 {
     return im->filled[id] == im->info.len && plane_is_whole(&im->planes[id]);
@@ -124,6 +156,7 @@ static bool is_whole(const image *im, plane_id id)
 gkv_status cut_check(cut *c, fault *err)
 {
     LIST_EACH (image, im, &c->images, link) {
+        finish_file(im);
         if (im->info.len == 0 && !plane_provide(&im->planes[PLANE_VALUE], c->pool, 0))
             return fault_no_memory(err);
         if (!im->collective.kind && !is_whole(im, PLANE_VALUE))
@@ -146,11 +179,13 @@ static gkv_status install_image(job *j, image *im, fault *err)
         return fault_no_memory(err);
     p->collective = im->collective;
     p->collective.name = p->name;
-    p->home = info->first == 0;
+    p->home = im->home;
     key_spec declared = info->spec;
     hyper_change_write(&info->declared, declared.hyper);
     gkv_status status = part_define(p, &declared, info->first, info->len, err);
     memcpy(p->hyper, info->spec.hyper, sizeof p->hyper);
+    if (status == GKV_OK && p->table)
+        status = table_install(p->table, &im->rows[ROWS_STORED], &im->rows[ROWS_CANDIDATE], err);
     if (status != GKV_OK || part_reserve(p, err) != GKV_OK) {
         part_remove(p, NULL);
         return fault_prefix(err, "key '%s'", im->name);

@@ -7,9 +7,13 @@
 #include "base/list.h"
 #include "base/map.h"
 #include "shard/plane.h"
+#include "shard/rowmap.h"
 #include "shard/shard.h"
 #include "wire/generation.h"
 #include "wire/messages.h"
+
+/* These numbers go into checkpoints. */
+typedef enum row_set { ROWS_STORED, ROWS_CANDIDATE, ROW_SET_COUNT } row_set;
 
 /* One part as it was. */
 typedef struct image {
@@ -19,6 +23,9 @@ typedef struct image {
     collective collective; /* its kind is 0 for a key */
     plane planes[PLANE_COUNT];
     uint64_t filled[PLANE_COUNT]; /* elements that have been read back */
+    bool home;
+    rowmap rows[ROW_SET_COUNT];           /* of a table; they have an index only when read back */
+    uint32_t earlier_rows[ROW_SET_COUNT]; /* that came from files before the present one */
     char name[];
 } image;
 
@@ -47,6 +54,9 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
 /* Whether some of these elements of the whole key are the image's; and takes those that are. */
 bool image_overlaps(const image *im, uint64_t first, uint64_t len);
 bool image_fill(cut *c, image *im, plane_id id, uint64_t first, size_t len, const uint8_t *values);
+
+/* Adds a row that has been read back, which is the newest of its file so far. */
+gkv_status image_add_row(image *im, row_set set, uint64_t id, const void *values, fault *err);
 
 /* Fails if an image lacks some of its values. */
 gkv_status cut_check(cut *c, fault *err);

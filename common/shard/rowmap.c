@@ -295,6 +295,35 @@ row *rowmap_update(rowmap *m, uint32_t slot)
     return become_newest(&m->rows, slot);
 }
 
+void rowmap_interleave(rowmap *m, uint32_t first)
+{
+    uint64_t earlier = first, later = m->rows.count - first;
+    if (!m->rows.ordered || earlier == 0 || later == 0)
+        return;
+    for (uint64_t i = 0, j = 0; i < earlier || j < later;) {
+        bool earlier_is_due = j == later || (i < earlier && (i + 1) * later <= (j + 1) * earlier);
+        rowmap_update(m, earlier_is_due ? m->rows.oldest : (uint32_t)(first + j));
+        *(earlier_is_due ? &i : &j) += 1;
+    }
+}
+
+static uint32_t next_in_use(const row_slabs *s, uint32_t slot)
+{
+    while (slot < s->slots && slot_is_free(s, slot))
+        slot++;
+    return slot < s->slots ? slot : NO_SLOT;
+}
+
+uint32_t slot_first(const row_slabs *s)
+{
+    return s->ordered ? s->oldest : next_in_use(s, 0);
+}
+
+uint32_t slot_after(const row_slabs *s, uint32_t slot)
+{
+    return s->ordered ? row_at(s, slot)->newer : next_in_use(s, slot + 1);
+}
+
 bool rowmap_remove(rowmap *m, uint32_t slot)
 {
     row_slabs *s = &m->rows;

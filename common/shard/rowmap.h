@@ -68,6 +68,10 @@ static inline bool slot_is_free(const row_slabs *s, uint32_t slot)
     return row_at(s, slot)->older == slot;
 }
 
+/* Go through the slots that are in use, the oldest first if there is an order, to NO_SLOT. */
+uint32_t slot_first(const row_slabs *s);
+uint32_t slot_after(const row_slabs *s, uint32_t slot);
+
 /* The memory that it has, or would have with room for `more` rows. */
 uint64_t rowmap_bytes(const rowmap *m, uint64_t more);
 
@@ -89,6 +93,10 @@ row *rowmap_add(rowmap *m, uint64_t id);
 row *rowmap_update(rowmap *m, uint32_t slot);
 
 bool rowmap_remove(rowmap *m, uint32_t slot);
+
+/* For a map that has only been added to: spreads the rows from slot `first` on evenly among those
+ * before them in the order of writing, and keeps the order within each lot. */
+void rowmap_interleave(rowmap *m, uint32_t first);
 
 /* Takes references to the rows as they are now. Another thread may read them, but for `chain`. */
 bool rowmap_lend(rowmap *m, row_slabs *out);

@@ -8,6 +8,24 @@
 /* Under max_rows, how many ids that await admission are remembered for each row. */
 #define CANDIDATES_PER_ROW 4
 
+static uint32_t state_len(const key_spec *spec)
+{
+    return spec->rowwise ? 1 : (uint32_t)spec->dim;
+}
+
+/* The floats of a row that come before that state. */
+static uint32_t width_before(const key_spec *spec, int state)
+{
+    unsigned earlier = optimizer_states(spec->optimizer, spec->hyper) & ((1U << state) - 1);
+    return (uint32_t)spec->dim + (uint32_t)__builtin_popcount(earlier) * state_len(spec);
+}
+
+void table_init_rows(const key_spec *spec, rowmap *stored, rowmap *candidates)
+{
+    rowmap_init(stored, width_before(spec, OPTIMIZER_MAX_STATES), spec->max_rows > 0);
+    rowmap_init(candidates, 1, spec->max_rows > 0);
+}
+
 table *table_new(part *p)
 {
     table *t = calloc(1, sizeof *t);
@@ -16,16 +34,10 @@ table *table_new(part *p)
     const key_spec *spec = &p->spec;
     t->part = p;
     t->dim = (size_t)spec->dim;
-    uint32_t width = (uint32_t)t->dim;
     unsigned states = optimizer_states(spec->optimizer, spec->hyper);
-    for (int i = 0; i < OPTIMIZER_MAX_STATES; i++) {
-        if (states >> i & 1) {
-            t->state_at[i] = width;
-            width += spec->rowwise ? 1 : (uint32_t)t->dim;
-        }
-    }
-    rowmap_init(&t->stored, width, spec->max_rows > 0);
-    rowmap_init(&t->candidates, 1, spec->max_rows > 0);
+    for (int i = 0; i < OPTIMIZER_MAX_STATES; i++)
+        t->state_at[i] = states >> i & 1 ? width_before(spec, i) : 0;
+    table_init_rows(spec, &t->stored, &t->candidates);
     return t;
 }
 
@@ -60,13 +72,40 @@ void table_initial_row(const table *t, uint64_t id, float *out)
         memset(out, 0, t->dim * sizeof *out);
 }
 
-void table_read(const table *t, const uint64_t *ids, size_t count, float *out)
+static void fill(float *out, size_t len, float value)
+{
+    for (size_t i = 0; i < len; i++)
+        out[i] = value;
+}
+
+static float initial_state(const key_spec *spec, int state)
+{
+    return (float)optimizer_initial_state(spec->optimizer, spec->hyper, state);
+}
+
+static void read_state(const table *t, int state, uint32_t slot, float *out)
+{
+    const key_spec *spec = &t->part->spec;
+    if (slot == NO_SLOT) {
+        fill(out, t->dim, initial_state(spec, state));
+        return;
+    }
+    const float *values = row_values(row_at(&t->stored.rows, slot)) + t->state_at[state];
+    if (spec->rowwise)
+        fill(out, t->dim, *values);
+    else
+        memcpy(out, values, t->dim * sizeof *out);
+}
+
+void table_read(const table *t, gkv_array array, const uint64_t *ids, size_t count, float *out)
 {
     for (size_t i = 0; i < count; i++, out += t->dim) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
             rowmap_prefetch(&t->stored, ids + i, count - i, t->dim);
         uint32_t slot = rowmap_find(&t->stored, ids[i]);
-        if (slot == NO_SLOT)
+        if (array != GKV_ARRAY_VALUE)
+            read_state(t, (int)array - GKV_ARRAY_STATE_0, slot, out);
+        else if (slot == NO_SLOT)
             table_initial_row(t, ids[i], out);
         else
             memcpy(out, row_values(row_at(&t->stored.rows, slot)), t->dim * sizeof *out);
@@ -91,6 +130,15 @@ gkv_status table_make_room(table *t, uint64_t rows, uint64_t candidates, fault *
     }
     bool ok = rowmap_make_room(&t->stored, rows) && rowmap_make_room(&t->candidates, candidates);
     return ok ? GKV_OK : out_of_memory(t, err);
+}
+
+gkv_status table_install(table *t, rowmap *stored, rowmap *candidates, fault *err)
+{
+    t->stored = *stored;
+    t->candidates = *candidates;
+    *stored = *candidates = (rowmap){0};
+    count_rows(t, t->stored.rows.count);
+    return table_make_room(t, 0, 0, err);
 }
 
 /* A float holds the count exactly, as admit_after is at most 2^24. */
@@ -188,13 +236,26 @@ float *table_write(table *t, uint64_t id, bool *is_new)
     if (!r)
         return NULL;
     const key_spec *spec = &t->part->spec;
-    for (int i = 0; *is_new && i < OPTIMIZER_MAX_STATES; i++) {
-        float *state = row_values(r) + t->state_at[i];
-        float initial = (float)optimizer_initial_state(spec->optimizer, spec->hyper, i);
-        for (size_t n = !t->state_at[i] ? 0 : spec->rowwise ? 1 : t->dim; n > 0; n--)
-            *state++ = initial;
-    }
+    for (int i = 0; *is_new && i < OPTIMIZER_MAX_STATES; i++)
+        if (t->state_at[i])
+            fill(row_values(r) + t->state_at[i], state_len(spec), initial_state(spec, i));
     return row_values(r);
+}
+
+bool table_set(table *t, gkv_array array, uint64_t id, const float *values)
+{
+    if (array != GKV_ARRAY_VALUE && rowmap_find(&t->stored, id) == NO_SLOT)
+        return true;
+    bool is_new;
+    float *target = table_write(t, id, &is_new);
+    if (!target)
+        return false;
+    if (array == GKV_ARRAY_VALUE)
+        memcpy(target, values, t->dim * sizeof *values);
+    else
+        memcpy(target + t->state_at[array - GKV_ARRAY_STATE_0], values,
+               state_len(&t->part->spec) * sizeof *values);
+    return true;
 }
 
 void table_visit(const table *t, uint64_t at, uint64_t len,

@@ -22,8 +22,14 @@ typedef struct table {
 table *table_new(part *p); /* NULL when out of memory */
 void table_free(table *t); /* accepts NULL */
 
-/* The row's weights: those stored, or else its initial ones. */
-void table_read(const table *t, const uint64_t *ids, size_t count, float *out);
+/* Makes a table's maps. A stored row has its weights, and then each state of its optimizer. */
+void table_init_rows(const key_spec *spec, rowmap *stored, rowmap *candidates);
+
+/* Takes over the rows of a checkpoint, for a table that has none. */
+gkv_status table_install(table *t, rowmap *stored, rowmap *candidates, fault *err);
+
+/* One of the rows' arrays, as stored or else as it would begin. A rowwise state is repeated. */
+void table_read(const table *t, gkv_array array, const uint64_t *ids, size_t count, float *out);
 
 /* A change begins by making room, which is all that the memory limit can refuse, and ends by
  * settling. In between only malloc() can fail, which leaves the part torn. */
@@ -36,6 +42,9 @@ gkv_status table_make_room_for(table *t, const uint64_t *ids, size_t count, bool
 
 /* Gives the row to write. A new one has its initial optimizer state, and weights that are unset. */
 float *table_write(table *t, uint64_t id, bool *is_new);
+
+/* Sets one of a row's arrays. A state is set only in a row that is stored. */
+bool table_set(table *t, gkv_array array, uint64_t id, const float *values);
 
 /* Counts a push of the id, and says whether it may have a row. */
 bool table_admit(table *t, uint64_t id, bool *admitted);

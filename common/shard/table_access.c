@@ -2,6 +2,8 @@
 #include "shard/table.h"
 #include "wire/rows.h"
 
+#include <math.h>
+
 #define SCAN_PAGE_BYTES (512 * KIB)
 #define SCAN_PAGE_SLOTS 65536
 
@@ -23,9 +25,10 @@ static bool send_rows(const waiter *w, frame f, const uint64_t *ids, size_t coun
     f.len_elems = (uint32_t)(count * p->table->dim);
     if (!slice_new(shop->pool, f.len_elems * sizeof(float), &values))
         return false;
-    table_read(p->table, ids, count, (float *)values.data);
-    rows_encode(shop, &f, &values, p->table->dim,
-                w->peer->observer ? CODEC_NONE : p->spec.pull_codec,
+    gkv_array array = w->asked.round;
+    table_read(p->table, array, ids, count, (float *)values.data);
+    bool exact = w->peer->observer || array != GKV_ARRAY_VALUE;
+    rows_encode(shop, &f, &values, p->table->dim, exact ? CODEC_NONE : p->spec.pull_codec,
                 p->spec.zstd && !w->peer->local);
     part_send(p, w->peer, &f, values, (packing){.copied = true});
     return true;
@@ -74,8 +77,9 @@ static gkv_status begin_pull(waiter *w, fault *err)
     if (waiter_find(p, WAIT_PULL, w->peer))
         return fault_protocol(err, "two pulls of '%s' at once", p->name);
     w->kind = WAIT_PULL;
-    w->pull = (pull_request){
-        .least = w->asked.batch, .aim = w->asked.version, .patience_us = w->asked.round};
+    w->pull = (pull_request){.least = w->asked.batch,
+                             .aim = w->asked.version,
+                             .patience_us = (uint64_t)fmin(w->asked.weight, UINT32_MAX)};
     p->job->shard->waiting_pulls++;
     return GKV_OK;
 }
@@ -94,17 +98,14 @@ static gkv_status make_room_to_set(const waiter *w, fault *err)
     return status;
 }
 
-static bool write_parcel(table *t, const parcel *c)
+static bool write_parcel(table *t, gkv_array array, const parcel *c)
 {
-    size_t row_bytes = t->dim * sizeof(float);
+    const float *values = (const float *)c->values.data;
     for (size_t i = 0; i < c->count; i++) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
-            rowmap_prefetch(&t->stored, c->ids + i, c->count - i, c->values.data ? t->dim : 0);
-        bool is_new;
-        float *values = c->values.data ? table_write(t, c->ids[i], &is_new) : NULL;
-        if (values)
-            memcpy(values, c->values.data + i * row_bytes, row_bytes);
-        else if (c->values.data || !table_remove(t, c->ids[i]))
+            rowmap_prefetch(&t->stored, c->ids + i, c->count - i, values ? t->dim : 0);
+        if (!(values ? table_set(t, array, c->ids[i], values + i * t->dim)
+                     : table_remove(t, c->ids[i])))
             return false;
     }
     return true;
@@ -116,11 +117,11 @@ static gkv_status write_rows(waiter *w, fault *err)
     /* The other shards count this write whatever becomes of it here, and versions must agree. */
     p->version++;
     p->batch = w->asked.batch;
-    if (w->asked.type == FRAME_SET_ROWS)
+    if (w->asked.type == FRAME_SET_ROWS && w->asked.round == GKV_ARRAY_VALUE)
         TRY(make_room_to_set(w, err));
     bool ok = true;
     for (const parcel *c = w->rows.first; ok && c; c = c->next)
-        ok = write_parcel(p->table, c);
+        ok = write_parcel(p->table, w->asked.round, c);
     TRY(table_settle(p->table, ok, err));
     outbox_add(&w->peer->out, &(frame){FRAME_REPLY, .key = p->id, .version = p->version}, NULL);
     waiter_free(w);
@@ -137,6 +138,8 @@ gkv_status handle_rows(message *m, fault *err)
     if (f->flags & FLAG_FIRST) {
         if (!(p = find_table(m, err)))
             return err->status;
+        if (f->round >= PLANE_COUNT || !(row_arrays(&p->spec) >> f->round & 1))
+            return fault_protocol(err, "rows of array %u, which '%s' lacks", f->round, p->name);
         if (!(w = waiter_new(WAIT_ROWS, m->from, p, f)))
             return fault_no_memory(err);
     }

@@ -2,11 +2,20 @@
 
 #include "codec/lossless.h"
 #include "store/blocks.h"
+#include "store/rowblocks.h"
 
 #include <stdlib.h>
 
 /* A reader skips blocks of a type that it does not know, if that is BLOCK_OPTIONAL or above. */
-enum { BLOCK_END, BLOCK_JOB, BLOCK_KEY, BLOCK_COLLECTIVE, BLOCK_VALUES, BLOCK_OPTIONAL = 1 << 16 };
+enum {
+    BLOCK_END,
+    BLOCK_JOB,
+    BLOCK_KEY,
+    BLOCK_COLLECTIVE,
+    BLOCK_VALUES,
+    BLOCK_ROWS,
+    BLOCK_OPTIONAL = 1 << 16,
+};
 
 #define SAMPLE_BYTES (4 * KIB)
 
@@ -65,7 +74,7 @@ static gkv_status write_plane(session *s, const image *im, plane_id id, fault *e
     return GKV_OK;
 }
 
-static gkv_status write_image(session *s, const image *im, fault *err)
+static gkv_status write_image(session *s, const seat *at, const image *im, fault *err)
 {
     writer w = {0};
     if (im->collective.kind) {
@@ -78,7 +87,7 @@ static gkv_status write_image(session *s, const image *im, fault *err)
                     err));
     for (int id = 0; id < PLANE_COUNT; id++)
         TRY(write_plane(s, im, id, err));
-    return GKV_OK;
+    return im->info.spec.dim ? row_blocks_write(&s->file, BLOCK_ROWS, at, im, err) : GKV_OK;
 }
 
 static gkv_status write_cut(session *s, const errand *e, fault *err)
@@ -95,7 +104,7 @@ static gkv_status write_cut(session *s, const errand *e, fault *err)
     put_u8(&w, h->touched);
     TRY(block_write(&s->file, BLOCK_JOB, &w, NULL, 0, err));
     LIST_EACH (image, im, &e->cut->images, link)
-        TRY(write_image(s, im, err));
+        TRY(write_image(s, &e->seat, im, err));
     return GKV_OK;
 }
 
@@ -196,6 +205,8 @@ static gkv_status read_cut(session *s, errand *e, fault *err)
             TRY(read_part(s, e, &im, err));
         else if (type == BLOCK_VALUES)
             TRY(read_values(s, e->cut, im, err));
+        else if (type == BLOCK_ROWS)
+            TRY(row_block_read(&s->file, e, im, err));
         else if (type < BLOCK_OPTIONAL)
             return fault_set(err, GKV_E_DATA,
                              "%s has a block of type %u, which needs a newer gradkv", s->file.path,

@@ -1,7 +1,9 @@
 /* Rows of tables: where they live, and how they travel.
  *
  * The payload of a frame of rows is `offset` ids, and then, for a push or a set, their `len_elems`
- * values. The results of a pull are values alone, in the order of its ids. */
+ * values. The results of a pull are values alone, in the order of its ids. A pull carries its
+ * request in the header: `batch` is its least version, `version` its aim and `weight` its patience.
+ */
 #pragma once
 
 #include "math/random.h"
@@ -28,6 +30,13 @@ static inline uint32_t place_row(const layout *l, uint64_t id)
 
 /* A table has a part on every shard. Fills `out` with an empty span for each, the home first. */
 size_t place_table(const layout *l, uint64_t id, span *out);
+
+/* Bit i: the table's rows have gkv_array i. */
+static inline uint32_t row_arrays(const key_spec *spec)
+{
+    return 1U << GKV_ARRAY_VALUE | optimizer_states(spec->optimizer, spec->hyper)
+                                       << GKV_ARRAY_STATE_0;
+}
 
 /* The positions of a list of ids, grouped by id. */
 typedef struct id_groups {

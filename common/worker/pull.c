@@ -171,7 +171,7 @@ void pull_values(op *o, void (*then)(op *o))
         o->wants_values = true;
         rows_ask(o,
                  (frame){FRAME_PULL_ROWS, .version = asked.aim, .batch = asked.least,
-                         .round = (uint32_t)asked.patience_us},
+                         .weight = (double)asked.patience_us},
                  then);
         return;
     }

@@ -24,6 +24,10 @@ gkv_status rows_check_fit(const op *o, fault *err)
                          op_verb(o));
     if (!spec->dim)
         return fault_set(err, GKV_E_MISMATCH, "it is a dense tensor, and not a table");
+    if (!(row_arrays(spec) >> o->args.array & 1))
+        return fault_set(err, GKV_E_DATA, "it has no array %u", o->args.array);
+    if (o->args.array && o->args.kind == GKV_DELETE_ROWS)
+        return fault_set(err, GKV_E_INVALID, "a delete takes whole rows, and no array");
     uint64_t len = o->args.id_count * (uint64_t)spec->dim;
     if (!t->dtype || (t->dtype == GKV_DTYPE_F32 && t->len == len))
         return GKV_OK;
@@ -180,6 +184,7 @@ void rows_ask(op *o, frame header, void (*then)(op *o))
     if (!rows_place(o))
         return;
     header.key = o->id;
+    header.round = o->args.array;
     header.birth = k->birth;
     header.priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority);
     o->header = header;

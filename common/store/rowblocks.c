@@ -1,0 +1,78 @@
+#include "store/rowblocks.h"
+
+#include "wire/rows.h"
+
+#include <stdlib.h>
+
+#define USUAL_BLOCK_BYTES (256 * KIB)
+
+_Static_assert(sizeof(float) * GKV_MAX_TABLE_DIM * (1 + OPTIMIZER_MAX_STATES) <= BLOCK_MAX_BYTES,
+               "a row fits a block");
+
+static gkv_status write_set(block_file *f, uint32_t type, const seat *at, row_set set,
+                            const row_slabs *s, uint8_t *room, fault *err)
+{
+    size_t row_bytes = s->width * sizeof(float);
+    size_t most = ceil_div(USUAL_BLOCK_BYTES, sizeof(uint64_t) + row_bytes);
+    for (uint32_t slot = slot_first(s); slot != NO_SLOT;) {
+        writer w = {0};
+        put_u8(&w, (uint8_t)set);
+        put_u32(&w, s->width);
+        put_u32(&w, at->lane);
+        put_u32(&w, at->lanes);
+        size_t count = 0;
+        for (; slot != NO_SLOT && count < most; slot = slot_after(s, slot)) {
+            const row *r = row_at(s, slot);
+            put_u64(&w, r->id);
+            memcpy(room + count++ * row_bytes, row_values(r), row_bytes);
+        }
+        TRY(block_write(f, type, &w, room, count * row_bytes, err));
+    }
+    return GKV_OK;
+}
+
+gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const image *im,
+                            fault *err)
+{
+    uint8_t *room = malloc(BLOCK_MAX_BYTES);
+    gkv_status status = room ? GKV_OK : fault_no_memory(err);
+    for (row_set set = 0; status == GKV_OK && set < ROW_SET_COUNT; set++)
+        status = write_set(f, type, at, set, &im->rows[set].rows, room, err);
+    free(room);
+    return status;
+}
+
+/* Lanes divide the range of one hash evenly, so two can share rows only if their shares overlap. */
+static bool lanes_overlap(const seat *at, uint64_t lane, uint64_t lanes)
+{
+    return lane * at->lanes < (at->lane + 1) * lanes && at->lane * lanes < (lane + 1) * at->lanes;
+}
+
+gkv_status row_block_read(block_file *f, const errand *e, image *im, fault *err)
+{
+    reader *r = &f->description;
+    const seat *at = &e->seat;
+    uint8_t set = get_u8(r);
+    uint64_t row_bytes = get_u32(r) * sizeof(float);
+    uint32_t lane = get_u32(r), lanes = get_u32(r);
+    size_t count = r->len / sizeof(uint64_t);
+    if (r->failed || set >= ROW_SET_COUNT || lane >= lanes || count * row_bytes != f->data_bytes)
+        return block_damaged(f, "rows are described wrongly", err);
+    const uint8_t *data;
+    if (!e->cut)
+        return block_data(f, &data, err);
+    if (!im || !im->info.spec.dim || row_bytes != im->rows[set].rows.width * sizeof(float))
+        return block_damaged(f, "rows do not fit their table", err);
+    if (!lanes_overlap(at, lane, lanes))
+        return GKV_OK;
+    TRY(block_data(f, &data, err));
+    for (size_t i = 0; i < count; i++) {
+        uint64_t id = get_u64(r);
+        if (row_server(id, at->servers) != at->server || row_lane(id, lanes) != lane)
+            return block_damaged(f, "a row belongs elsewhere", err);
+        if (row_lane(id, at->lanes) == at->lane &&
+            image_add_row(im, set, id, data + i * row_bytes, err) != GKV_OK)
+            return fault_prefix(err, "%s", f->path);
+    }
+    return GKV_OK;
+}

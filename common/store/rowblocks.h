@@ -1,0 +1,17 @@
+/* A table's rows in a checkpoint's file.
+ *
+ * A block's description has the row_set, the width of a row, the writer's lane and count of lanes,
+ * and the ids. Its data is their rows, with the optimizer's state. Under max_rows the least
+ * recently updated come first. A reader goes by the ids, and by the lane only to pass over a block.
+ */
+#pragma once
+
+#include "shard/cut.h"
+#include "store/blocks.h"
+
+gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const image *im,
+                            fault *err);
+
+/* Gives `im` those rows of the present block that are the errand's seat's. With no cut, it only
+ * checks the block. */
+gkv_status row_block_read(block_file *f, const errand *e, image *im, fault *err);
