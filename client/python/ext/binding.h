@@ -112,6 +112,7 @@ PyObject *build_list(PyObject *(*build)(void *source, size_t index), void *sourc
 PyObject *build_ranks(const int *ranks, size_t count);
 
 PyObject *connection_gather(connection *conn, PyObject *args);
+PyObject *connection_scan(connection *conn, PyObject *args);
 PyObject *connection_keys(connection *conn, PyObject *args);
 PyObject *connection_stat(connection *conn, PyObject *args);
 PyObject *connection_jobs(connection *conn, PyObject *Py_UNUSED(args));

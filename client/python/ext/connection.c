@@ -314,6 +314,7 @@ static PyMethodDef methods[] = {
     {"execute", (PyCFunction)connection_execute, METH_O, NULL},
     {"submit", (PyCFunction)connection_submit, METH_O, NULL},
     {"gather", (PyCFunction)connection_gather, METH_VARARGS, NULL},
+    {"scan", (PyCFunction)connection_scan, METH_VARARGS, NULL},
     {"keys", (PyCFunction)connection_keys, METH_VARARGS, NULL},
     {"stat", (PyCFunction)connection_stat, METH_VARARGS, NULL},
     {"jobs", (PyCFunction)connection_jobs, METH_NOARGS, NULL},

@@ -54,11 +54,11 @@ static PyObject *build_summary(const gkv_summary *s)
 static PyObject *build_key(void *list, size_t index)
 {
     const gkv_key_info *key = gkv_list_key(list, index);
-    return Py_BuildValue("(O&sNKKKO&NNK)", TEXT(key->name), gkv_dtype_name(key->dtype),
+    return Py_BuildValue("(O&sNKKKO&NNKN)", TEXT(key->name), gkv_dtype_name(key->dtype),
                          build_list(build_u64, (void *)key->shape, key->ndim), key->len, key->bytes,
                          key->version, TEXT(key->options),
                          build_list(build_part, (void *)key->parts, key->part_count),
-                         build_summary(key->summary), key->steps);
+                         build_summary(key->summary), key->steps, PyBool_FromLong(key->is_table));
 }
 
 static PyObject *build_rank(void *job, size_t index)
@@ -120,6 +120,29 @@ PyObject *connection_gather(connection *conn, PyObject *args)
         gkv_status status = everyone ? gkv_allgather(conn->kv, name, tensor, &parts)
                                      : gkv_gather(conn->kv, name, tensor, root, &parts);
         result = call_end_with_list(&c, status, parts, build_tensor);
+    }
+    loan_end(&l, false);
+    return result;
+}
+
+PyObject *connection_scan(connection *conn, PyObject *args)
+{
+    const char *name;
+    unsigned long long start;
+    PyObject *id_array, *row_array, *result = NULL;
+    if (!PyArg_ParseTuple(args, "O&KOO", text_from_object, &name, &start, &id_array, &row_array))
+        return NULL;
+    loan l = {.views = PyMem_Malloc(2 * sizeof *l.views)};
+    if (!l.views)
+        return PyErr_NoMemory();
+    gkv_tensor ids, rows;
+    call c;
+    if (loan_borrow(&l, id_array, name, false, true, &ids) &&
+        loan_borrow(&l, row_array, name, false, true, &rows) && call_begin(&c, conn)) {
+        uint64_t cursor = start;
+        size_t count = ids.dtype == GKV_DTYPE_I64 ? ids.len : 0;
+        if (call_end(&c, gkv_scan_rows(conn->kv, name, &cursor, ids.data, &count, rows)))
+            result = Py_BuildValue("(Kn)", cursor, (Py_ssize_t)count);
     }
     loan_end(&l, false);
     return result;

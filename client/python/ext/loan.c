@@ -62,11 +62,16 @@ bool loan_borrow(loan *l, PyObject *object, const char *key, bool reads, bool wr
 
 static bool parse_op(loan *l, PyObject *item, gkv_op *op)
 {
-    PyObject *in = Py_None, *out = Py_None;
-    if (!PyArg_ParseTuple(item, "iO&|OOO&IdiiKK", &op->kind, text_from_object, &op->key, &in, &out,
+    PyObject *in = Py_None, *out = Py_None, *id_array = Py_None;
+    if (!PyArg_ParseTuple(item, "iO&|OOO&IdiiKKO", &op->kind, text_from_object, &op->key, &in, &out,
                           text_from_object, &op->options, &op->flags, &op->weight, &op->priority,
-                          &op->root, &op->newer_than, &op->first))
+                          &op->root, &op->newer_than, &op->first, &id_array))
         return false;
+    gkv_tensor ids = GKV_NO_TENSOR; /* gradkv.table has made them int64 */
+    if (id_array != Py_None && !loan_borrow(l, id_array, op->key, true, false, &ids))
+        return false;
+    op->ids = ids.data;
+    op->id_count = ids.dtype == GKV_DTYPE_I64 ? ids.len : 0;
     if (in != Py_None && !loan_borrow(l, in, op->key, true, in == out, &op->in))
         return false;
     if (in == out)
@@ -84,7 +89,7 @@ gkv_op *loan_begin(loan *l, PyObject *ops, size_t *count)
         return NULL;
     *count = (size_t)len;
     gkv_op *array = PyMem_Calloc(*count, sizeof *array);
-    l->views = PyMem_Calloc(2 * *count, sizeof *l->views);
+    l->views = PyMem_Calloc(3 * *count, sizeof *l->views);
     bool parsed = array && l->views;
     if (!parsed)
         PyErr_NoMemory();

@@ -48,6 +48,7 @@ from gradkv.request import Request
 from gradkv.server import Server
 from gradkv.store import Store
 from gradkv.store import open as open  # not in __all__, where it would hide the built-in
+from gradkv.table import Table
 
 __version__: str = _core.version
 
@@ -77,6 +78,7 @@ __all__ = [
     "Server",
     "Store",
     "Summary",
+    "Table",
     "TimedOutError",
     "UnsupportedError",
     "WaitInfo",

@@ -11,12 +11,13 @@ Key: TypeAlias = str | int
 Keys: TypeAlias = Key | Sequence[Key]
 
 # The members of a gkv_op, of which all but the first two may be left off the end:
-# kind, key, in, out, options, flags, weight, priority, root, newer_than, first
+# kind, key, in, out, options, flags, weight, priority, root, newer_than, first, ids
 Op: TypeAlias = tuple[Any, ...]
 
 INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIER, DRAIN = range(
     1, 12
 )
+INIT_TABLE, PUSH_ROWS, PULL_ROWS, SET_ROWS, DELETE_ROWS = range(12, 17)
 WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN = (1 << bit for bit in range(6))
 
 LISTS = (list, tuple, range)

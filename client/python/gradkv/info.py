@@ -43,6 +43,8 @@ class KeyInfo:
     summary: Summary | None
     steps: int
     """How many its optimizer has taken."""
+    is_table: bool
+    """If so, its shape is (stored rows, dim)."""
 
 
 class RankInfo(NamedTuple):
@@ -120,7 +122,7 @@ def _value(text: str) -> Any:
 
 
 def _key(fields: tuple[Any, ...]) -> KeyInfo:
-    name, dtype, shape, size, size_bytes, version, words, parts, summary, steps = fields
+    name, dtype, shape, size, size_bytes, version, words, parts, summary, steps, is_table = fields
     pairs = (word.split("=", 1) for word in words.split())
     return KeyInfo(
         name,
@@ -133,6 +135,7 @@ def _key(fields: tuple[Any, ...]) -> KeyInfo:
         [Part(*part) for part in parts],
         summary and Summary(*summary),
         steps,
+        is_table,
     )
 
 

@@ -12,8 +12,9 @@ from typing import Any, Self
 from gradkv import _core, _ops, _process, _tensors, info
 from gradkv._ops import Key, Keys, Op
 from gradkv._tensors import Tensor
-from gradkv.errors import Error, InvalidError
+from gradkv.errors import Error, InvalidError, MismatchError
 from gradkv.request import Request
+from gradkv.table import Table
 
 _log = logging.getLogger("gradkv")
 _LEVELS = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO, 4: logging.DEBUG}
@@ -187,6 +188,9 @@ class Store:
             for name, outs in _ops.pairs(key, out)
             for one in _ops.several(name, outs)
         ]
+        return self._read(ops, flags, wait, out)
+
+    def _read(self, ops: list[Op], flags: int, wait: bool, out: Tensor) -> Any:
         if not (wait and flags & _ops.NEWER):
             return self._run(ops, wait, out)
 
@@ -256,6 +260,24 @@ class Store:
         for name in names:
             self._layouts.pop(name, None)
         return self._run([(_ops.DELETE, name) for name in names], wait)
+
+    def table(self, name: Key, dim: int | None = None, **options: Any) -> Table:
+        """Declares an embedding table, as `init` does a tensor. One that exists is kept.
+
+        Beside a key's options it takes `init`, `scale`, `seed`, `max_rows`, `admit_after` and
+        `rowwise`. With neither `dim` nor options it only finds a table that exists.
+        """
+        name = _ops.name(name)
+        if dim is not None or options:
+            spelled = _ops.spell({"dim": dim, **options})
+            self._run([(_ops.INIT_TABLE, name, None, None, spelled)], True)
+            self._layouts.pop(name, None)
+        if dim is None:
+            stat = self.stat(name)
+            if not stat.is_table:
+                raise MismatchError(f"key '{name}': it is a dense tensor, and not a table")
+            dim = stat.shape[1]
+        return Table(self, name, int(dim))
 
     # ---- Collectives
 

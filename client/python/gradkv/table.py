@@ -1,0 +1,176 @@
+"""Embedding tables: any 64-bit id to a row of float32."""
+
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradkv import _ops, _tensors
+from gradkv._ops import Op
+from gradkv._tensors import Tensor
+from gradkv.errors import InvalidError, MismatchError
+
+if TYPE_CHECKING:
+    from gradkv.store import Store
+
+_SCAN_BYTES = 4 << 20
+
+
+def _unsigned(one: Any) -> int:
+    if isinstance(one, bool) or not -(2**63) <= operator.index(one) < 2**64:
+        raise TypeError
+    return operator.index(one) % 2**64
+
+
+def _as_ids(ids: Any, table: str) -> Any:
+    """The ids' 64 bits as an int64 array of their shape, which is how the extension takes them."""
+    if _tensors._is_torch(ids):
+        if ids.is_floating_point():
+            raise InvalidError(f"table '{table}': ids are integers, not {ids.dtype}")
+        ids = ids.cpu().numpy()
+    if isinstance(ids, range) and max(abs(ids.start), abs(ids.stop), abs(ids.step)) < 2**62:
+        ids = np.arange(ids.start, ids.stop, ids.step)
+    try:
+        array = np.asarray(ids)
+        # NumPy makes floats of a list that has ids both below and above 2**63.
+        if array.dtype.kind not in "iu" and (array is not ids or array.dtype == object):
+            flat = [_unsigned(one) for one in np.asarray(ids, object).flat]
+            array = np.array(flat, np.uint64).reshape(array.shape)
+    except (TypeError, ValueError):
+        raise InvalidError(f"table '{table}': ids are integers of at most 64 bits") from None
+    if array.dtype.kind not in "iu":
+        raise InvalidError(f"table '{table}': ids are integers, not {array.dtype}")
+    return array.astype(np.int64, copy=False)
+
+
+class Table:
+    """A table of a job. `Store.table` makes it.
+
+    Ids are an array, a tensor or a list of integers, of any shape and in any order, and may repeat.
+    A negative id stands for its 64 bits, so -1 is 2**64 - 1. Rows are float32, with the ids' shape
+    and then `dim`. With `wait=False` a call returns a `Request`, which borrows the ids too.
+    """
+
+    def __init__(self, kv: "Store", name: str, dim: int) -> None:
+        self.name = name
+        self.dim = dim
+        self._kv = kv
+
+    def _op(
+        self,
+        kind: int,
+        ids: Any,
+        rows: Tensor = None,
+        *,
+        flags: int = 0,
+        weight: float | None = None,
+        priority: int = 0,
+        newer_than: int = 0,
+    ) -> Op:
+        shape = getattr(rows, "shape", ())
+        if len(shape) > 1 and shape != ids.shape and shape[-1] != self.dim:
+            raise MismatchError(
+                f"table '{self.name}': its rows have dim {self.dim}, but these have the shape "
+                f"{tuple(shape)}"
+            )
+        tensors = (None, rows) if kind == _ops.PULL_ROWS else (rows, None)
+        return (
+            kind,
+            self.name,
+            *tensors,
+            None,
+            flags,
+            weight or 0,
+            priority,
+            0,
+            newer_than,
+            0,
+            ids,
+        )
+
+    def pull(
+        self,
+        ids: Any,
+        out: Tensor = None,
+        *,
+        newer_than: int | None = None,
+        allow_torn: bool = False,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """Reads rows after the round of this rank's last push. Pulling stores nothing.
+
+        Returns `out`, or else a new array, or a new tensor on the CPU if the ids are PyTorch's.
+        """
+        array = _as_ids(ids, self.name)
+        if out is None:
+            out = _tensors._empty("float32", (*array.shape, self.dim), _tensors._is_torch(ids))
+        flags = _ops.ALLOW_TORN if allow_torn else 0
+        if newer_than is not None and newer_than >= 0:
+            flags |= _ops.NEWER
+        op = self._op(
+            _ops.PULL_ROWS, array, out, flags=flags, priority=priority, newer_than=newer_than or 0
+        )
+        return self._kv._read([op], flags, wait, out)
+
+    def push(
+        self,
+        ids: Any,
+        grads: Tensor,
+        *,
+        weight: float | None = None,
+        skip: bool = False,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """Contributes to the table's next round, as `Store.push` does. Repeated ids are summed.
+
+        A push of no ids counts in the round's mean. With `grads=None` it contributes nothing.
+        """
+        op = self._op(
+            _ops.PUSH_ROWS,
+            _as_ids(() if ids is None else ids, self.name),
+            grads,
+            flags=_ops.push_flags(weight, skip) | (_ops.DETACH if wait else 0),
+            weight=weight,
+            priority=priority,
+        )
+        return self._kv._run([op], wait)
+
+    def set(self, ids: Any, rows: Tensor, *, wait: bool = True) -> Any:
+        """Replaces rows exactly and keeps their optimizer state. It involves no other rank."""
+        return self._kv._run([self._op(_ops.SET_ROWS, _as_ids(ids, self.name), rows)], wait)
+
+    def delete(self, ids: Any, *, wait: bool = True) -> Any:
+        """Makes rows as if they had never been written. `Store.delete` removes the whole table."""
+        return self._kv._run([self._op(_ops.DELETE_ROWS, _as_ids(ids, self.name))], wait)
+
+    def configure(self, **hyperparameters: Any) -> None:
+        """Changes numeric hyperparameters, such as `lr`, from this rank's next round."""
+        self._kv.configure(self.name, **hyperparameters)
+
+    def scan(self, batch: int | None = None) -> Iterator[tuple[Any, Any]]:
+        """Yields the stored rows in no set order, as arrays (ids, rows) of at most `batch` each.
+
+        On a busy table it spans rounds, and gives each row that is stored all the while once.
+        """
+        if batch is None:
+            batch = _SCAN_BYTES // (8 + 4 * self.dim)
+        cursor, count = 0, batch
+        while count == batch:
+            ids, rows = np.empty(batch, np.int64), np.empty((batch, self.dim), np.float32)
+            cursor, count = self._kv._connection.scan(self.name, cursor, ids, rows)
+            if count:
+                yield ids[:count].view(np.uint64), rows[:count]
+
+    def __len__(self) -> int:
+        """How many rows are stored, after the round of this rank's last push."""
+        self.pull((), allow_torn=True)
+        return self._kv.stat(self.name).shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<gradkv.Table {self.name!r}, dim {self.dim}>"
