@@ -286,7 +286,8 @@ gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t 
  * priority; the connection's defaults for keys do not apply. */
 gkv_status gkv_allreduce(gkv *kv, const char *name, gkv_tensor data, const char *options);
 
-/* Copies the root's `data` over everybody else's. */
+/* Copies the root's `data` over everybody else's. Under on_loss=continue, if the root goes before
+ * it has sent it all, the call fails on every rank with GKV_E_LOST and the run goes on. */
 gkv_status gkv_broadcast(gkv *kv, const char *name, gkv_tensor data, int root);
 
 /* A list that a call made for you; see "Inspection" below. */
@@ -403,7 +404,8 @@ typedef struct gkv_request gkv_request;
  * - If a tensor does not fit its key, the request fails before any of it is pushed.
  * - If a gradient for an optimizer is not finite, or is beyond its codec's range, the round of
  * every key that the request pushes is skipped.
- * - Keys that are always written in one batch and are pulled in one batch come from the same write.
+ * - Keys that are always written by the same batch of keys, and are pulled in one batch, come from
+ *   the same write.
  */
 #define gkv_submit(kv, ops, count, request)                                                        \
     gkv_submit_sized(kv, ops, count, sizeof(gkv_op), request)

@@ -156,10 +156,11 @@ static void expel(conn *c, const fault *why)
 {
     fault farewell;
     gkv_status status = why->status == GKV_E_TIMEOUT ? GKV_E_LOST : why->status;
-    fault_format(&farewell, status, "a peer gave this process up: %s", why->message);
+    fault_format(&farewell, status, "gave up on %s: %s",
+                 c->end.far_name ? c->end.far_name : "its peer", why->message);
     c->loop->protocol_errors += why->status == GKV_E_PROTOCOL;
     c->loop->timeouts += why->status == GKV_E_TIMEOUT;
-    finish(c, why, &farewell, 0);
+    finish(c, why, &farewell, FLAG_UNSIGNED);
 }
 
 /* Reading on keeps the kernel from answering with a reset, which could overtake the farewell. */

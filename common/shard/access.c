@@ -67,7 +67,7 @@ static void note_new_value(part *p, const frame *asked)
     plane_clear(&p->planes[PLANE_RESIDUAL]);
     part_drop_packets(p);
     p->version += p->state == PART_READY;
-    p->batch = asked->batch;
+    p->batch = p->state == PART_READY ? asked->batch : p->batch;
     p->torn = false;
     p->exact = true;
     if (p->state == PART_FILLING && !p->home) {

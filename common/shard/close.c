@@ -46,7 +46,7 @@ static gkv_status refuse_absence(const open_round *r, uint32_t rank, fault *err)
     char name[GKV_MAX_KEY_BYTES + 64];
     round_name(r, name, sizeof name);
     rank_text who = run_name(run_of(r), rank);
-    if (run_of(r)->members[rank].state == MEMBER_LEFT && !run_of(r)->survives_loss)
+    if (run_of(r)->members[rank].state == MEMBER_LEFT)
         return fault_set(err, GKV_E_LOST,
                          "%s closed the job while others wait for it in %s: a rank that runs out "
                          "of data early should call drain",
@@ -72,7 +72,9 @@ static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *fron
         if (member_counts(m)) {
             everyone &= s->begun && !r->part->table; /* whose rounds close all at once */
             *frontier = min_u64(*frontier, s->cursor);
-        } else if ((m->state == MEMBER_LEFT && !team->survives_loss) || is_ring_step(r) ||
+        } else if (member_gone(m) && team->survives_loss) {
+            continue;
+        } else if (m->state == MEMBER_LEFT || is_ring_step(r) ||
                    (c->kind == COLLECTIVE_BROADCAST && rank == c->root)) {
             return refuse_absence(r, rank, err);
         }
@@ -229,9 +231,10 @@ static bool answer(open_round *r, update *u)
 {
     part *p = r->part;
     bool last = u->at + u->len == p->len;
+    uint32_t ending = last ? FLAG_LAST | (r->orphaned ? FLAG_ORPHAN : 0) : 0;
     frame plain = {FRAME_RESULT,
                    (uint8_t)p->spec.dtype,
-                   .flags = (last ? FLAG_LAST : 0) | (u->overflowed ? FLAG_OVERFLOW : 0),
+                   .flags = ending | (u->overflowed ? FLAG_OVERFLOW : 0),
                    .len_elems = (uint32_t)u->len,
                    .key = p->id,
                    .offset = p->first + u->at,
@@ -255,8 +258,7 @@ static bool answer(open_round *r, update *u)
             continue;
         if (!(s->flags & FLAG_WANT))
             outbox_add(&to->out,
-                       &(frame){FRAME_RESULT,
-                                .flags = FLAG_LAST | (r->overflowed ? FLAG_OVERFLOW : 0),
+                       &(frame){FRAME_RESULT, .flags = ending | (r->overflowed ? FLAG_OVERFLOW : 0),
                                 .key = p->id, .version = p->version},
                        NULL);
         else if (to->local || (shared.flags & FLAG_DELTA && !has_base))
@@ -288,6 +290,9 @@ static bool close_range(open_round *r, uint64_t frontier)
 {
     range next = next_range(r, frontier);
     update u = {.at = next.at, .len = next.end - next.at};
+    const collective *c = &r->part->collective;
+    r->orphaned = c->kind == COLLECTIVE_BROADCAST && !r->shares[c->root].done &&
+                  member_gone(&run_of(r)->members[c->root]);
     bool ok =
         r->skipped || next.weight == 0 ? leave_unchanged(r, &u) : reduce_and_update(r, &next, &u);
     ok = ok && answer(r, &u);

@@ -104,6 +104,7 @@ static gkv_status begin_filling(part *p, const part_info *info, const peer *from
     part_set_state(p, PART_FILLING);
     note_declarer(p, from);
     p->birth = info->birth;
+    p->batch = BATCH_UNWRITTEN;
     p->loose = flags & FLAG_CLAIM && !p->table && info->spec.optimizer == OPTIMIZER_NONE;
     return GKV_OK;
 }
@@ -334,7 +335,7 @@ gkv_status handle_mend(message *m, fault *err)
     peer_reply(m->from, m->frame, NULL);
     if (m->frame->key == 0) {
         LIST_EACH (part, each, &m->job->keys, link)
-            each->batch = 0;
+            each->batch = BATCH_UNWRITTEN;
         return GKV_OK;
     }
     part *p = map_get(&m->job->parts, m->frame->key);

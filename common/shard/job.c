@@ -428,7 +428,7 @@ gkv_status handle_fail(message *m, fault *err)
     (void)err;
     peer *p = m->from;
     fault why;
-    get_fault(&m->body, &why);
+    get_farewell(m->frame, &m->body, name_rank(p->rank, &p->who).text, &why);
     if (p->run && m->frame->flags & FLAG_EVERYONE)
         job_fail(m->job, &why);
     else if (p->run && p->run->members[p->rank].state != MEMBER_LEFT)

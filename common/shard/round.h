@@ -43,7 +43,7 @@ typedef struct open_round {
     uint64_t closed;
 
     bool sealed; /* everyone has begun, so it is known whether the round is skipped */
-    bool skipped, updated, overflowed, new_states;
+    bool skipped, updated, overflowed, orphaned, new_states;
     uint64_t base_version;
 
     uint64_t opened_us;

@@ -200,7 +200,7 @@ bool shard_connect(shard *s, const visitor *client, endpoint *out)
     p->local = client->local;
     text_copy(p->address, sizeof p->address, client->address);
     s->peer_count++;
-    *out = (endpoint){&ops, p};
+    *out = (endpoint){&ops, p, p->who.name};
     return true;
 }
 

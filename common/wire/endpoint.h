@@ -24,6 +24,7 @@ typedef struct endpoint_ops {
 typedef struct endpoint {
     const endpoint_ops *ops;
     void *self;
+    const char *far_name; /* of the other end; may be NULL */
 } endpoint;
 
 /* Whether a connection's other end is alive. Each end sends something several times per timeout,

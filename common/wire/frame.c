@@ -87,3 +87,13 @@ void get_fault(reader *r, fault *why)
     else
         fault_format(why, (gkv_status)status, "%s", message);
 }
+
+void get_farewell(const frame *f, reader *r, const char *sender, fault *why)
+{
+    fault said;
+    get_fault(r, &said);
+    if (f->flags & FLAG_UNSIGNED)
+        fault_format(why, said.status, "%s %s", sender, said.message);
+    else
+        *why = said;
+}

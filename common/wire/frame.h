@@ -87,6 +87,8 @@ enum {
     FLAG_EVERYONE = 1 << 17,  /* fail: end the run even under on_loss=continue */
     FLAG_ALL_PARTS = 1 << 18, /* list: not only those at home */
     FLAG_FAILED = 1 << 19,    /* result: the job's last run failed, and there is no live one */
+    FLAG_ORPHAN = 1 << 20,    /* result: the broadcast's root went before it had sent it all */
+    FLAG_UNSIGNED = 1 << 21,  /* fail: the receiver puts the sender's name before the message */
 };
 
 typedef struct frame {
@@ -108,6 +110,9 @@ typedef struct frame {
     int32_t priority;
 } frame;
 
+/* Of a key that has not been written since it was created, restored or mended. */
+#define BATCH_UNWRITTEN 1
+
 static inline uint32_t batch_group(uint64_t batch)
 {
     return (uint32_t)(batch >> 32);
@@ -121,6 +126,7 @@ gkv_status frame_decode(const uint8_t in[FRAME_HEADER_BYTES], frame *f, fault *e
 /* The payload of a refusal or a failure. */
 void put_fault(writer *w, const fault *why);
 void get_fault(reader *r, fault *why);
+void get_farewell(const frame *f, reader *r, const char *sender, fault *why); /* of a FAIL */
 
 #define fault_protocol(err, ...) fault_set(err, GKV_E_PROTOCOL, __VA_ARGS__)
 

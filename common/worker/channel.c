@@ -222,7 +222,7 @@ static gkv_status dispatch(channel *c, const frame *f, slice payload, fault *err
         log_warn(w->config.log, "%s", get_text(&body, FAULT_MESSAGE_BYTES));
         return GKV_OK;
     case FRAME_FAIL:
-        get_fault(&body, err);
+        get_farewell(f, &body, c->label, err);
         worker_fail(w, err, 0);
         return GKV_OK;
     case FRAME_REPLY:

@@ -11,8 +11,7 @@
 
 static bool writes(const op *o)
 {
-    return !o->merged && !o->result.created &&
-           (op_pushes(o) || o->kind == GKV_SET || o->kind == GKV_INIT);
+    return !o->merged && !o->result.created && (op_pushes(o) || o->kind == GKV_SET);
 }
 
 /* The upper half names the set of keys, and the lower half this write of it. One key needs none. */
@@ -22,7 +21,7 @@ uint64_t request_tag(const request *r, uint64_t stamp, bool reads)
     size_t members = 0;
     for (const op *o = r->ops; r->count > 1 && o < r->ops + r->count; o++) {
         if (reads ? o->kind == GKV_PULL : writes(o)) {
-            group += hash_u64(o->id, o->kind == GKV_INIT ? op_new_birth(o) : o->key->birth);
+            group += hash_u64(o->id, o->key->birth);
             members++;
         }
     }
@@ -41,12 +40,11 @@ static bool is_checked(const op *o)
            !(o->args.flags & GKV_ALLOW_TORN);
 }
 
-/* A key that has never been written has no group. If all that are read are one, it belongs there.
- */
+/* A key that has yet to be written has no group. If all that are read are one, it belongs there. */
 static uint32_t group_of(const op *o, uint32_t all_read)
 {
     uint64_t batch = o->pieces[0].batch;
-    return batch == 0 && o->result.version == 0 ? all_read : batch_group(batch);
+    return batch == BATCH_UNWRITTEN ? all_read : batch_group(batch);
 }
 
 static bool compare_groups(request *r, uint32_t all_read, map *groups, sighting *room)

@@ -71,7 +71,7 @@ void key_learn(op *o, const frame *reply, const part_info *info)
     o->result.version = info->version;
 }
 
-uint32_t op_new_birth(const op *o)
+static uint32_t new_birth(const op *o)
 {
     return (uint32_t)hash_u64(o->id + o->request->serial, worker_of(o)->config.seed) | 1;
 }
@@ -216,7 +216,7 @@ static void declare(op *o, uint32_t flags, void (*then)(op *o))
     w->established = true;
     if (!op_place(o, o->spec->len))
         return;
-    ask_about_part(o, &o->pieces[0], (frame){FRAME_DECLARE, .flags = flags}, op_new_birth(o));
+    ask_about_part(o, &o->pieces[0], (frame){FRAME_DECLARE, .flags = flags}, new_birth(o));
     op_wait(o, then);
 }
 

@@ -73,6 +73,13 @@ static void after_round(op *o)
         worker_fail(worker_of(o), &why, 0);
         return;
     }
+    if (o->reply_flags & FLAG_ORPHAN) {
+        fault why;
+        fault_format(&why, GKV_E_LOST, "the run goes on without its root, rank %d", o->args.root);
+        op_explain(o, &why);
+        op_fail(o, &why);
+        return;
+    }
     if (o->reply_flags & FLAG_OVERFLOW)
         log_warn(worker_of(o)->config.log,
                  "key '%s': the update overflowed, and some elements kept their old values",

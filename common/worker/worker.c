@@ -69,7 +69,7 @@ bool worker_add_link(worker *w, const link_config *config, endpoint *out)
     w->pacer.links += !c->local;
     l->servers += config->new_server;
     l->first_shard[l->servers] = index + 1;
-    *out = (endpoint){&channel_ops, c};
+    *out = (endpoint){&channel_ops, c, c->label};
     return true;
 }
 
