@@ -190,6 +190,8 @@ static gkv_status take_key_answer(channel *c, const frame *f, slice payload, fau
         take_refusal(c, o, &body);
     } else if (f->type == FRAME_RESULT) {
         TRY(result_take(o, p, f, payload, err));
+        if (heap_top(&c->sending) == p)
+            c->out.wake(c->out.wake_arg);
     } else if (payload.len > 0) {
         part_info info;
         TRY(get_part_info(&body, &info, err));
@@ -269,6 +271,7 @@ static void send_piece(channel *c, piece *p, frame *f, slice *payload)
 {
     worker *w = c->worker;
     op *o = p->op;
+    c->begun += !p->begun && !p->opened;
     bool last = piece_next_frame(p, c, f, payload);
     if (worker_failure(w)) {
         slice_drop(payload);
@@ -286,10 +289,20 @@ static void send_piece(channel *c, piece *p, frame *f, slice *payload)
     if (!last)
         return;
     heap_pop(&c->sending);
+    c->begun--;
     if (--o->unsent == 0) {
         op_sent(o);
         go_on(o);
     }
+}
+
+/* A rank that runs ahead of the others only takes the link from them, and fills the server's cache.
+ * Waiting for them is safe once results show that all have begun, unless this piece has overtaken
+ * another: ranks may differ in their priorities, and then they could be waiting for that one. */
+static bool may_send(const channel *c, const piece *p)
+{
+    return pacer_allows(&c->worker->pacer, &c->gauge) &&
+           (c->local || c->begun > 1 || !piece_runs_ahead(p));
 }
 
 static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fault *err)
@@ -298,7 +311,7 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
     if (c->out.broken)
         return fault_no_memory(err);
     piece *p = heap_top(&c->sending);
-    if (outbox_next(&c->out, f, payload) || !p || !pacer_allows(&c->worker->pacer, &c->gauge))
+    if (outbox_next(&c->out, f, payload) || !p || !may_send(c, p))
         return GKV_OK;
     worker *w = begin_event(c, now_us);
     send_piece(c, p, f, payload);

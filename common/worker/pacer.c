@@ -8,8 +8,10 @@
 #define FIRST_WINDOW_BYTES (256.0 * KIB)
 #define MAX_WINDOW_BYTES (256.0 * MIB)
 
-/* How long a queue may be, beyond half the idle round trip. It covers the scheduler's jitter. */
+/* How long a queue may be, beyond half the idle round trip. The time covers the scheduler's jitter.
+ * On a fast link the size comes first, so that what is queued stays in the cache. */
 #define QUEUE_US 4000
+#define QUEUE_BYTES (1.0 * MIB)
 
 /* So many frames and receipts make a window. */
 #define STEPS 4
@@ -24,6 +26,11 @@ bool pacer_allows(const pacer *p, const gauge *g)
     /* With no receipt to come, nothing would open the window again. */
     return g->mark_count == 0 ||
            (g->mark_count < GAUGE_MARKS && (double)g->in_flight_bytes < p->window_bytes);
+}
+
+size_t pacer_lead_bytes(const pacer *p)
+{
+    return (size_t)p->window_bytes;
 }
 
 size_t pacer_frame_bytes(const pacer *p)
@@ -63,7 +70,8 @@ bool pacer_receipt(pacer *p, gauge *g, uint64_t now_us)
     gauge_observe(g, delay_us);
     /* Over a window's worth of receipts, this moves it to where the delay would be on target, but
      * at most to twice or half its size. */
-    double target_us = 1.5 * (double)g->idle_delay_us + QUEUE_US;
+    double queue_us = fmin(QUEUE_US, (double)delay_us * QUEUE_BYTES / p->window_bytes);
+    double target_us = 1.5 * (double)g->idle_delay_us + queue_us;
     double change = fmax(-0.5, fmin(1, target_us / (double)delay_us - 1));
     if (change < 0 || m.limited)
         p->window_bytes += change * (double)m.bytes / p->links;

@@ -37,6 +37,9 @@ void pacer_init(pacer *p);
 
 bool pacer_allows(const pacer *p, const gauge *g);
 
+/* How far the values of a round that every rank has begun may run ahead of its results. */
+size_t pacer_lead_bytes(const pacer *p);
+
 /* The size that frames should have. */
 size_t pacer_frame_bytes(const pacer *p);
 

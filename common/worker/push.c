@@ -203,14 +203,31 @@ static void open_collective(piece *p, frame *f, slice *payload)
     p->opened = true;
 }
 
-static size_t frame_elems(const piece *p, const channel *c, const codec_params *codec)
+static codec_params codec_of(const op *o)
 {
-    size_t chunk_bytes = codec->id != CODEC_NONE
-                             ? codec_encoded_bytes(codec, CODEC_CHUNK_ELEMS)
-                             : CODEC_CHUNK_ELEMS * dtype_size(p->op->header.dtype);
-    uint64_t chunks = max_u64(1, pacer_frame_bytes(&c->worker->pacer) / chunk_bytes);
+    return o->header.type == FRAME_PUSH ? spec_push_codec(&o->key->spec) : (codec_params){0};
+}
+
+/* How many elements take about so many bytes on the wire, in whole chunks. */
+static uint64_t elems_in(const op *o, size_t bytes)
+{
+    codec_params codec = codec_of(o);
+    size_t chunk_bytes = codec.id != CODEC_NONE ? codec_encoded_bytes(&codec, CODEC_CHUNK_ELEMS)
+                                                : CODEC_CHUNK_ELEMS * dtype_size(o->header.dtype);
+    return max_u64(1, (bytes + chunk_bytes / 2) / chunk_bytes) * CODEC_CHUNK_ELEMS;
+}
+
+bool piece_runs_ahead(const piece *p)
+{
+    const pacer *pace = &worker_of(p->op)->pacer;
+    return p->received > 0 && !p->op->plan &&
+           p->sent >= p->received + elems_in(p->op, pacer_lead_bytes(pace));
+}
+
+static size_t frame_elems(const piece *p, const channel *c)
+{
     uint64_t left = min_u64(p->span.len - p->sent, PAGE_ELEMS - p->sent % PAGE_ELEMS);
-    return c->local ? left : min_u64(left, chunks * CODEC_CHUNK_ELEMS);
+    return c->local ? left : min_u64(left, elems_in(p->op, pacer_frame_bytes(&c->worker->pacer)));
 }
 
 static bool read_values(op *o, const frame *f, slice *values)
@@ -252,8 +269,8 @@ bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload)
     if (o->plan)
         return rows_next_frame(p, c, f, payload);
 
-    codec_params codec = f->type == FRAME_PUSH ? spec_push_codec(&k->spec) : (codec_params){0};
-    f->len_elems = (uint32_t)frame_elems(p, c, &codec);
+    codec_params codec = codec_of(o);
+    f->len_elems = (uint32_t)frame_elems(p, c);
     float *residual = codec_feeds_back(codec.id) ? k->residual + f->offset : NULL;
     if (!read_values(o, f, payload) || !payload_encode(shop, f, payload, &codec, residual))
         op_fail_no_memory(o);

@@ -18,6 +18,7 @@ typedef struct channel {
     bool local;
     outbox out;   /* messages, which go first */
     heap sending; /* pieces with values to send, which become frames as the link takes them */
+    size_t begun; /* of those, how many have */
     gauge gauge;
     char label[];
 } channel;
@@ -134,6 +135,7 @@ void push_start(op *o);
 void collective_start(op *o);
 void drain_start(op *o);
 bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload); /* true if its last */
+bool piece_runs_ahead(const piece *p); /* of its results, once they have begun to come */
 
 /* pull.c */
 void pull_start(op *o);
