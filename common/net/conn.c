@@ -245,7 +245,7 @@ static size_t read_once(conn *c)
         return 0;
     uint64_t now_us = c->pulse.heard_us = clock_now_us();
     atomic_fetch_add_explicit(&c->loop->bytes_in, (size_t)n, memory_order_relaxed);
-    c->loop->events++;
+    c->loop->waiting_since_us = 0;
     c->payload_read += min_u64((size_t)n, of_payload);
     c->inbox_end += (size_t)n - min_u64((size_t)n, of_payload);
     if (deliver_if_whole(c, now_us, &why) != GKV_OK || parse(c, now_us, &why) != GKV_OK)

@@ -16,10 +16,11 @@ typedef struct task {
 typedef struct loop {
     struct event_base *base;
     list tasks;
-    list conns;       /* all of them, including those that are saying goodbye */
-    uint64_t spin_us; /* how long a turn polls before it sleeps */
-    size_t stuck;     /* connections with bytes that their sockets have not taken */
-    uint64_t events;  /* counts the reads that brought something */
+    list conns;   /* all of them, including those that are saying goodbye */
+    size_t stuck; /* connections with bytes that their sockets have not taken */
+
+    uint64_t waiting_since_us; /* 0 once there has been something to do */
+    bool brisk;                /* the last wait was short */
 
     /* Any thread may read these. */
     _Atomic uint64_t bytes_in, bytes_out;
@@ -38,7 +39,8 @@ static inline void loop_defer(loop *l, task *t)
 /* Runs the tasks that are due now. Those that they defer are left for the next call. */
 void loop_run_tasks(loop *l);
 
-/* Handles what is ready, and runs the tasks. If no task is due, first waits until something is. */
+/* Handles what is ready, and runs the tasks. If no task is due it may first wait for an event, or
+ * return with nothing done. */
 void loop_turn(loop *l);
 
 /* Whether it has more to do than to wait for input. */
