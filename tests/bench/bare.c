@@ -59,24 +59,23 @@ static void sum_arrivals(node *n, const trial *t)
                at = (from->first + n->summed) / sizeof(float);
         size_t bytes = min_u64(min_u64(ready - n->summed, n->window_bytes - in_ring), 8 * KIB);
         const flow *f = from;
-        const float *sum = n->works ? t->in + at : (const float *)((f++)->ring + in_ring);
-        for (; f < end; f++, sum = t->out + at)
-            add(t->out + at, sum, (const float *)(f->ring + in_ring), bytes / sizeof(float));
+        const float *sum = n->works ? t->values + at : (const float *)((f++)->ring + in_ring);
+        for (; f < end; f++, sum = t->values + at)
+            add(t->values + at, sum, (const float *)(f->ring + in_ring), bytes / sizeof(float));
         n->summed += bytes;
     }
 }
 
 static void send_some(const node *n, flow *f, const trial *t)
 {
-    const float *source = f->ring ? t->out : t->in;
     f->sendable = f->ring ? n->summed : min_u64(f->len, f->received + n->window_bytes);
-    f->sent += link_send(&f->link, (const char *)source + f->first + f->sent,
+    f->sent += link_send(&f->link, (const char *)t->values + f->first + f->sent,
                          min_u64(f->sendable - f->sent, n->chunk_bytes));
 }
 
 static void receive_some(const node *n, flow *f, const trial *t)
 {
-    char *to = (char *)t->out + f->first + f->received;
+    char *to = (char *)t->values + f->first + f->received;
     size_t room = n->chunk_bytes;
     if (f->ring) { /* the sender's window keeps it from overrunning the ring */
         to = f->ring + f->received % n->window_bytes;

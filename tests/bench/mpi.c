@@ -7,7 +7,7 @@ static void step(const trial *t, void *arg)
 {
     (void)arg;
     for (size_t i = 0, at = 0; i < t->count; at += t->len_elems[i++])
-        MPI_Allreduce(t->in + at, t->out + at, (int)t->len_elems[i], MPI_FLOAT, MPI_SUM,
+        MPI_Allreduce(MPI_IN_PLACE, t->values + at, (int)t->len_elems[i], MPI_FLOAT, MPI_SUM,
                       MPI_COMM_WORLD);
 }
 

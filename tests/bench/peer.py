@@ -56,15 +56,14 @@ class MXNet:
     def prepare(self, arrays: list[Any]) -> Prepared:
         keys = list(range(self.keys_used, self.keys_used + len(arrays)))
         self.keys_used += len(arrays)
-        inputs = [self.nd.array(array) for array in arrays]
-        outputs = [self.nd.zeros(len(array)) for array in arrays]
-        self.store.init(keys, outputs)
+        tensors = [self.nd.array(array) for array in arrays]
+        self.store.init(keys, tensors)
 
         def step() -> None:
-            self.store.pushpull(keys, inputs, out=outputs)
+            self.store.pushpull(keys, tensors, out=tensors)
             self.nd.waitall()
 
-        return step, lambda: [output.asnumpy() for output in outputs]
+        return step, lambda: [tensor.asnumpy() for tensor in tensors]
 
     def close(self) -> None:
         del self.store
@@ -79,7 +78,7 @@ def run_trial(peer: Gloo | MXNet, spelling: str) -> None:
     sizes = [int(size) for size in tensors.split(",")]
     step, results = peer.prepare([pattern(size, peer.rank + 1) for size in sizes])
 
-    step()  # the first is the one to check, as Gloo sums in place
+    step()  # the first is the one to check, as the sums grow in place
     for size, result in zip(sizes, results(), strict=True):
         if not np.array_equal(result, pattern(size, peer.size * (peer.size + 1) // 2)):
             sys.exit(f"rank {peer.rank} has a wrong sum")

@@ -93,7 +93,9 @@ class Deployment:
     def bench(self, trial: Trial) -> Any:
         size = trial.tensor_bytes[0]
         what = ("--workload", trial.workload) if trial.workload else ("-b", size, "-e", size)
-        command = ("bench", "--json", "-w", trial.warmup, "-n", trial.steps, *what)
+        compressed = {"codec", "pull_codec", "zstd"} & set(self.options)
+        how = () if compressed else ("--in-place",)
+        command = ("bench", "--json", "-w", trial.warmup, "-n", trial.steps, *what, *how)
         (row,) = self.run_workers(self.stage.setup.program("gradkv"), *command).json()
         if row["wrong"] or row["bytes"] != sum(trial.tensor_bytes):
             raise Failed(f"{trial.label}: {row['wrong']} wrong values in {row['bytes']} bytes")

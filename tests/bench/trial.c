@@ -65,8 +65,7 @@ static trial trial_parse(const char *spelling)
         t.total_elems += t.len_elems[t.count++];
     }
     free(copy);
-    t.in = must_alloc(t.total_elems, sizeof(float));
-    t.out = must_alloc(t.total_elems, sizeof(float));
+    t.values = must_alloc(t.total_elems, sizeof(float));
     return t;
 }
 
@@ -81,7 +80,11 @@ void trial_run(const char *spelling, int rank, int size, step_fn step, void *arg
     trial t = trial_parse(spelling);
     double *times_us = must_alloc((size_t)t.steps, sizeof *times_us);
     for (size_t i = 0; i < t.total_elems && rank != TRIAL_SERVER; i++)
-        t.in[i] = pattern(i, rank + 1);
+        t.values[i] = pattern(i, rank + 1);
+    step(&t, arg);
+    for (size_t i = 0; i < t.total_elems && rank != TRIAL_SERVER; i++)
+        if (t.values[i] != pattern(i, size * (size + 1) / 2))
+            die("rank %d has a wrong sum at element %zu", rank, i);
 
     for (int i = -t.warmup; i < t.steps; i++) {
         double start_us = precise_now_us();
@@ -90,13 +93,9 @@ void trial_run(const char *spelling, int rank, int size, step_fn step, void *arg
             times_us[i] = precise_now_us() - start_us;
     }
 
-    for (size_t i = 0; i < t.total_elems && rank != TRIAL_SERVER; i++)
-        if (t.out[i] != pattern(i, size * (size + 1) / 2))
-            die("rank %d has a wrong sum at element %zu", rank, i);
     if (rank == 0)
         printf("{\"p50_us\": %.2f}\n", median(times_us, (size_t)t.steps));
     free(times_us);
     free(t.len_elems);
-    free(t.in);
-    free(t.out);
+    free(t.values);
 }

@@ -11,14 +11,14 @@ typedef struct trial {
     size_t count;
     size_t *len_elems; /* of each tensor */
     size_t total_elems;
-    float *in, *out; /* the tensors, end to end */
+    float *values; /* the tensors, end to end, which a step sums in place */
 } trial;
 
 typedef void (*step_fn)(const trial *t, void *arg);
 
 #define TRIAL_SERVER (-1) /* as a rank: takes the steps, with no data of its own */
 
-/* Times the trial, checks its sums, and on rank 0 prints the figures as a line of JSON. */
+/* Checks a first step, times the trial, and on rank 0 prints the figures as a line of JSON. */
 void trial_run(const char *spelling, int rank, int size, step_fn step, void *arg);
 
 _Noreturn void die(const char *format, ...) PRINTF_LIKE(1, 2);

@@ -60,6 +60,12 @@ Test(bench, either_step_and_other_dtypes_work_in_either_mode)
     cr_assert_str_eq(text(0, "step"), "pushpull");
 }
 
+Test(bench, sums_in_place_pass_the_check)
+{
+    for (size_t mode = 0; mode < 2; mode++)
+        bench(modes[mode], "-b 4 -e 1M -f 512 --in-place", 3);
+}
+
 Test(bench, codecs_pass_the_check_and_shrink_the_wire)
 {
     static const struct {
@@ -167,6 +173,7 @@ Test(bench, mistakes_are_named)
         {"--dtype float", "f32 f64"},
         {"--codec int8 --dtype i32", "measured on f32"},
         {"-o optimizer=sgd", "plain sum"},
+        {"--in-place --codec bf16", "cannot measure compression"},
     };
     for (size_t i = 0; i < COUNT_OF(mistakes); i++) {
         process *p = RUN("sh", "-c", "exec \"$0\" bench $1", GRADKV, mistakes[i][0]);

@@ -55,6 +55,7 @@ static const flag flags[] = {
                  .choice = step_name}},
     {0, "CODEC", {"codec", OPTION_CHOICE, AT(codec), NULL, "for both directions",
                   .choice = codec_name}},
+    {0, NULL, {"in_place", OPTION_BOOL, AT(in_place), NULL, "the sum overwrites the input"}},
     {0, "DTYPE", {"dtype", OPTION_TEXT, AT(dtype), "f32", "of the tensors"}},
     {0, "MODE", {"mode", OPTION_CHOICE, AT(mode), NULL, "the same as -o mode=MODE",
                  .choice = worker_mode_name}},
@@ -135,6 +136,9 @@ static gkv_status choose_codecs(bench *b, const invocation *call, fault *err)
     b->pull_codec = (codec_params){(codec_id)c.pull_codec,
                                    (float)(c.pull_threshold ? c.pull_threshold : c.threshold),
                                    (float)(c.pull_ratio ? c.pull_ratio : c.ratio)};
+    if ((c.codec || c.pull_codec || c.zstd) && b->settings->in_place)
+        return fault_set(err, GKV_E_INVALID,
+                         "--in-place cannot measure compression, as its sums grow with every step");
     if ((c.codec || c.pull_codec) && b->dtype != GKV_DTYPE_F32)
         return fault_set(err, GKV_E_INVALID, "a codec is measured on f32, not on --dtype %s",
                          dtypes[b->dtype].name);

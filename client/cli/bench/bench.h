@@ -11,6 +11,7 @@ typedef struct bench_settings {
     int64_t factor, iters, warmup, keys;
     int workload, step, codec, mode;
     char *dtype, *trace;
+    bool in_place;
 } bench_settings;
 
 typedef struct bench {

@@ -23,8 +23,9 @@ static void exchange_fini(exchange *x)
 {
     free(x->ops);
     free(x->keys);
+    if (x->out.data != x->in.data)
+        free(x->out.data);
     free(x->in.data);
-    free(x->out.data);
     free(x->result.times_us);
 }
 
@@ -65,7 +66,7 @@ static gkv_status lay_out(exchange *x, const uint64_t *lens, size_t count, fault
     x->ops = calloc(count, sizeof *x->ops);
     x->keys = calloc(count, sizeof *x->keys);
     x->in = gkv_tensor_of(b->dtype, calloc(total, width), total);
-    x->out = gkv_tensor_of(b->dtype, calloc(total, width), total);
+    x->out = b->settings->in_place ? x->in : gkv_tensor_of(b->dtype, calloc(total, width), total);
     if (!x->result.times_us || !x->ops || !x->keys || !x->in.data || !x->out.data)
         return fault_set(err, GKV_E_MEMORY, "out of memory for two buffers of %s",
                          text_size(x->result.bytes).text);
@@ -85,6 +86,7 @@ static gkv_status lay_out(exchange *x, const uint64_t *lens, size_t count, fault
 static void refill(exchange *x, uint64_t seed)
 {
     x->data = bench_dataset(x->bench, x->in.dtype, seed);
+    data_poison(x->out);
     data_fill(&x->data, x->bench->rank, 0, x->in);
 }
 
@@ -101,14 +103,14 @@ static gkv_status exchange_begin(exchange *x, const uint64_t *lens, size_t count
     if (x->bench->pushpull)
         TRY(execute_as(x, GKV_INIT, err));
     refill(x, 0);
-    data_poison(x->out);
     TRY(step(x, err));
     check_sums(x);
 
     refill(x, 1);
     for (int64_t i = 0; i < x->bench->settings->warmup; i++)
         TRY(step(x, err));
-    data_poison(x->out);
+    if (!x->bench->settings->in_place)
+        data_poison(x->out);
     return GKV_OK;
 }
 
@@ -117,6 +119,10 @@ static gkv_status exchange_end(exchange *x, fault *err)
 {
     bench *b = x->bench;
     TRY(library(gkv_barrier(b->kv), err)); /* checking must not slow a rank that is still timed */
+    if (b->settings->in_place) { /* the sums of sums have overflowed, so check one more step */
+        refill(x, 2);
+        TRY(step(x, err));
+    }
     if (data_is_lossy(&x->data)) /* by now, the residuals depend on the order of every sum */
         x->result.wrong += data_check_finite(x->out);
     else
