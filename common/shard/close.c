@@ -175,7 +175,7 @@ static bool reduce_and_update(open_round *r, const range *next, update *u)
     }
     if (u->len == 0)
         return true;
-    if (p->collective.kind == COLLECTIVE_BROADCAST) {
+    if (p->collective.kind == COLLECTIVE_BROADCAST && next->only) {
         u->plain = slice_ref(next->only->values);
         u->plain.data += (next->at - next->only->at) * dtype_size(p->spec.dtype);
         u->plain.len = u->len * dtype_size(p->spec.dtype);

@@ -167,7 +167,8 @@ static void end_run(job *j, const fault *why)
         if (!p)
             continue;
         p->run = NULL;
-        if (why) {
+        /* Under on_loss=continue, what becomes of the others is nothing to one that has left. */
+        if (why && !(r->survives_loss && m->state == MEMBER_LEFT)) {
             waiters_forget(j, p);
             gathering_remove(&j->gathering, p);
             peer_dismiss(p, why);
