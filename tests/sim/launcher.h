@@ -1,0 +1,6 @@
+#pragma once
+
+#include <stdint.h>
+
+/* Runs one seed. If a promise is broken, it says which and ends the process. */
+void simulate(uint64_t seed);

@@ -1,0 +1,88 @@
+/* Runs the library and its servers on a simulated machine, one seed after another. */
+#include "tests/sim/launcher.h"
+#include "tests/sim/os/kernel.h"
+
+#include <getopt.h>
+#include <inttypes.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* A leak shows only when a process exits, so each takes a few seeds. */
+#define SEEDS_PER_PROCESS 100
+#define SEED_LIMIT_S 300
+#define MOST_FAILURES 20
+
+static _Noreturn void usage(const char *program)
+{
+    fprintf(stderr, "usage: %s [--seed FIRST] [--count SEEDS] [--verbose]\n", program);
+    exit(2);
+}
+
+static uint64_t number(const char *program, const char *text)
+{
+    char *end;
+    uint64_t value = strtoull(text, &end, 10);
+    if (*text < '0' || *text > '9' || *end)
+        usage(program);
+    return value;
+}
+
+/* Runs seeds in a child, which counts `*seed` up to `end`. False if it fails. */
+static bool run_seeds(uint64_t *seed, uint64_t end)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        for (; *seed < end; ++*seed) {
+            alarm(SEED_LIMIT_S);
+            simulate(*seed);
+        }
+        exit(EXIT_SUCCESS);
+    }
+    int status;
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+int main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"seed", required_argument, NULL, 's'},
+        {"count", required_argument, NULL, 'n'},
+        {"verbose", no_argument, NULL, 'v'},
+        {0},
+    };
+    uint64_t first = 1, count = 1, failed = 0;
+    for (int c; (c = getopt_long(argc, argv, "s:n:v", options, NULL)) != -1;) {
+        if (c == 's' || c == 'n')
+            *(c == 's' ? &first : &count) = number(*argv, optarg);
+        else if (c == 'v')
+            sim_verbose = true;
+        else
+            usage(*argv);
+    }
+    uint64_t *seed =
+        mmap(NULL, sizeof *seed, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (optind < argc || count == 0 || seed == MAP_FAILED)
+        usage(*argv);
+    clearenv(); /* where the library would find options, and a launcher */
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    /* Memory that stays with the process need not be faulted in for each seed. */
+    mallopt(M_MMAP_THRESHOLD, 32 * MIB);
+    mallopt(M_TRIM_THRESHOLD, GIB);
+
+    for (*seed = first; *seed < first + count && failed < MOST_FAILURES;) {
+        uint64_t from = *seed, end = min_u64(first + count, from + SEEDS_PER_PROCESS);
+        if (run_seeds(seed, end))
+            continue;
+        failed++;
+        if (*seed == end)
+            printf("FAILED: %s --seed %" PRIu64 " --count %" PRIu64 "\n", *argv, from, end - from);
+        else
+            printf("FAILED: %s --seed %" PRIu64 " --verbose\n", *argv, (*seed)++);
+    }
+    printf("%" PRIu64 " passed, %" PRIu64 " failed\n", *seed - first - failed, failed);
+    return failed > 0;
+}

@@ -1,0 +1,32 @@
+/* Judges what the ranks and observers are told, by the product's promises. */
+#pragma once
+
+#include "tests/sim/world.h"
+
+/* What an async key had surely counted when a read of it began. */
+typedef struct tally {
+    uint32_t pushes[MAX_ACTORS];
+} tally;
+
+/* A tensor that the library has filled. */
+typedef struct reading {
+    uint32_t key;
+    uint32_t step; /* a rank's comes after this one; an observer's after this one or a later one */
+    gkv_tensor tensor;
+    gkv_result result;
+    bool of_round; /* it is a pushpull's, and tells who skipped */
+    tally floor;
+} reading;
+
+/* Each actor counts its pushes in one byte of every element. */
+void tally_pattern(const actor *a, pattern *out);
+tally tally_acked(const attempt *t, uint32_t k);
+
+/* Values (values.c). */
+void judge_reading(actor *a, const reading *r);
+void judge_observation(const attempt *t, const reading *readings, size_t count);
+
+/* Outcomes (outcomes.c). */
+void judge_opening(actor *a, bool resumed);
+void judge_barrier(const actor *a);
+void judge_failure(actor *a, gkv_status status, const char *message, uint64_t began_us);

@@ -1,0 +1,110 @@
+/* The C library's threads, clocks and names, on the simulated kernel. */
+#include "tests/sim/os/kernel.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#define CALENDAR_ORIGIN_US ((uint64_t)1700000000 * SECOND_US)
+
+STAND_IN(int, clock_gettime, clockid_t clock, struct timespec *now)
+{
+    uint64_t us = sim_now_us + (clock == CLOCK_REALTIME ? CALENDAR_ORIGIN_US : 0);
+    *now = (struct timespec){(time_t)(us / SECOND_US), (long)(us % SECOND_US * 1000)};
+    return 0;
+}
+
+STAND_IN(pid_t, getpid, void)
+{
+    return 1;
+}
+
+STAND_IN(int, gethostname, char *name, size_t name_bytes)
+{
+    snprintf(name, name_bytes, "%s", process_self()->name);
+    return 0;
+}
+
+STAND_IN(int, pthread_create, fiber **out, const void *how, void *(*body)(void *), void *arg)
+{
+    (void)how;
+    *out = fiber_start(process_self(), body, arg);
+    return 0;
+}
+
+STAND_IN(int, pthread_join, fiber *thread, void **result)
+{
+    (void)result;
+    fiber_join(thread);
+    return 0;
+}
+
+STAND_IN(int, pthread_setname_np, fiber *thread, const char *name)
+{
+    (void)thread, (void)name;
+    return 0;
+}
+
+STAND_IN(int, pthread_sigmask, int how, const sigset_t *mask, sigset_t *previous)
+{
+    (void)how, (void)mask, (void)previous;
+    return 0;
+}
+
+/* A mutex's first byte, which starts as 0, says whether it is held. Threads are preempted here. */
+STAND_IN(int, pthread_mutex_lock, uint8_t *held)
+{
+    if (one_in(&sim_dice, 32))
+        fiber_sleep(any_scale(&sim_dice, 1, 200));
+    while (*held)
+        fiber_sleep(10);
+    *held = true;
+    return 0;
+}
+
+STAND_IN(int, pthread_mutex_unlock, uint8_t *held)
+{
+    REQUIRE(*held, "a mutex is unlocked twice");
+    *held = false;
+    return 0;
+}
+
+static int await_signal(const pthread_cond_t *cond, uint8_t *held, uint64_t until_us)
+{
+    stand_in_pthread_mutex_unlock(held);
+    fiber_wait(cond, until_us);
+    stand_in_pthread_mutex_lock(held);
+    return sim_now_us >= until_us ? ETIMEDOUT : 0;
+}
+
+STAND_IN(int, pthread_cond_wait, pthread_cond_t *cond, uint8_t *held)
+{
+    return await_signal(cond, held, NEVER_US);
+}
+
+STAND_IN(int, pthread_cond_timedwait, pthread_cond_t *cond, uint8_t *held, struct timespec *at)
+{
+    return await_signal(cond, held,
+                        (uint64_t)at->tv_sec * SECOND_US + (uint64_t)at->tv_nsec / 1000);
+}
+
+STAND_IN(int, pthread_cond_broadcast, pthread_cond_t *cond)
+{
+    fibers_wake(cond);
+    return 0;
+}
+
+STAND_IN(int, pthread_cond_signal, pthread_cond_t *cond)
+{
+    fibers_wake(cond);
+    return 0;
+}
+
+/* Only the daemon's reports to systemd use a semaphore, and nobody listens to them here. */
+STAND_IN(int, sem_clockwait, void *semaphore, clockid_t clock, const struct timespec *until)
+{
+    (void)semaphore, (void)clock, (void)until;
+    return 0;
+}

@@ -1,0 +1,88 @@
+/* Promise 2: a call fails only for a cause, soon after it, and names who was lost. */
+#include "tests/sim/oracle.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define MOST_DELAY_US (2 * TIMEOUT_US)
+
+/* Whether the attempt surely left a key behind. */
+static bool leaves_keys(const attempt *t)
+{
+    const plan *p = &t->world->plan;
+    uint32_t lasting = p->steps[0].keys;
+    for (const step *s = p->steps; s < p->steps + p->step_count; s++)
+        lasting &= s->kind == STEP_DELETE ? ~s->keys : ~0U;
+    for (const actor *a = t->actors; a < t->actors + MAX_ACTORS; a++)
+        EACH_BIT (k, lasting)
+            if (a->acked[k] > 0)
+                return true;
+    return false;
+}
+
+void judge_opening(actor *a, bool resumed)
+{
+    attempt *t = a->attempt;
+    world *w = t->world;
+    a->opened = true;
+    if (t->opened || t->over)
+        return;
+    const attempt *last = w->plan.servers > 0 && !t->replaces ? w->last_opened : NULL;
+    REQUIRE(resumed || !last || w->wiped_us || !leaves_keys(last), "the job has lost its keys");
+    t->opened = true;
+    w->acked = t->replaces ? (bookmark){0} : w->acked;
+    t->parent = resumed ? last : NULL;
+    t->parent_step = MAX_STEPS;
+    w->last_opened = t;
+    if (!attempt_is_harmed(t))
+        w->wiped_us = 0;
+}
+
+void judge_barrier(const actor *a)
+{
+    const attempt *t = a->attempt;
+    for (const actor *other = t->actors; other < t->actors + t->world->plan.ranks; other++)
+        REQUIRE(other->step >= a->step || (other->troubled && t->world->plan.elastic),
+                "it passes the barrier of step %u without %s", a->step, other->process.name);
+}
+
+static bool names_victim(const mishap *m, const char *message)
+{
+    if (strstr(message, m->victim->name) || (m->other && strstr(message, m->other->name)))
+        return true;
+    char rank[16];
+    snprintf(rank, sizeof rank, "rank %u", m->actor ? m->actor->index : 0);
+    return m->actor && strstr(message, rank);
+}
+
+/* Whether it explains that another rank's call fails. */
+static bool explains(const mishap *m, const actor *a, gkv_status status, const char *message)
+{
+    /* Ranks that wait to begin know only who is not there. */
+    if (!a->opened && status == GKV_E_TIMEOUT)
+        return true;
+    bool survivable = a->attempt->world->plan.elastic && m->actor && m->kind != MISHAP_ABORT;
+    return !survivable && (status == GKV_E_LOST || status == GKV_E_ABORTED) &&
+           names_victim(m, message);
+}
+
+void judge_failure(actor *a, gkv_status status, const char *message, uint64_t began_us)
+{
+    const attempt *t = a->attempt;
+    if (a->status != GKV_OK)
+        return;
+    a->status = status;
+    sim_say("%s: %s", gkv_status_name(status), message);
+    REQUIRE(status != GKV_E_PROTOCOL, "%s", message);
+    bool newcomer = a->index >= t->world->plan.ranks;
+    if (a->troubled || a->process.killed || (!a->opened && newcomer && status == GKV_E_TIMEOUT) ||
+        (!a->opened && status == GKV_E_DATA && t->world->wiped_us && !t->world->acked.step))
+        return;
+    bool explained = false;
+    for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++) {
+        explained |= m->harmful && m->struck_us && explains(m, a, status, message);
+        began_us = max_u64(began_us, m->struck_us);
+    }
+    REQUIRE(explained, "no mishap explains %s: %s", gkv_status_name(status), message);
+    REQUIRE(!a->opened || sim_now_us - began_us <= MOST_DELAY_US, "only now: %s", message);
+}

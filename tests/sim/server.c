@@ -1,0 +1,195 @@
+/* A daemon: a host on a thread for each lane. */
+#include "host/host.h"
+#include "net/acceptor.h"
+#include "server/saves.h"
+#include "tests/sim/os/disk.h"
+#include "tests/sim/world.h"
+
+#include <event2/event.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct lane {
+    struct event_base *base;
+    struct event *bell;
+    host *host;
+    fiber *fiber;
+    bool stopping;
+} lane;
+
+typedef struct server {
+    process process;
+    world *world;
+    struct server *predecessor;
+    char directory[16];
+    bool stopping;
+    welcome welcome;
+    budget memory;
+    logger log;
+    lane lanes[MAX_SIM_LANES];
+    fiber *fiber;
+} server;
+
+static budget *open_budget(void *arg, const char *job)
+{
+    (void)job;
+    return &((server *)arg)->memory;
+}
+
+static void close_budget(void *arg, budget *b)
+{
+    (void)arg, (void)b;
+}
+
+static void write_log(void *arg, gkv_log_level level, const char *line)
+{
+    (void)arg, (void)level;
+    sim_say("log: %s", line);
+}
+
+static void on_arrival(void *arg, arrival *client)
+{
+    server *s = arg;
+    fault ignored;
+    if (s->process.killed || s->stopping)
+        stream_close(&client->stream);
+    else if (acceptor_welcome(&client->stream, &s->welcome, &ignored) == GKV_OK)
+        host_adopt(s->lanes[client->greeting.lane].host, client->stream, &client->greeting,
+                   &client->rights, client->peer.host, &ignored);
+}
+
+static void on_bell(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    ((lane *)arg)->stopping = true;
+}
+
+static void *lane_main(void *arg)
+{
+    lane *l = arg;
+    while (!process_self()->killed && !l->stopping)
+        host_turn(l->host);
+    return NULL;
+}
+
+static void serve(server *s)
+{
+    lane *end = s->lanes + s->welcome.lanes;
+    for (lane *l = s->lanes; l < end; l++)
+        l->fiber = fiber_start(&s->process, lane_main, l);
+    acceptor *door;
+    fault why;
+    acceptor_new(&door, s->lanes->base, &(acceptor_config){.arrived = on_arrival, .arg = s}, &why);
+    while (!s->stopping && !s->process.killed)
+        fiber_wait(s, NEVER_US);
+    acceptor_free(door);
+    char farewell[64];
+    snprintf(farewell, sizeof farewell, "server %s is shutting down", s->process.name);
+    for (lane *l = s->lanes; l < end; l++) {
+        evtimer_add(l->bell, &(struct timeval){0});
+        fiber_join(l->fiber);
+        host_stop(l->host, farewell);
+    }
+}
+
+static void *server_main(void *arg)
+{
+    server *s = arg;
+    shard_config config = {kernels_best(), &s->log, open_budget, close_budget, s};
+    store *disk = NULL;
+    fault why = {0};
+    gkv_status status = s->world->plan.durable ? store_open(&disk, s->directory, &why) : GKV_OK;
+    host *hosts[MAX_SIM_LANES];
+    for (uint32_t i = 0; i < s->welcome.lanes; i++) {
+        lane *l = &s->lanes[i];
+        l->base = event_base_new_with_config(NULL);
+        l->bell = evtimer_new(l->base, on_bell, l);
+        l->host = hosts[i] = host_new(l->base, &config);
+        if (disk && status == GKV_OK)
+            status = host_use_store(l->host, disk, &why);
+    }
+    saves jobs = {disk, hosts, s->welcome.lanes, &s->log, &(notifier){.fd = -1}};
+    if (disk && status == GKV_OK)
+        status = saves_load(&jobs, &why);
+    REQUIRE(status == GKV_OK || s->process.killed, "it cannot start: %s", why.message);
+    serve(s);
+    if (!s->process.killed && (!disk || saves_write(&jobs, &why) != GKV_OK)) {
+        REQUIRE(!disk || s->process.killed || attempt_has_met(s->world->last_opened, MISHAP_DISK),
+                "%s", why.message);
+        s->world->wiped_us = sim_now_us;
+    }
+    process_kill(&s->process);
+    for (lane *l = s->lanes; l < s->lanes + s->welcome.lanes; l++) {
+        host_free(l->host, "");
+        event_free(l->bell);
+        event_base_free(l->base);
+    }
+    store_close(disk);
+    REQUIRE(s->memory.used_bytes == 0, "it ends with memory reserved");
+    return NULL;
+}
+
+void server_start(world *w, uint32_t index)
+{
+    server *old = w->servers[index];
+    if (old && old->stopping)
+        fiber_join(old->fiber);
+    if (old && !old->process.killed)
+        return;
+    uint32_t lanes =
+        old && one_in(&w->dice, 3) ? between(&w->dice, 1, MAX_SIM_LANES) : w->plan.lanes[index];
+    server *s = w->servers[index] = malloc(sizeof *s);
+    REQUIRE(s, "out of memory");
+    *s = (server){
+        .world = w,
+        .predecessor = old,
+        .welcome = {WIRE_VERSION, lanes, index + 1, sim_now_us},
+        .memory = {.limit_bytes = GIB, .label = "the limit"},
+        .log = {sim_verbose ? GKV_LOG_INFO : 0, write_log},
+    };
+    snprintf(s->process.name, sizeof s->process.name, "srv%u", index);
+    snprintf(s->directory, sizeof s->directory, "/srv%u", index);
+    s->fiber = fiber_start(&s->process, server_main, s);
+}
+
+void server_stop(world *w, uint32_t index)
+{
+    server *s = w->servers[index];
+    s->stopping = true;
+    fibers_wake(s);
+}
+
+void server_kill(world *w, uint32_t index)
+{
+    server *s = w->servers[index];
+    process_kill(&s->process);
+    disk_lose_power(s->directory);
+    w->wiped_us = sim_now_us;
+    fibers_wake(s);
+}
+
+process *server_process(const world *w, uint32_t index)
+{
+    return &w->servers[index]->process;
+}
+
+uint64_t server_reserved_bytes(const world *w, uint32_t index)
+{
+    return w->servers[index]->memory.used_bytes;
+}
+
+void servers_stop(world *w)
+{
+    for (uint32_t i = 0; i < w->plan.servers; i++) {
+        server_kill(w, i);
+        for (server *s = w->servers[i]; s; s = s->predecessor)
+            fiber_join(s->fiber);
+    }
+    network_finish();
+    for (uint32_t i = 0; i < w->plan.servers; i++) {
+        for (server *s = w->servers[i], *next; s; s = next) {
+            next = s->predecessor;
+            free(s);
+        }
+    }
+}

@@ -1,0 +1,261 @@
+/* Promises 1 and 3: every contribution counts once or not at all, and no read is torn.
+ *
+ * The oracle replays a key's record. Where a failure leaves it open whether something took effect,
+ * it follows both ways, and each chunk that was read must match one of the outcomes. */
+#include "base/hash.h"
+#include "tests/sim/oracle.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define MAX_CHUNKS 128
+
+typedef struct search {
+    const plan *plan;
+    uint32_t key;
+    gkv_tensor tensor;
+
+    /* The attempts that led here, oldest first, and the step before which each one's part ends. */
+    const attempt *line[MAX_ATTEMPTS];
+    uint32_t ends[MAX_ATTEMPTS];
+    size_t depth;
+
+    bool forked; /* there was more than one way */
+    bool exists;
+    uint64_t version;
+    bool matched[MAX_CHUNKS];
+} search;
+
+static uint64_t count_chunks(gkv_tensor t)
+{
+    return ceil_div(t.len, CODEC_CHUNK_ELEMS);
+}
+
+static void compare(search *s, const model *m)
+{
+    s->exists |= m->exists;
+    s->version = m->version;
+    for (uint64_t c = 0; m->exists && c < count_chunks(s->tensor); c++)
+        s->matched[c] = s->matched[c] || chunk_matches(s->tensor, c, &m->value);
+}
+
+/* The actors whose deeds a step needs before anything of it can take effect. */
+static uint32_t needed_actors(const attempt *t, const step *s)
+{
+    const plan *p = &t->world->plan;
+    if (p->elastic || (s->kind != STEP_ROUND && s->kind != STEP_INIT))
+        return 0;
+    return s->kind == STEP_INIT ? !t->actors[0].closing : ((1U << p->ranks) - 1) & ~s->drained;
+}
+
+static void take_step(const search *s, const deed *all, uint32_t at, uint32_t actors, model *m)
+{
+    const deed *sorted[MAX_ACTORS];
+    size_t count = 0;
+    EACH_BIT (i, actors) {
+        size_t place = count++;
+        for (; place > 0 && sorted[place - 1]->rank > all[i].rank; place--)
+            sorted[place] = sorted[place - 1];
+        sorted[place] = &all[i];
+    }
+    model_apply(m, &s->plan->keys[s->key], &s->plan->steps[at], sorted, count);
+}
+
+/* Then the ranks go one by one, and rounds may close over those that are left. */
+static bool has_lost_server(const attempt *t)
+{
+    for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++)
+        if (m->harmful && m->struck_us && (!m->actor || m->kind == MISHAP_ABORT))
+            return true;
+    return false;
+}
+
+static void follow(search *s, size_t level, uint32_t at, uint32_t dropped, model m);
+
+/* The run failed before this step reached the chunk, but it may have reached others of the part. */
+static void follow_failure(search *s, size_t level, model m)
+{
+    s->forked = true;
+    follow(s, level + 1, 0, 0, m);
+    m.steps++;
+    if (s->plan->keys[s->key].spec.optimizer == OPTIMIZER_ADAM)
+        follow(s, level + 1, 0, 0, m);
+}
+
+/* `dropped` are the actors that the chunk's shard has given up. */
+static void follow(search *s, size_t level, uint32_t at, uint32_t dropped, model m)
+{
+    for (; level < s->depth; level++, at = dropped = 0) {
+        const attempt *t = s->line[level];
+        for (; at < s->ends[level]; at++) {
+            const step *next = &s->plan->steps[at];
+            const deed *deeds = t->deeds[at][s->key];
+            uint32_t made = 0, acked = 0, doubtful = 0;
+            for (uint32_t i = 0; i < MAX_ACTORS; i++) {
+                const actor *a = &t->actors[i];
+                made |= (uint32_t)deeds[i].made << i;
+                acked |= (uint32_t)(a->acked[s->key] > at) << i;
+                doubtful |= (uint32_t)(s->plan->elastic && (a->troubled || has_lost_server(t)))
+                            << i;
+            }
+            if (!made)
+                continue;
+            if (!acked && s->ends[level] == MAX_STEPS)
+                follow_failure(s, level, m);
+            if (needed_actors(t, next) & ~made)
+                continue;
+            doubtful &= made & ~acked & ~dropped;
+            for (uint32_t lost = doubtful; lost; lost = (lost - 1) & doubtful) {
+                model without = m;
+                s->forked = true;
+                take_step(s, deeds, at, made & ~dropped & ~lost, &without);
+                follow(s, level, at + 1, dropped | lost, without);
+            }
+            take_step(s, deeds, at, made & ~dropped, &m);
+        }
+    }
+    compare(s, &m);
+}
+
+/* Returns the first chunk that cannot have come about by the end of the step, or -1. */
+static int64_t search_history(search *s, const attempt *t, const reading *r, uint32_t at)
+{
+    *s = (search){&t->world->plan, r->key, r->tensor};
+    for (const attempt *each = t; each; each = each->parent)
+        s->depth++;
+    uint32_t end = at + 1;
+    for (size_t i = s->depth; i-- > 0; end = t->parent_step, t = t->parent) {
+        s->line[i] = t;
+        s->ends[i] = end;
+    }
+    follow(s, 0, 0, 0, (model){0});
+    for (uint64_t c = 0; c < count_chunks(r->tensor); c++)
+        if (!s->matched[c])
+            return (int64_t)c;
+    return s->exists ? -1 : 0;
+}
+
+/* ---- Async keys ---- */
+
+void tally_pattern(const actor *a, pattern *out)
+{
+    for (size_t i = 0; i < PERIOD; i++)
+        memcpy(&out->f64[i], &(uint64_t){(uint64_t)1 << 8 * a->index}, sizeof(uint64_t));
+}
+
+static uint32_t count_pushes(const attempt *t, uint32_t k, uint32_t index, uint32_t end)
+{
+    uint32_t count = 0;
+    for (uint32_t at = 0; at < end; at++)
+        count += t->world->plan.steps[at].kind == STEP_ROUND && t->deeds[at][k][index].made;
+    return count;
+}
+
+tally tally_acked(const attempt *t, uint32_t k)
+{
+    tally least;
+    for (uint32_t i = 0; i < MAX_ACTORS; i++)
+        least.pushes[i] = count_pushes(t, k, i, t->actors[i].acked[k]);
+    return least;
+}
+
+static void judge_tally(const actor *a, const reading *r)
+{
+    const attempt *t = a->attempt;
+    const plan *p = &t->world->plan;
+    const key_plan *k = &p->keys[r->key];
+    int64_t own = count_pushes(t, r->key, a->index, r->step + 1);
+    bool bounded = k->spec.staleness != STALENESS_UNBOUNDED && !p->drains && !attempt_is_harmed(t);
+    for (uint64_t c = 0; c < count_chunks(r->tensor); c++) {
+        const uint8_t *counts = (const uint8_t *)r->tensor.data + c * CODEC_CHUNK_ELEMS * 8;
+        pattern alike;
+        for (size_t i = 0; i < PERIOD; i++)
+            memcpy(&alike.f64[i], counts, 8);
+        REQUIRE(chunk_matches(r->tensor, c, &alike), "chunk %" PRIu64 " of '%s' is torn", c,
+                k->name);
+        for (uint32_t i = 0; i < MAX_ACTORS; i++) {
+            int64_t least = r->floor.pushes[i], most = count_pushes(t, r->key, i, p->step_count);
+            if (i == a->index)
+                least = most = own;
+            else if (bounded && i < p->ranks && own - k->spec.staleness > least)
+                least = own - k->spec.staleness;
+            REQUIRE(counts[i] >= least && counts[i] <= most,
+                    "chunk %" PRIu64 " of '%s' counts %u pushes of actor %u, not %" PRId64
+                    " to %" PRId64,
+                    c, k->name, counts[i], i, least, most);
+        }
+    }
+}
+
+/* ---- Sync keys ---- */
+
+static void judge_agreement(attempt *t, const reading *r)
+{
+    uint64_t digest = hash_bytes(r->tensor.data, r->tensor.len * dtype_size(r->tensor.dtype), 0);
+    uint64_t *agreed = &t->digests[r->step][r->key];
+    REQUIRE(*agreed == 0 || *agreed == digest, "ranks get different bytes of '%s' after step %u",
+            t->world->plan.keys[r->key].name, r->step);
+    *agreed = digest;
+
+    /* With rank order and the codecs' residuals restored, even lossy keys repeat themselves. */
+    const plan *p = &t->world->plan;
+    for (const attempt *old = t; old->parent_step < MAX_STEPS && p->deterministic && !p->elastic;) {
+        old = old->parent;
+        uint64_t before = old->digests[r->step][r->key];
+        REQUIRE(before == 0 || before == digest, "'%s' after step %u differs from attempt %u",
+                p->keys[r->key].name, r->step, old->index);
+    }
+}
+
+static void judge_skips(const attempt *t, const reading *r)
+{
+    uint32_t expected = 0, told = 0;
+    for (const deed *d = t->deeds[r->step][r->key], *end = d + MAX_ACTORS; d < end; d++)
+        expected |= (uint32_t)d->skips << d->rank;
+    for (size_t i = 0; i < r->result.skipped_count; i++)
+        told |= 1U << r->result.skipped[i];
+    REQUIRE(told == expected, "ranks 0x%x skip step %u of '%s', but the result names 0x%x",
+            expected, r->step, t->world->plan.keys[r->key].name, told);
+}
+
+void judge_reading(actor *a, const reading *r)
+{
+    const key_plan *k = &a->attempt->world->plan.keys[r->key];
+    if (k->role == KEY_TALLY) {
+        judge_tally(a, r);
+        return;
+    }
+    judge_agreement(a->attempt, r);
+    search s;
+    int64_t chunk = search_history(&s, a->attempt, r, r->step);
+    REQUIRE(chunk < 0 || k->role == KEY_LOSSY, "chunk %" PRId64 " of '%s' is wrong after step %u",
+            chunk, k->name, r->step);
+    if (s.forked || k->role == KEY_ALLREDUCE || k->role == KEY_BROADCAST)
+        return;
+    REQUIRE(r->result.version == s.version,
+            "'%s' is at version %" PRIu64 " after step %u, and not %" PRIu64, k->name,
+            r->result.version, r->step, s.version);
+    if (r->of_round)
+        judge_skips(a->attempt, r);
+}
+
+void judge_observation(const attempt *t, const reading *readings, size_t count)
+{
+    const plan *p = &t->world->plan;
+    uint32_t twin_steps = UINT32_MAX;
+    for (const reading *r = readings; r < readings + count; r++) {
+        uint32_t steps = 0;
+        search s = {0};
+        for (uint32_t at = r->step; at <= t->furthest_step && at < p->step_count; at++)
+            if (search_history(&s, t, r, at) < 0 && (s.forked || s.version == r->result.version))
+                steps |= 1U << at;
+        REQUIRE(steps, "'%s' at version %" PRIu64 " is of no step from %u on", p->keys[r->key].name,
+                r->result.version, r->step);
+        /* Until a key has been written, only a read of just its group shows where it belongs. */
+        bool grouped = (count == 2 && readings[1].key == 1) ||
+                       (!t->parent && !p->elastic && r->result.version > 0);
+        if (p->twins && TWIN_KEYS >> r->key & 1 && grouped && !(p->elastic && attempt_is_harmed(t)))
+            twin_steps &= steps;
+    }
+    REQUIRE(twin_steps, "keys that are written in one batch are read from different ones");
+}
