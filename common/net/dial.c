@@ -74,7 +74,6 @@ static gkv_status connect_to(dialler *d, const struct addrinfo *candidate, fault
     if (fd < 0)
         return errno == EAFNOSUPPORT ? lost(errno, err) : fault_errno(err, "cannot open a socket");
     d->stream.fd = fd;
-    socket_tune(fd);
     if (connect(fd, candidate->ai_addr, candidate->ai_addrlen) != 0 && errno != EINPROGRESS)
         return lost(errno, err);
 
@@ -88,7 +87,10 @@ static gkv_status connect_to(dialler *d, const struct addrinfo *candidate, fault
         setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
         failure = ECONNREFUSED;
     }
-    return failure ? lost(failure, err) : GKV_OK;
+    if (failure)
+        return lost(failure, err);
+    socket_tune(fd);
+    return GKV_OK;
 }
 
 static gkv_status connect_to_any(dialler *d, fault *err)

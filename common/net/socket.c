@@ -1,5 +1,7 @@
 #include "net/socket.h"
 
+#include "net/address.h"
+
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/in.h>
@@ -8,12 +10,23 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+static bool stays_on_this_host(int fd)
+{
+    address local = address_local(fd), peer = address_peer(fd);
+    return address_is_loopback(&peer) || strcmp(local.host, peer.host) == 0;
+}
+
 void socket_tune(int fd)
 {
     /* Little may wait unsent in the kernel, or urgent frames could not overtake bulk. Buffer sizes
      * are left alone: setting one turns the kernel's own tuning off. */
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){128 * KIB}, sizeof(int));
+
+    /* Within a host there is no congestion to control, and the timers by which BBR paces packets
+     * take a fifth of the CPU. Reno is the one algorithm that every process may choose. */
+    if (stays_on_this_host(fd))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
 static ssize_t failure(fault *err)

@@ -5,7 +5,7 @@
 
 struct addrinfo;
 
-/* Sets the options of every connection. */
+/* Sets the options of every connection, once it is made. */
 void socket_tune(int fd);
 
 ssize_t socket_read(int fd, const struct iovec *iov, int count, fault *err);
