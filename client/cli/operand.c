@@ -30,12 +30,25 @@ gkv_status operand_open(invocation *call, const char *path, tensor_file **file, 
     return GKV_OK;
 }
 
+static bool is_match(const char *glob, const char *name)
+{
+    if (fnmatch(glob, name, 0) == 0)
+        return true;
+    const char *dot = strrchr(name, '.');
+    if (!dot || (strcmp(dot, TABLE_IDS) != 0 && strcmp(dot, TABLE_ROWS) != 0))
+        return false;
+    char *table = must(strndup(name, (size_t)(dot - name)));
+    bool matches = strcmp(glob, table) == 0 || fnmatch(glob, table, 0) == 0;
+    free(table);
+    return matches;
+}
+
 tensor_list operand_select(invocation *call, tensor_file *file, const char *glob)
 {
     tensor_list list = {file, invocation_own(call, NEW(tensor *, file->count), free)};
     const tensor *named = glob ? tensor_file_find(file, glob) : NULL;
     for (tensor *t = file->tensors; t < file->tensors + file->count; t++)
-        if (named ? t == named : !glob || fnmatch(glob, t->name, 0) == 0)
+        if (named ? t == named : !glob || is_match(glob, t->name))
             list.at[list.count++] = t;
     return list;
 }

@@ -17,7 +17,7 @@ typedef struct tensor_list {
     size_t count;
 } tensor_list;
 
-/* The tensors that `glob` names or matches; NULL matches all. */
+/* The tensors that `glob` names or matches, or whose table it does; NULL matches all. */
 tensor_list operand_select(invocation *call, tensor_file *file, const char *glob);
 
 /* The tensor called `name`, or for NULL the only one. */

@@ -21,6 +21,11 @@ static gkv_status check_name(const tensor_file *file, const char *name, fault *e
 static gkv_status check_fit(gkv *kv, const tensor_file *file, const tensor *t,
                             const gkv_key_info *key, fault *err)
 {
+    if (key->is_table)
+        return fault_set(err, GKV_E_MISMATCH,
+                         "key '%s' is a table in job '%s', but a dense tensor in %s: remove it "
+                         "first, with 'gradkv rm'",
+                         key->name, gkv_job(kv), file->path);
     shape dims = shape_of_key(key);
     if (key->dtype == t->dtype && shape_equal(&dims, &t->shape))
         return GKV_OK;

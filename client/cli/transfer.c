@@ -58,6 +58,11 @@ gkv_status transfer_finish(transfer *b, gkv *kv, progress *bar, gkv_request **re
     free(b->streams);
     if (b->failure.status != GKV_OK)
         return (*err = b->failure).status;
+    return transfer_explain(status, err);
+}
+
+gkv_status transfer_explain(gkv_status status, fault *err)
+{
     if (status == GKV_E_DATA && strstr(err->message, "torn read"))
         return fault_set(err, status, "%s (--allow-torn)", err->message);
     return status;
@@ -92,30 +97,17 @@ gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, co
     return GKV_OK;
 }
 
-gkv_status transfer_pull_whole(gkv *kv, const tensor *tensors, size_t count, bool allow_torn,
-                               const char *label, fault *err)
+gkv_status transfer_make_room(invocation *call, tensor *tensors, size_t count,
+                              uint64_t wanted_bytes, tensor_file **file, fault *err)
 {
-    span *spans = NEW(span, count);
-    for (size_t i = 0; i < count; i++)
-        spans[i] = (span){&tensors[i], 0, tensors[i].len};
-    gkv_status status = transfer_pull(kv, spans, count, allow_torn, label, err);
-    free(spans);
-    return status;
-}
-
-gkv_status transfer_make_room(invocation *call, const key_list *keys, uint64_t wanted_bytes,
-                              tensor_file **file, fault *err)
-{
-    place next = {0};
-    TRY(scratch_open(&next.fd, wanted_bytes, err));
-    tensor *tensors = NEW(tensor, keys->count);
-    for (size_t i = 0; i < keys->count; i++) {
-        tensors[i] = tensor_like(keys->at[i]);
+    *file = operand_own(call,
+                        tensor_file_adopt("scratch space (TMPDIR says where)", -1, tensors, count));
+    TRY(scratch_open(&(*file)->fd, wanted_bytes, err));
+    place next = {(*file)->fd};
+    for (size_t i = 0; i < count; i++) {
         tensors[i].data = next;
         next.offset += tensors[i].stored_bytes;
     }
-    *file = operand_own(call, tensor_file_adopt("scratch space (TMPDIR says where)", next.fd,
-                                                tensors, keys->count));
     /* What is never filled reads as zeros, and takes no space. */
     if (ftruncate(next.fd, (off_t)next.offset) != 0)
         return fault_errno(err, "%s", (*file)->path);

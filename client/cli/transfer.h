@@ -31,14 +31,16 @@ typedef struct span {
 /* `label` names the file in messages. */
 gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, const char *label,
                          fault *err);
-gkv_status transfer_pull_whole(gkv *kv, const tensor *tensors, size_t count, bool allow_torn,
-                               const char *label, fault *err);
 
-/* Makes a scratch file with a place for each key, of which about `wanted_bytes` will be filled. */
-gkv_status transfer_make_room(invocation *call, const key_list *keys, uint64_t wanted_bytes,
-                              tensor_file **file, fault *err);
+/* Passes a status on, and names the flag that gets past a torn key. */
+gkv_status transfer_explain(gkv_status status, fault *err);
+
+/* Makes a scratch file, which takes over the sorted `tensors` and has a place for each. About
+ * `wanted_bytes` of it will be filled. */
+gkv_status transfer_make_room(invocation *call, tensor *tensors, size_t count,
+                              uint64_t wanted_bytes, tensor_file **file, fault *err);
 
 /* Sets or creates a key for each loaded tensor, under its entry in `names`. */
 gkv_status transfer_set(gkv *kv, const tensor_list *tensors, const char *const *names, fault *err);
 
-#define HELP_ALLOW_TORN "accept keys that a failed run left in the middle of a round"
+#define HELP_ALLOW_TORN "accept keys left in the middle of a round, and tables that change"

@@ -91,7 +91,7 @@ def test_npy_files_round_trip_in_every_version(ps):
         cli("import", f"{name}.npy", job=ps)
         cli("export", "out.npy", name, job=ps)
         assert_same({name: np.load("out.npy")}, {name: value})
-    assert "holds one array, and there are 4 keys" in refusal("export", "all.npy", job=ps)
+    assert "holds one array, and there are 4:" in refusal("export", "all.npy", job=ps)
 
 
 def test_bf16_and_f8_of_pytorch(ps):

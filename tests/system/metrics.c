@@ -100,6 +100,26 @@ Test(metrics, count_errors)
     CHECK(value_of(page, "errors_total{kind=\"denied\"}") == 0);
 }
 
+Test(metrics, count_the_rows_of_tables)
+{
+    start();
+    gkv *kv;
+    uint64_t ids[1000];
+    float rows[2 * COUNT_OF(ids)] = {0};
+    for (size_t i = 0; i < COUNT_OF(ids); i++)
+        ids[i] = i;
+    CHECK_OK(gkv_open(&kv, "job=j"));
+    CHECK_OK(gkv_init_table(kv, "t", "dim=2 max_rows=100"));
+    CHECK_OK(gkv_set_rows(kv, "t", ids, COUNT_OF(ids), GKV_F32(rows, COUNT_OF(rows))));
+    const char *page = scrape();
+    CHECK(value_of(page, "job_table_rows{job_name=\"j\"}") == 100);
+    CHECK(value_of(page, "job_evicted_rows_total{job_name=\"j\"}") == 900);
+    CHECK(value_of(page, "job_value_bytes{job_name=\"j\"}") == 800);
+    CHECK_OK(gkv_delete(kv, "t"));
+    CHECK(value_of(scrape(), "job_table_rows{job_name=\"j\"}") == 0);
+    CHECK_OK(gkv_close(kv));
+}
+
 Test(metrics, endpoint_is_on_loopback_and_has_limits)
 {
     start();

@@ -1,5 +1,6 @@
 #include "client/cli/compare.h"
 #include "client/cli/must.h"
+#include "client/cli/snapshot.h"
 #include "client/cli/spell.h"
 #include "client/cli/table.h"
 #include "client/cli/transfer.h"
@@ -40,6 +41,16 @@ typedef struct pair {
     difference difference; /* unless the shapes differ */
 } pair;
 
+/* Other u64 tensors are read as i64 by their values, which ids may be too large for. */
+static void take_ids_as_bits(tensor_file *file)
+{
+    for (tensor *t = file->tensors; t < file->tensors + file->count; t++) {
+        const char *dot = strrchr(t->name, '.');
+        if (dot && strcmp(dot, TABLE_IDS) == 0 && t->type && element_may_not_fit(t->type))
+            t->type = element_from_dtype(GKV_DTYPE_I64);
+    }
+}
+
 /* A job is copied to scratch space, as one cut, and then read as a file is. */
 static gkv_status open_side(invocation *call, const char *word, const char *servers,
                             tensor_list *side, fault *err)
@@ -52,11 +63,14 @@ static gkv_status open_side(invocation *call, const char *word, const char *serv
     } else {
         gkv *kv;
         key_list keys;
+        snapshot cut;
         TRY(observe_named_job(call, word, servers, &kv, err));
         TRY(observer_list_keys(call, kv, glob, &keys, err));
-        TRY(transfer_make_room(call, &keys, keys.bytes, &file, err));
-        TRY(transfer_pull_whole(kv, file->tensors, file->count, s->allow_torn, file->path, err));
+        TRY(snapshot_plan(call, kv, &keys, &cut, err));
+        TRY(transfer_make_room(call, cut.tensors, cut.count, cut.bytes, &file, err));
+        TRY(snapshot_fill(&cut, s->allow_torn, file->path, err));
     }
+    take_ids_as_bits(file);
     *side = operand_select(call, file, glob);
     return tensor_list_load(side, err);
 }

@@ -1,4 +1,5 @@
 #include "client/cli/formats/tensor_writer.h"
+#include "client/cli/snapshot.h"
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
 #include "client/cli/transfer.h"
@@ -17,13 +18,12 @@ static const flag flags[] = {
     {0, NULL, {"allow_torn", OPTION_BOOL, offsetof(settings, allow_torn), NULL, HELP_ALLOW_TORN}},
 };
 
-static gkv_status write_file(gkv *kv, const key_list *keys, const char *path, const settings *s,
-                             fault *err)
+static gkv_status write_file(const snapshot *cut, const char *path, const settings *s, fault *err)
 {
     tensor_writer w;
-    gkv_status status = tensor_writer_init(&w, path, s->compress, keys->at, keys->count, err);
+    gkv_status status = tensor_writer_adopt(&w, path, s->compress, cut->tensors, cut->count, err);
     if (status == GKV_OK)
-        status = transfer_pull_whole(kv, w.tensors, w.count, s->allow_torn, path, err);
+        status = snapshot_fill(cut, s->allow_torn, path, err);
     if (status == GKV_OK)
         status = tensor_writer_commit(&w, err);
     tensor_writer_fini(&w);
@@ -55,14 +55,16 @@ static gkv_status run(invocation *call, fault *err)
                          glob);
     if (keys.count == 0)
         return fault_set(err, GKV_E_NOT_FOUND, "job '%s' has no keys", gkv_job(kv));
-    TRY(write_file(kv, &keys, path, s, err));
+    snapshot cut;
+    TRY(snapshot_plan(call, kv, &keys, &cut, err));
+    TRY(write_file(&cut, path, s, err));
 
     mention_bf16(&keys, path);
     if (call->json)
-        json_print(json_of_transfer(gkv_job(kv), path, keys.count, keys.bytes));
+        json_print(json_of_transfer(gkv_job(kv), path, keys.count, cut.bytes));
     else
         say(stdout, TONE_PLAIN, "wrote %s (%s) of job '%s' to %s",
-            spell_count(keys.count, "key").text, text_size(keys.bytes).text, gkv_job(kv), path);
+            spell_count(keys.count, "key").text, text_size(cut.bytes).text, gkv_job(kv), path);
     return GKV_OK;
 }
 
@@ -72,9 +74,11 @@ const command command_export = {
     .summary = "write keys to .safetensors, .npz or .npy",
     .help = "The keys are read in one batch, so a live job gives one consistent cut and is not\n"
             "held up. FILE is replaced only once the new one is whole. A .npy file takes one\n"
-            "key.\n"
+            "key. A table becomes NAME.ids, which ascend, and NAME.rows. It must not change\n"
+            "meanwhile, so while it trains, export a checkpoint.\n"
             "\n"
             "  gradkv export --job demo model.safetensors\n"
+            "  gradkv export --job demo -o checkpoint=latest serving.safetensors\n"
             "  gradkv export --job demo -z biases.npz '*.bias'",
     .min_operands = 1,
     .max_operands = 2,

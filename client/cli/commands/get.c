@@ -1,12 +1,15 @@
 #include "client/cli/must.h"
+#include "client/cli/row_set.h"
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
 #include "client/cli/transfer.h"
 #include "client/cli/values.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #define MOST_UNABRIDGED 1000
+#define FEW_ROWS 6
 
 typedef struct settings {
     bool all, allow_torn;
@@ -20,37 +23,102 @@ static const flag flags[] = {
     {0, NULL, {"allow_torn", OPTION_BOOL, offsetof(settings, allow_torn), NULL, HELP_ALLOW_TORN}},
 };
 
-static values_style choose_style(const invocation *call, const slice *s)
+static values_style choose_style(const invocation *call, uint64_t len)
 {
     if (call->json)
         return VALUES_JSON;
     if (((const settings *)call->settings)->all || !terminal_is_capable(stdout))
         return VALUES_PLAIN;
-    return slice_len(s) > MOST_UNABRIDGED ? VALUES_ABRIDGED : VALUES_ALIGNED;
+    return len > MOST_UNABRIDGED ? VALUES_ABRIDGED : VALUES_ALIGNED;
+}
+
+/* Leaves the object open: the values are streamed into it, as there may be too many to hold. */
+static void print_json_head(const tensor *t, const slice *s, const uint64_t *version)
+{
+    shape dims = slice_shape(s);
+    json_t *head = json_of_tensor(t->name, gkv_dtype_name(t->dtype), &dims,
+                                  slice_len(s) * gkv_dtype_size(t->dtype), version);
+    putchar('{');
+    json_dumpf(head, stdout, JSON_EMBED | JSON_ENSURE_ASCII);
+    json_decref(head);
 }
 
 static gkv_status print(const invocation *call, const tensor_file *file, const tensor *t,
                         const slice *s, const uint64_t *version, fault *err)
 {
     if (call->json) {
-        /* The values are streamed into the object, as there may be too many to hold. */
-        shape dims = slice_shape(s);
-        json_t *head = json_of_tensor(t->name, gkv_dtype_name(t->dtype), &dims,
-                                      slice_len(s) * gkv_dtype_size(t->dtype), version);
-        putchar('{');
-        json_dumpf(head, stdout, JSON_EMBED | JSON_ENSURE_ASCII);
-        json_decref(head);
+        print_json_head(t, s, version);
         fputs(", \"values\": ", stdout);
     }
-    TRY(values_print(file, t, s, choose_style(call, s), err));
+    TRY(values_print(file, t, s, choose_style(call, slice_len(s)), err));
     puts(call->json ? "}" : "");
+    return GKV_OK;
+}
+
+static gkv_status print_rows_json(const tensor_file *file, const row_set *rows, const slice *all,
+                                  fault *err)
+{
+    print_json_head(file->tensors, all, &rows->version);
+    fputs(", \"ids\": [", stdout);
+    for (size_t i = 0; i < rows->count; i++)
+        printf("%s%" PRIu64, i ? ", " : "", rows->ids[i]);
+    fputs("], \"values\": ", stdout);
+    TRY(values_print(file, file->tensors, all, VALUES_JSON, err));
+    puts("}");
+    return GKV_OK;
+}
+
+static gkv_status print_rows(const tensor_file *file, const row_set *rows, values_style style,
+                             fault *err)
+{
+    slice all;
+    TRY(slice_parse(&all, NULL, &file->tensors->shape, err));
+    if (style == VALUES_JSON)
+        return print_rows_json(file, rows, &all, err);
+    for (size_t i = 0; i < rows->count; i++) {
+        slice one = {.base = axis_offset(&all.axes[0], i), .ndim = 1, .axes = {all.axes[1]}};
+        printf("%" PRIu64 ":%c", rows->ids[i], style == VALUES_PLAIN ? ' ' : '\n');
+        TRY(values_print(file, file->tensors, &one, style, err));
+        putchar('\n');
+    }
+    return GKV_OK;
+}
+
+static gkv_status make_room(invocation *call, tensor t, uint64_t wanted_len, tensor_file **file,
+                            fault *err)
+{
+    tensor *only = NEW(tensor, 1);
+    *only = t;
+    return transfer_make_room(call, only, 1, wanted_len * gkv_dtype_size(t.dtype), file, err);
+}
+
+/* With no ids it prints the stored rows, or where those are abridged, a few of them. */
+static gkv_status get_rows(invocation *call, gkv *kv, const gkv_key_info *table, const char *ids,
+                           fault *err)
+{
+    bool allow_torn = ((const settings *)call->settings)->allow_torn;
+    bool few = choose_style(call, table->len) == VALUES_ABRIDGED;
+    row_set rows;
+    TRY(ids ? row_set_parse(call, table, ids, &rows, err)
+            : row_set_scan(call, kv, table, few ? FEW_ROWS : SIZE_MAX, &rows, err));
+    tensor_file *file;
+    tensor t = row_set_tensor(&rows, table->name);
+    TRY(make_room(call, t, t.len, &file, err));
+    TRY(row_set_read(&rows, kv, file->tensors->data, allow_torn, file->path, err));
+    if (!ids && !few && !allow_torn)
+        TRY(row_set_check_whole(&rows, kv, err));
+
+    TRY(print_rows(file, &rows, choose_style(call, ids ? t.len : table->len), err));
+    if (!ids && few && table->shape[0] > rows.count)
+        printf("... and %s\n", spell_count(table->shape[0] - rows.count, "more row").text);
     return GKV_OK;
 }
 
 /* Of an abridged slice, only the two ends of the outermost dimension are needed. */
 static size_t choose_spans(const invocation *call, const slice *s, span spans[2])
 {
-    if (choose_style(call, s) != VALUES_ABRIDGED || s->axes[0].count <= 2 * VALUES_EDGE + 1) {
+    if (choose_style(call, slice_len(s)) != VALUES_ABRIDGED ||
+        s->axes[0].count <= 2 * VALUES_EDGE + 1) {
         slice_extent(s, &spans[0].first, &spans[0].len);
         return 1;
     }
@@ -85,6 +153,8 @@ static gkv_status get_key(invocation *call, fault *err)
     const char *slice_text;
     TRY(observe_job(call, &kv, err));
     TRY(find_key(call, kv, &key, &slice_text, err));
+    if (key->is_table)
+        return get_rows(call, kv, key, slice_text, err);
     shape dims = shape_of_key(key);
     slice s;
     TRY(slice_parse(&s, slice_text, &dims, err));
@@ -92,8 +162,7 @@ static gkv_status get_key(invocation *call, fault *err)
     span spans[2] = {0};
     size_t count = choose_spans(call, &s, spans);
     tensor_file *file;
-    TRY(transfer_make_room(call, &(key_list){&key, 1},
-                           (spans[0].len + spans[1].len) * gkv_dtype_size(key->dtype), &file, err));
+    TRY(make_room(call, tensor_like(key), spans[0].len + spans[1].len, &file, err));
     spans[0].tensor = spans[1].tensor = file->tensors;
     TRY(transfer_pull(kv, spans, count, ((const settings *)call->settings)->allow_torn, file->path,
                       err));
@@ -121,13 +190,15 @@ static gkv_status run(invocation *call, fault *err)
 
 const command command_get = {
     .name = "get",
-    .operands = "[FILE] KEY [SLICE]",
+    .operands = "[FILE] KEY [SLICE | IDS]",
     .summary = "print a key's or tensor's values",
     .help = "A SLICE is written as in NumPy. A file of one tensor needs no KEY. On a terminal\n"
             "values are rounded, and more than 1000 are abridged; elsewhere all are exact.\n"
+            "A table takes IDS separated by commas, and with none gives its stored rows.\n"
             "\n"
             "  gradkv get fc1.weight 0:2,-5:\n"
             "  gradkv get 'fc1.weight[..., ::2]'\n"
+            "  gradkv get users 7,42\n"
             "  gradkv get model.npz fc1.bias 7",
     .min_operands = 1,
     .max_operands = 3,

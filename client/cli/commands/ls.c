@@ -42,6 +42,7 @@ typedef struct row {
     shape shape;
     uint64_t bytes, version;
     const char *options;
+    bool is_table;
 } row;
 
 typedef struct listing {
@@ -75,7 +76,8 @@ static gkv_status list_job(listing *l, fault *err)
         row r = {.shape = shape_of_key(key),
                  .bytes = key->bytes,
                  .version = key->version,
-                 .options = key->options};
+                 .options = key->options,
+                 .is_table = key->is_table};
         add_row(l, r, NULL, key->name, gkv_dtype_name(key->dtype));
     }
     return GKV_OK;
@@ -191,10 +193,12 @@ static void print_json(const listing *l)
         const row *r = &l->rows[i];
         json_t *entry =
             json_of_tensor(r->name, r->dtype, &r->shape, r->bytes, r->file ? NULL : &r->version);
-        if (r->file)
+        if (r->file) {
             json_object_set_new(entry, "file", json_of_text(r->file));
-        else
+        } else {
             json_object_set_new(entry, "options", json_of_text(r->options));
+            json_object_set_new(entry, "table", json_boolean(r->is_table));
+        }
         json_array_append_new(list, entry);
     }
     json_print(list);
@@ -217,7 +221,7 @@ static void print_table(const listing *l, const settings *s)
             table_add(&t, "%s", r->file);
         table_add(&t, "%s", r->name);
         table_add(&t, "%s", r->dtype);
-        table_add(&t, "%s", spell_shape(&r->shape).text);
+        table_add(&t, "%s%s", spell_shape(&r->shape).text, r->is_table ? " table" : "");
         if (s->bytes)
             table_add(&t, "%" PRIu64, r->bytes);
         else

@@ -58,6 +58,8 @@ static void print_key(const gkv_key_info *key, const share *shares, size_t share
 {
     shape dims = shape_of_key(key);
     print_head(key->name, gkv_dtype_name(key->dtype), &dims, key->bytes);
+    if (key->is_table)
+        say(stdout, TONE_PLAIN, FIELD "%s stored", "table", spell_count(key->shape[0], "row").text);
     say(stdout, TONE_PLAIN, FIELD "%" PRIu64, "version", key->version);
     say(stdout, TONE_PLAIN, FIELD "%s", "options", *key->options ? key->options : "none");
     for (size_t i = 0; i < share_count; i++)
@@ -79,6 +81,7 @@ static json_t *key_to_json(const gkv_key_info *key, const share *shares, size_t 
                                              "lane", json_of_count(s->lane), "bytes",
                                              json_of_count(s->len * gkv_dtype_size(key->dtype)))));
     json_object_set_new(out, "options", json_of_text(key->options));
+    json_object_set_new(out, "table", json_boolean(key->is_table));
     json_object_set_new(out, "placement", placement);
     if (key->summary)
         statistics_add_json(out, key->summary);

@@ -221,10 +221,11 @@ static gkv_status read_headers(tensor_file *file, fault *err)
 static gkv_status lay_out(tensor_writer *w, fault *err)
 {
     if (w->count != 1)
-        return fault_set(err, GKV_E_UNSUPPORTED,
-                         "a .npy file holds one array, and there are %zu keys: name one, or write "
-                         ".safetensors or .npz",
-                         w->count);
+        return fault_set(
+            err, GKV_E_UNSUPPORTED,
+            "a .npy file holds one array, and there are %zu: name one dense key, or write "
+            ".safetensors or .npz",
+            w->count);
     return npy_write_header(w->tensors, (place){w->draft.fd}, err);
 }
 

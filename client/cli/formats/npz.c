@@ -144,7 +144,7 @@ static gkv_status lay_out(tensor_writer *w, fault *err)
 
 static bool add_member(zip_t *archive, const tensor_writer *w, size_t index, progress *bar)
 {
-    char name[GKV_MAX_KEY_BYTES + sizeof ".npy"];
+    char name[TENSOR_MAX_NAME_BYTES + sizeof ".npy"];
     snprintf(name, sizeof name, "%s.npy", w->tensors[index].name);
     place start = start_of(w, index);
     zip_source_t *source =

@@ -88,17 +88,20 @@ bool tensor_file_has_extension(const char *path)
     return format_by_extension(path) != NULL;
 }
 
-tensor tensor_like(const gkv_key_info *key)
+tensor tensor_of(const char *name, const element_type *type, const shape *dims)
 {
-    tensor t = {.name = must(strdup(key->name)),
-                .type = element_from_dtype(key->dtype),
-                .stored_shape.ndim = key->ndim,
-                .loaded = true};
-    for (uint32_t d = 0; d < key->ndim; d++)
-        t.stored_shape.dims[d] = key->shape[d];
+    tensor t = {.name = must(strdup(name)), .type = type, .stored_shape = *dims, .loaded = true};
     fault unused; /* a key's shape is sound */
     format_derive(&t, 0, &unused);
     return t;
+}
+
+tensor tensor_like(const gkv_key_info *key)
+{
+    shape dims = {.ndim = key->ndim};
+    for (uint32_t d = 0; d < key->ndim; d++)
+        dims.dims[d] = key->shape[d];
+    return tensor_of(key->name, element_from_dtype(key->dtype), &dims);
 }
 
 static gkv_status name_tensor(const tensor_file *file, const tensor *t, gkv_status status,

@@ -12,6 +12,11 @@
 #define TENSOR_MAX_BYTES (1ULL << 60)
 #define TENSOR_MAX_COUNT GKV_MAX_BATCH
 
+/* A file holds a table as two tensors, whose names are the table's with these endings. */
+#define TABLE_IDS ".ids"
+#define TABLE_ROWS ".rows"
+#define TENSOR_MAX_NAME_BYTES (GKV_MAX_KEY_BYTES + sizeof TABLE_ROWS - 1) /* when writing */
+
 typedef struct tensor {
     char *name; /* of a .npy file, the file's own without the extension */
 
@@ -65,6 +70,7 @@ gkv_status tensor_read(const tensor_file *file, const tensor *t, uint64_t first,
                        size_t len, fault *err);
 
 /* A loaded tensor of that name, dtype and shape, with its data still to be placed. */
+tensor tensor_of(const char *name, const element_type *type, const shape *dims);
 tensor tensor_like(const gkv_key_info *key);
 
 /* Takes over `fd` and `tensors`, sorted, as if they had come from a file called `label`. */

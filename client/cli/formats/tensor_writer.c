@@ -20,15 +20,22 @@ gkv_status tensor_writer_check(const char *path, bool compress, fault *err)
 gkv_status tensor_writer_init(tensor_writer *w, const char *path, bool compress,
                               const gkv_key_info *const *keys, size_t count, fault *err)
 {
+    tensor *tensors = NEW(tensor, count);
+    for (size_t i = 0; i < count; i++)
+        tensors[i] = tensor_like(keys[i]);
+    return tensor_writer_adopt(w, path, compress, tensors, count, err);
+}
+
+gkv_status tensor_writer_adopt(tensor_writer *w, const char *path, bool compress, tensor *tensors,
+                               size_t count, fault *err)
+{
     *w = (tensor_writer){.path = path,
                          .format = format_by_extension(path),
-                         .tensors = NEW(tensor, count),
+                         .tensors = tensors,
                          .count = count,
                          .compress = compress,
                          .draft.fd = -1,
                          .staging_fd = -1};
-    for (size_t i = 0; i < count; i++)
-        w->tensors[i] = tensor_like(keys[i]);
     TRY(tensor_writer_check(path, compress, err));
     if (draft_init(&w->draft, path, err) != GKV_OK || w->format->lay_out(w, err) != GKV_OK)
         return fault_prefix(err, "%s", path);

@@ -20,5 +20,10 @@ gkv_status tensor_writer_check(const char *path, bool compress, fault *err);
 /* Lays the file out. Borrows `path`. Needs tensor_writer_fini() even after a failure. */
 gkv_status tensor_writer_init(tensor_writer *w, const char *path, bool compress,
                               const gkv_key_info *const *keys, size_t count, fault *err);
+
+/* The same for `tensors` from tensor_of(), which it takes over. */
+gkv_status tensor_writer_adopt(tensor_writer *w, const char *path, bool compress, tensor *tensors,
+                               size_t count, fault *err);
+
 gkv_status tensor_writer_commit(tensor_writer *w, fault *err);
 void tensor_writer_fini(tensor_writer *w);

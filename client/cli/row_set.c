@@ -1,0 +1,143 @@
+#include "client/cli/row_set.h"
+
+#include "client/cli/must.h"
+#include "client/cli/transfer.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <string.h>
+
+#define PIECE_BYTES (4 * MIB)
+
+static bool parse_id(const char **at, uint64_t *id)
+{
+    const char *start = *at + strspn(*at, " ");
+    bool negative = *start == '-';
+    if (!isdigit((unsigned char)start[negative]))
+        return false;
+    char *end;
+    errno = 0;
+    *id = negative ? (uint64_t)strtoll(start, &end, 10) : strtoull(start, &end, 10);
+    *at = end + strspn(end, " ");
+    return errno == 0;
+}
+
+gkv_status row_set_parse(invocation *call, const gkv_key_info *table, const char *text,
+                         row_set *out, fault *err)
+{
+    *out = (row_set){table, invocation_own(call, NEW(uint64_t, strlen(text) / 2), free)};
+    bool bracketed = *text == '[';
+    for (const char *at = text + bracketed; parse_id(&at, &out->ids[out->count++]); at++) {
+        if (strcmp(at, bracketed ? "]" : "") == 0)
+            return GKV_OK;
+        if (*at != ',')
+            break;
+    }
+    return fault_set(err, GKV_E_INVALID,
+                     "'%s' is a table, so it takes ids of up to 64 bits, such as 7,42, and not "
+                     "'%.100s'",
+                     table->name, text);
+}
+
+static int ascending(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* A row that is evicted and stored again during a scan may come twice. */
+static void sort_and_merge(row_set *rows)
+{
+    qsort(rows->ids, rows->count, sizeof *rows->ids, ascending);
+    size_t kept = 0;
+    for (size_t i = 0; i < rows->count; i++)
+        if (kept == 0 || rows->ids[i] != rows->ids[kept - 1])
+            rows->ids[kept++] = rows->ids[i];
+    rows->count = kept;
+}
+
+gkv_status row_set_scan(invocation *call, gkv *kv, const gkv_key_info *table, size_t most,
+                        row_set *out, fault *err)
+{
+    *out = (row_set){table};
+    gkv_status status = GKV_OK;
+    uint64_t cursor = 0;
+    size_t room = 0;
+    while (status == GKV_OK && out->count == room && room < most) {
+        room = min_u64(most, max_u64(table->shape[0], room + room / 4) + 1); /* it may have grown */
+        out->ids = must(reallocarray(out->ids, room, sizeof *out->ids));
+        size_t got = room - out->count;
+        status =
+            gkv_scan_rows(kv, table->name, &cursor, out->ids + out->count, &got, GKV_NO_TENSOR);
+        out->count += got;
+    }
+    invocation_own(call, out->ids, free);
+    TRY(library(status, err));
+    sort_and_merge(out);
+    return GKV_OK;
+}
+
+tensor row_set_tensor(const row_set *rows, const char *name)
+{
+    shape dims = {2, {rows->count, rows->table->shape[1]}};
+    return tensor_of(name, element_from_dtype(GKV_DTYPE_F32), &dims);
+}
+
+static gkv_status changed(const row_set *rows, fault *err)
+{
+    return fault_set(err, GKV_E_BUSY,
+                     "table '%s' changed while it was read: read a checkpoint (-o "
+                     "checkpoint=latest), or accept rows of different rounds (--allow-torn)",
+                     rows->table->name);
+}
+
+static gkv_status pull_piece(row_set *rows, gkv *kv, size_t first, gkv_tensor out, bool allow_torn,
+                             fault *err)
+{
+    gkv_op op = {.kind = GKV_PULL_ROWS,
+                 .flags = allow_torn ? GKV_ALLOW_TORN : 0,
+                 .key = rows->table->name,
+                 .out = out,
+                 .ids = rows->ids + first,
+                 .id_count = out.len / rows->table->shape[1]};
+    gkv_request *request;
+    TRY(transfer_explain(library(gkv_execute(kv, &op, 1, &request), err), err));
+    uint64_t before = rows->version;
+    rows->version = gkv_request_result(request, 0)->version;
+    gkv_request_free(request);
+    return first == 0 || rows->version == before || allow_torn ? GKV_OK : changed(rows, err);
+}
+
+gkv_status row_set_read(row_set *rows, gkv *kv, place to, bool allow_torn, const char *label,
+                        fault *err)
+{
+    size_t dim = rows->table->shape[1], row_bytes = dim * sizeof(float), first = 0;
+    size_t most = min_u64(rows->count, PIECE_BYTES / (sizeof(uint64_t) + row_bytes));
+    float *piece = NEW(float, (most * dim));
+    progress bar = progress_start("reading", rows->count * row_bytes);
+    gkv_status status;
+    do {
+        size_t count = min_u64(most, rows->count - first), bytes = count * row_bytes;
+        status = pull_piece(rows, kv, first, GKV_F32(piece, count * dim), allow_torn, err);
+        if (status == GKV_OK &&
+            disk_write(place_after(to, first * row_bytes), piece, bytes, err) != GKV_OK)
+            status = fault_prefix(err, "%s", label);
+        progress_add(&bar, bytes);
+        first += count;
+    } while (status == GKV_OK && first < rows->count);
+    progress_end(&bar);
+    free(piece);
+    return status;
+}
+
+/* The count also tells of a round that had reached only some shards when the scan began. */
+gkv_status row_set_check_whole(const row_set *rows, gkv *kv, fault *err)
+{
+    gkv_list *list;
+    TRY(library(gkv_stat(kv, rows->table->name, false, &list), err));
+    const gkv_key_info *now = gkv_list_key(list, 0);
+    bool same = now->is_table && now->version == rows->table->version &&
+                now->version == rows->version && now->shape[0] == rows->count;
+    gkv_list_free(list);
+    return same ? GKV_OK : changed(rows, err);
+}
