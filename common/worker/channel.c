@@ -127,7 +127,7 @@ static void take_refusal(const channel *c, op *o, reader *body)
 {
     fault why;
     get_fault(body, &why);
-    if (why.status == GKV_E_MEMORY)
+    if (why.status == GKV_E_MEMORY || why.status == GKV_E_SYSTEM)
         fault_prefix(&why, "on %s", c->label);
     op_explain(o, &why);
     /* A key that was deleted and made again is looked up once more, and then it is no failure. */
