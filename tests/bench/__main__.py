@@ -18,8 +18,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from .results import Table, format_table, format_targets
-from .sections import SECTIONS, attempt
+from .results import Table, attempt, format_table, format_targets
+from .sections import SECTIONS
 from .systems import FAMILIES, Setup
 
 

@@ -21,11 +21,15 @@ $(BENCH)/delay: $(call bench_objects,delay)
 $(BENCH)/mpi: $(call bench_objects,mpi)
 	$(BENCH_LINK) $(shell $(MPICC) --showme:link)
 
+$(BENCH)/redis: $(call bench_objects,redis) $(call objects,client/cli/bench/skew.c) $(COMMON)
+	$(BENCH_LINK) -lhiredis $(CORE_LIBS)
+
 $(BENCH)/scenario: $(call bench_objects,scenario) $(BUILD)/lib/libgradkv.a
 	$(BENCH_LINK) $(CORE_LIBS)
 
 .PHONY: bench bench-programs
-bench-programs: $(BENCH)/bare $(BENCH)/delay $(BENCH)/scenario $(if $(MPICC),$(BENCH)/mpi)
+bench-programs: $(BENCH)/bare $(BENCH)/delay $(BENCH)/scenario $(if $(MPICC),$(BENCH)/mpi) \
+	$(if $(shell pkg-config --exists hiredis && echo yes),$(BENCH)/redis)
 
 # A peer that could not be installed is reported as skipped.
 bench:

@@ -11,7 +11,7 @@ from .results import Table
 
 INK, FAINT = "#1f2933", "#7b8794"
 COLOURS = {"bare": "#b8c2cc", "line rate": "#e4e7eb", "iperf3": "#b8c2cc"}
-PEER_COLOURS = {"Open MPI": "#e8a33d", "Gloo": "#d9663f", "MXNet": "#8e6bb0"}
+PEER_COLOURS = {"Open MPI": "#e8a33d", "Gloo": "#d9663f", "MXNet": "#8e6bb0", "Redis": "#b5493f"}
 OUR_COLOUR = "#1668c1"
 PANELS_PER_ROW = 3
 

@@ -1,10 +1,13 @@
 """Figures, the targets that they are held to, and both as text."""
 
+import contextlib
 import math
 import operator
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+from .crew import Absent, Failed
 
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -60,6 +63,17 @@ class Table:
         if unit == "us":
             unit, figure = ("µs", figure) if figure < 1000 else ("ms", figure / 1000)
         return f"{figure:.{0 if figure >= 100 else 1 if figure >= 10 else 2}f} {unit}".strip()
+
+
+@contextlib.contextmanager
+def attempt(table: Table, row: str) -> Iterator[None]:
+    """Notes why a row has no figures, and lets the others go on."""
+    try:
+        yield
+    except Absent as why:
+        table.skipped[row] = str(why)
+    except Failed as why:
+        table.failed[row] = str(why)
 
 
 def _align(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,30 +1,19 @@
 """The measurements, a function each, and the targets that they are held to."""
 
-import contextlib
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from . import network
-from .crew import Absent, Failed, hire
+from .crew import Absent, hire
 from .ddp import ddp
 from .network import Network, line_time_us
-from .results import Table
+from .results import Table, attempt
 from .systems import Bare, Gloo, Gradkv, MXNet, OpenMpi, Setup, Stage, System
+from .tables import bigtable, tables
 from .trials import GIB, KIB, MIB, Trial, one_tensor, resnet50, size_label
 
 PS, ALLREDUCE = Gradkv(1), Gradkv()
 SERVER_COUNTS = (1, 2, 4)
-
-
-@contextlib.contextmanager
-def attempt(table: Table, row: str) -> Iterator[None]:
-    """Notes why a row has no figures, and lets the others go on."""
-    try:
-        yield
-    except Absent as why:
-        table.skipped[row] = str(why)
-    except Failed as why:
-        table.failed[row] = str(why)
 
 
 def compare(
@@ -263,6 +252,8 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "200mbit": (slow, "us"),
     "codecs": (codecs, "us"),
     "ddp": (ddp, "us"),
+    "tables": (tables, "M rows/s"),
+    "bigtable": (bigtable, "M rows/s"),
     "kernels": (kernels, "GB/s"),
     "delay": (delay, "Mbit/s"),
     "priority": (priority, "us"),

@@ -260,4 +260,4 @@ class MXNet(System):
         return max(map(_medians, members), key=len)  # the scheduler chooses who is rank 0
 
 
-FAMILIES = [system.family for system in (Gradkv, Bare, OpenMpi, Gloo, MXNet)]
+FAMILIES = [system.family for system in (Gradkv, Bare, OpenMpi, Gloo, MXNet)] + ["redis"]

@@ -1,6 +1,10 @@
 """gradkv.torch.Embedding and EmbeddingBag, against PyTorch's own."""
 
+import re
+
 import pytest
+from conftest import ROOT
+from launch import torchrun
 
 import gradkv
 
@@ -90,3 +94,10 @@ def test_manual_steps_accumulate_and_padding_is_never_stored(job):
             return module(torch.tensor([0, 4])).tolist(), len(module.table)
 
     assert job.run(2, worker) == [([[0], [-3]], 1)] * 2
+
+
+def test_the_example_learns_from_wordnet(daemon):
+    """The largest of the categories has 12% of the definitions."""
+    script = ROOT / "client/examples/torch_embedding.py"
+    output = torchrun(2, script, "--steps", 30, GRADKV_SERVERS=daemon())
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 30

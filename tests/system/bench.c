@@ -181,3 +181,16 @@ Test(bench, mistakes_are_named)
         cr_assert_eq(p->status, 2);
     }
 }
+
+Test(bench, a_table_is_grown_pulled_and_pushed)
+{
+    const char *flags = "--workload embedding --rows 10007 --dim 20 --batch 1000";
+    for (size_t mode = 0; mode < 2; mode++) {
+        bench(modes[mode], scratch_text("%s %s", flags, mode ? "--codec int8" : "--skew 0"), 3);
+        cr_assert_str_eq(text(1, "name"), "pull");
+        cr_assert_eq(number(0, "iters"), 4);
+        cr_assert_eq(number(1, "bytes"), 80000);
+        cr_assert_float_eq(number(1, "rows_per_s") * number(1, "p50_us") / 1e6, 3000, 1);
+    }
+    CHECK_CONTAINS(RUN(GRADKV, "bench", "--rows", "5")->err, "is for --workload embedding");
+}

@@ -2,6 +2,7 @@
 #include "client/cli/bench/models.h"
 #include "client/cli/bench/param.h"
 #include "client/cli/bench/report.h"
+#include "client/cli/bench/skew.h"
 #include "tests/support/support.h"
 
 #include <string.h>
@@ -145,5 +146,30 @@ Test(bench_parts, a_bad_trace_is_refused_with_the_entry)
         cr_assert_eq(param_trace_read(&trace, scratch_dir(), 1, 2, &err), GKV_E_DATA);
         CHECK_CONTAINS(err.message, rows[i][1]);
         param_trace_fini(&trace);
+    }
+}
+
+static int by_id(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* The most frequent of n ids has the share of the area under x^-s, from 1 to n + 1, up to 2. */
+Test(bench_parts, skewed_ids_follow_their_law_and_reach_every_row)
+{
+    enum { ROWS = 99, DRAWS = 200000 };
+    static const double cases[][2] = {{0, 1.0 / 99}, {0.5, 0.04602}, {1, 0.15051}, {2, 0.50505}};
+    static uint64_t ids[DRAWS];
+    for (size_t c = 0; c < COUNT_OF(cases); c++) {
+        skew_draw(ROWS, cases[c][0], &(uint64_t){c}, ids, DRAWS);
+        size_t first = 0;
+        for (size_t i = 0; i < DRAWS; i++)
+            first += ids[i] == skew_id(0);
+        cr_assert_float_eq((double)first / DRAWS, cases[c][1], cases[c][1] / 15);
+        qsort(ids, DRAWS, sizeof *ids, by_id);
+        for (uint64_t row = 0; row <= ROWS; row++)
+            cr_assert_eq(!bsearch(&(uint64_t){skew_id(row)}, ids, DRAWS, sizeof *ids, by_id),
+                         row == ROWS);
     }
 }

@@ -2,6 +2,7 @@
 #include "client/cli/bench/bench.h"
 
 #include "base/text.h"
+#include "client/cli/bench/skew.h"
 #include "client/cli/worker_options.h"
 
 #include <inttypes.h>
@@ -22,6 +23,7 @@ static const workload workloads[] = {
     {"bert-base", bench_model, "iters=10 warmup=2"},
     {"keys", bench_keys, "min_bytes=256 iters=10 warmup=2"},
     {"priority", bench_priority, "min_bytes=4K iters=5 warmup=1"},
+    {"embedding", bench_embedding, "iters=200 warmup=20"},
     {"kernels", bench_kernels, "min_bytes=128K max_bytes=32M factor=256 iters=5 warmup=1"},
     {"param", bench_replay, "iters=10 warmup=2"},
 };
@@ -50,6 +52,11 @@ static const flag flags[] = {
               .choice = workload_name}},
     {0, "N", {"keys", OPTION_INT, AT(keys), "10000", "how many, for --workload keys", 1,
               GKV_MAX_BATCH}},
+    {0, "N", {"rows", OPTION_INT, AT(rows), "1000000", "of the table, for --workload embedding", 1,
+              SKEW_MAX_ROWS}},
+    {0, "N", {"dim", OPTION_INT, AT(dim), "64", "the length of its rows", 1, GKV_MAX_TABLE_DIM}},
+    {0, "N", {"batch", OPTION_INT, AT(batch), "4096", "a rank's ids in a step", 1, GKV_MAX_IDS}},
+    {0, "X", {"skew", OPTION_REAL, AT(skew), "1", "their exponent in Zipf's law; 0 is even", 0, 10}},
     {0, "PATH", {"trace", OPTION_TEXT, AT(trace), NULL, "the PARAM trace, for --workload param"}},
     {0, "CALL", {"step", OPTION_CHOICE, AT(step), "auto", "the call that makes a step",
                  .choice = step_name}},
@@ -69,6 +76,11 @@ static gkv_status settle_flags(invocation *call, fault *err)
     bench_settings *s = call->settings;
     if (!option_given(&call->flags, "workload") && (s->trace || option_given(&call->flags, "keys")))
         TRY(option_assign(&call->flags, 1, "workload", s->trace ? "param" : "keys", err));
+    static const char *const of_table[] = {"rows", "dim", "batch", "skew"};
+    for (size_t i = 0; i < COUNT_OF(of_table); i++)
+        if (option_given(&call->flags, of_table[i]) &&
+            workloads[s->workload].run != bench_embedding)
+            return fault_set(err, GKV_E_INVALID, "--%s is for --workload embedding", of_table[i]);
     if ((workloads[s->workload].run == bench_replay) != (s->trace != NULL))
         return fault_set(err, GKV_E_INVALID, "--workload param and --trace PATH go together");
 
@@ -182,7 +194,14 @@ static json_t *describe(const bench *b)
 {
     if (!b->kv)
         return json_pack("{ss ss}", "workload", b->workload, "best", kernels_best()->name);
-    bool pushpull = b->pushpull && !b->settings->trace;
+    const bench_settings *s = b->settings;
+    if (workloads[s->workload].run == bench_embedding)
+        return json_pack("{ss ss si sI sI sI sf ss ss}", "workload", b->workload, "mode",
+                         gkv_mode(b->kv), "ranks", b->size, "rows", (json_int_t)s->rows, "dim",
+                         (json_int_t)s->dim, "batch", (json_int_t)s->batch, "skew", s->skew,
+                         "codec", codec_name(b->push_codec.id), "pull_codec",
+                         codec_name(b->pull_codec.id));
+    bool pushpull = b->pushpull && !s->trace;
     return json_pack("{ss ss si ss ss ss ss}", "workload", b->workload, "mode", gkv_mode(b->kv),
                      "ranks", b->size, "step", pushpull ? "pushpull" : "allreduce", "dtype",
                      dtypes[b->dtype].name, "codec", codec_name(b->push_codec.id), "pull_codec",
@@ -230,6 +249,7 @@ const command command_bench = {
             "  resnet50, vgg16, bert-base  the model's tensors, in one batch\n"
             "  keys                        --keys tensors of MIN bytes, in one batch\n"
             "  priority                    an urgent key of MIN bytes behind one of MAX\n"
+            "  embedding                   a table of --rows: grown, pulled and pushed\n"
             "  kernels                     sums and codecs on one core, with no network\n"
             "  param                       a replay of the collectives in --trace\n"
             "\n"

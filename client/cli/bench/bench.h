@@ -9,6 +9,8 @@ typedef enum bench_step { STEP_AUTO, STEP_PUSHPULL, STEP_ALLREDUCE } bench_step;
 typedef struct bench_settings {
     uint64_t min_bytes, max_bytes;
     int64_t factor, iters, warmup, keys;
+    int64_t rows, dim, batch;
+    double skew;
     int workload, step, codec, mode;
     char *dtype, *trace;
     bool in_place;
@@ -31,6 +33,7 @@ gkv_status bench_sweep(bench *b, fault *err);
 gkv_status bench_model(bench *b, fault *err);
 gkv_status bench_keys(bench *b, fault *err);
 gkv_status bench_priority(bench *b, fault *err);
+gkv_status bench_embedding(bench *b, fault *err);
 gkv_status bench_kernels(bench *b, fault *err);
 gkv_status bench_replay(bench *b, fault *err);
 
@@ -47,6 +50,8 @@ typedef struct measurement {
     double *times_us; /* one per timed step */
     uint64_t sent_bytes, received_bytes;
     uint64_t wrong;
+    size_t steps; /* if not as many as the settings say */
+    uint64_t ids; /* of a table's rows, in one step */
 } measurement;
 
 /* Collective. Combines the ranks' measurements, and adds the row. */

@@ -38,7 +38,7 @@ void bench_meter_stop(const bench *b, measurement *m)
 
 gkv_status bench_record(bench *b, const measurement *m, fault *err)
 {
-    size_t steps = (size_t)b->settings->iters;
+    size_t steps = m->steps ? m->steps : (size_t)b->settings->iters;
     uint64_t totals[] = {m->sent_bytes, m->received_bytes, m->wrong};
     gkv_tensor times = GKV_F64(m->times_us, steps);
     TRY(library(gkv_allreduce(b->kv, "bench/times", times, "reduce=mean"), err));
@@ -53,6 +53,7 @@ gkv_status bench_record(bench *b, const measurement *m, fault *err)
                       .bus_factor = m->bus_factor,
                       .sent_bytes = (double)totals[0] / rank_steps,
                       .received_bytes = (double)totals[1] / rank_steps,
-                      .wrong = totals[2]};
+                      .wrong = totals[2],
+                      .table_rows = m->ids * (uint64_t)b->size};
     return report_add(&b->report, &row, err);
 }

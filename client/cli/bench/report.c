@@ -14,7 +14,7 @@ gkv_status report_begin(report *r, json_t *context, fault *err)
     return r->context && r->rows ? GKV_OK : fault_no_memory(err);
 }
 
-static void print_heading(const report *r)
+static void print_heading(const report *r, bool of_table)
 {
     const char *name;
     json_t *value;
@@ -24,10 +24,13 @@ static void print_heading(const report *r)
         if (json_is_string(value))
             printf(" %s=%s", name, json_string_value(value));
         else
-            printf(" %s=%" JSON_INTEGER_FORMAT, name, json_integer_value(value));
+            printf(" %s=%.15g", name, json_number_value(value));
     }
-    printf("\n%-18s %10s %11s %11s %11s %10s %10s %10s %6s\n", "# name", "size", "p50 us", "p95 us",
+    printf("\n%-18s %10s %11s %11s %11s %10s %10s %10s %6s", "# name", "size", "p50 us", "p95 us",
            "p99 us", "algbw GB/s", "busbw GB/s", "wire", "wrong");
+    if (of_table)
+        printf(" %11s %9s", "max us", "M rows/s");
+    putchar('\n');
 }
 
 double percentile(const double *sorted, size_t count, double percent)
@@ -56,14 +59,18 @@ gkv_status report_add(report *r, const report_row *row, fault *err)
     for (size_t i = 0; i < row->steps; i++)
         mean += row->times_us[i] / (double)row->steps;
     double algbw = p50 > 0 ? (double)row->bytes / p50 / 1e3 : 0, busbw = algbw * row->bus_factor;
+    double rows_per_s = p50 > 0 ? (double)row->table_rows / p50 * 1e6 : 0;
     json_int_t sent = llround(row->sent_bytes), received = llround(row->received_bytes);
 
     if (!r->json) {
         if (json_array_size(r->rows) == 0)
-            print_heading(r);
-        printf("%-18s %10s %11.1f %11.1f %11.1f %10.3f %10.3f %10s %6" PRIu64 "\n", row->name,
+            print_heading(r, row->table_rows > 0);
+        printf("%-18s %10s %11.1f %11.1f %11.1f %10.3f %10.3f %10s %6" PRIu64, row->name,
                text_size(row->bytes).text, p50, p95, p99, algbw, busbw,
                text_size((uint64_t)(sent + received)).text, row->wrong);
+        if (row->table_rows > 0)
+            printf(" %11.1f %9.2f", row->times_us[row->steps - 1], rows_per_s / 1e6);
+        putchar('\n');
         fflush(stdout);
     }
 
@@ -75,6 +82,9 @@ gkv_status report_add(report *r, const report_row *row, fault *err)
         "busbw_gbs", busbw, "wire_bytes", sent + received, "sent_bytes", sent, "received_bytes",
         received, "wrong", (json_int_t)row->wrong, "kernel", row->kernel, "backend", row->backend);
     if (json_array_append_new(r->rows, object) != 0 || json_object_update(object, r->context) != 0)
+        return fault_no_memory(err);
+    if (row->table_rows > 0 &&
+        json_object_set_new(object, "rows_per_s", json_real(rows_per_s)) != 0)
         return fault_no_memory(err);
     return GKV_OK;
 }

@@ -22,6 +22,7 @@ typedef struct report_row {
     double sent_bytes, received_bytes; /* by one rank in one step */
     uint64_t wrong;
     const char *kernel, *backend; /* the halves of a kernel's name; otherwise NULL */
+    uint64_t table_rows;          /* that all ranks ask for in one step; otherwise 0 */
 } report_row;
 
 /* Takes over `context`, which is NULL if there was no memory for it. */

@@ -68,7 +68,7 @@ class Table:
         priority: int = 0,
         newer_than: int = 0,
     ) -> Op:
-        shape = getattr(rows, "shape", ())
+        shape: tuple[int, ...] = getattr(rows, "shape", ())
         if len(shape) > 1 and shape != ids.shape and shape[-1] != self.dim:
             raise MismatchError(
                 f"table '{self.name}': its rows have dim {self.dim}, but these have the shape "

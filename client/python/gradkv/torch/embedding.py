@@ -53,7 +53,7 @@ class _TableModule(torch.nn.Module):
 
     def _lookup(self, ids: torch.Tensor) -> torch.Tensor:
         anchor = torch.empty(0, requires_grad=not self.freeze)
-        rows: torch.Tensor = _Lookup.apply(anchor, self, ids)
+        rows: torch.Tensor = _Lookup.apply(anchor, self, ids)  # type: ignore[no-untyped-call]
         return rows
 
     def _keep(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
