@@ -1,11 +1,14 @@
 """gradkv.torch against PyTorch's own DDP and optimizers."""
 
-import contextlib
 import copy
 import itertools
+import multiprocessing
+import os
 import re
+import signal
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -223,6 +226,7 @@ def test_diloco_compresses_both_ways_and_undoes_a_diverged_round(job):
 
 
 def test_diloco_survives_a_death_and_takes_in_a_newcomer(ps):
+    """Rank 0 is killed between two outer steps. Once rank 1 has gone on alone, another starts."""
     models = [new_model(seed, nn.BatchNorm2d) for seed in range(3)]
     alone = threading.Event()
 
@@ -231,8 +235,7 @@ def test_diloco_survives_a_death_and_takes_in_a_newcomer(ps):
         model[0].bias.requires_grad = False
         if index == 2:
             until(alone.is_set)
-        rank = "auto" if index == 2 else index
-        with contextlib.suppress(OSError), ps.open(rank, 2, on_loss="continue") as kv:
+        with ps.open("auto" if index == 2 else index, 2, on_loss="continue") as kv:
             inner = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05)
             optimizer = gradkv.torch.DiLoCo(
                 kv, model, inner, every=3, momentum=0.3, codec="int8", pull_codec="int8"
@@ -240,7 +243,7 @@ def test_diloco_survives_a_death_and_takes_in_a_newcomer(ps):
             steps_together = 0
             for step in itertools.count():
                 if (index, step) == (0, 7):
-                    raise OSError("preempted")
+                    os.kill(os.getpid(), signal.SIGKILL)
                 if kv.size == 1:
                     alone.set()
                 steps_together += alone.is_set() and kv.size == 2
@@ -251,7 +254,11 @@ def test_diloco_survives_a_death_and_takes_in_a_newcomer(ps):
                     return kv.rank
 
     before = loss(copy.deepcopy(models[0]), 0, [0])
-    assert in_threads(3, worker) == [None, 0, 1]
+    victim = multiprocessing.get_context("fork").Process(target=worker, args=(0,), daemon=True)
+    victim.start()
+    assert in_threads(2, lambda index: worker(index + 1)) == [0, 1]
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
     assert_close(models[1].state_dict(), models[2].state_dict(), rtol=0, atol=0)
     assert torch.equal(models[2][0].bias, models[0][0].bias)
     assert loss(models[2], 0, [0]) < before / 3
@@ -322,6 +329,16 @@ def test_ddp_hook_matches_gloo_and_reports_a_killed_rank(servers):
     assert (output.count("compared ps"), output.count("compared allreduce")) == (2, 2), output
     assert output.count("bf16 gradients True") == 2, output
     assert re.search(r"backward raised .*rank 1", output), output
+
+
+def test_ddp_hook_takes_the_stores_codec_for_results(ps):
+    gradients = torch.arange(1.0, 101)
+    bucket = SimpleNamespace(
+        buffer=lambda: gradients, parameters=list, index=lambda: 0, is_last=lambda: True
+    )
+    with ps.open(pull_codec="topk", pull_ratio=0.25) as kv:
+        mean = gradkv.torch.ddp_hook(kv, bucket).wait()
+    assert mean.tolist() == [0] * 75 + list(range(76, 101))
 
 
 @pytest.mark.parametrize("example", ["ddp", "optimizer", "diloco"])

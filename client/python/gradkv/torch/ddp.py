@@ -13,7 +13,7 @@ from gradkv.errors import InvalidError
 from gradkv.request import Request
 from gradkv.store import Store
 
-_CODEC_OPTIONS = ("codec", "pull_codec", "threshold", "ratio")
+_CODEC_OPTIONS = ("codec", "pull_codec", "threshold", "ratio", "pull_threshold", "pull_ratio")
 
 
 class HookState:
