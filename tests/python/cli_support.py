@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import pty
+import re
 import struct
 import subprocess
 import termios
@@ -51,6 +52,21 @@ def cli_json(*words, **how):
 
 def refusal(*words, status=1, **how):
     return cli(*words, status=status, **how).stderr
+
+
+def commands():
+    return re.findall(r"^  ([a-z]+) ", cli("--help").stdout, re.MULTILINE)
+
+
+def daemon_help():
+    return subprocess.check_output([BIN / "gradkvd", "--help"], env=environment(), text=True)
+
+
+def flags(help_text):
+    """The spellings of each flag, such as ("-f", "--force")."""
+    found = re.findall(r"^ +(?:(-\w), )?(--[\w-]+)", help_text.split("\nFlags")[-1], re.MULTILINE)
+    assert found
+    return [tuple(filter(None, spellings)) for spellings in found]
 
 
 def fill(job, arrays, **options):

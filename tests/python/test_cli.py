@@ -12,7 +12,17 @@ import threading
 import numpy as np
 import pytest
 import safetensors.numpy
-from cli_support import GRADKV, Terminal, cli, cli_json, environment, fill, refusal, strict_json
+from cli_support import (
+    GRADKV,
+    Terminal,
+    cli,
+    cli_json,
+    commands,
+    environment,
+    fill,
+    refusal,
+    strict_json,
+)
 from conftest import PATIENCE_S, Job, in_threads, until
 
 import gradkv
@@ -48,9 +58,8 @@ def stuck_run(job, size=4, sleeper=2):
 
 
 def test_every_command_has_help_and_a_version():
-    commands = re.findall(r"^  ([a-z]+) ", cli("--help").stdout, re.MULTILINE)
-    assert {"jobs", "ls", "export", "keygen"} <= set(commands)
-    for command in commands:
+    assert {"jobs", "ls", "export", "keygen"} <= set(commands())
+    for command in commands():
         text = cli(command, "--help").stdout
         assert f"usage: gradkv {command}" in text
         assert "--servers" in text

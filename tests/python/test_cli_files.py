@@ -196,6 +196,22 @@ def test_a_failed_export_leaves_the_old_file_and_no_other(ps, tmp_path, name):
     assert (tmp_path / name).read_text() == "old"
 
 
+@pytest.mark.parametrize("name", ["w.npy", "w.npz", "w.safetensors"])
+def test_a_file_larger_than_the_programs_memory_is_streamed(ps, name):
+    def little_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (32 << 20, 32 << 20))
+
+    limit = None if "LD_PRELOAD" in os.environ else little_memory  # ASan maps terabytes
+    w = np.arange(16 << 20, dtype="i4")
+    fill(ps, {"w": w})
+    cli("export", name, job=ps, preexec_fn=limit)
+    cli("rm", "--force", "w", job=ps)
+    cli("import", name, job=ps, preexec_fn=limit)
+    assert np.array_equal(stored(ps)["w"], w)
+    cli("drop", "--force", ps.name, job=ps)
+    os.remove(name)
+
+
 def test_a_terminal_shows_progress_and_a_pipe_does_not(ps):
     np.save("w.npy", np.ones(1 << 20, "f4"))
     for command, label in (("import", "storing ["), ("export", "reading [")):
