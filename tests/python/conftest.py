@@ -25,12 +25,19 @@ for variable in [name for name in os.environ if name.startswith("GRADKV_")]:
 os.environ.update(GRADKV_BIN_DIR=str(BIN), OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 job_numbers = itertools.count()
+reserved_ports = contextlib.ExitStack()
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays free until the test ends, for a server that binds it with SO_REUSEADDR."""
+    holder = reserved_ports.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
+
+
+def pytest_runtest_teardown():
+    reserved_ports.close()
 
 
 def until(condition):

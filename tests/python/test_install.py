@@ -12,8 +12,10 @@ from conftest import BIN, ROOT
 
 import gradkv
 
-# Not optimizing makes the three builds quick.
+# The three builds do not optimize, and with ccache only the first compiles.
 ENVIRONMENT = {**os.environ, "CFLAGS": "-O0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+if shutil.which("ccache"):
+    ENVIRONMENT.update(CC="ccache cc", CCACHE_DIR=str(BIN.parent / "tests/ccache"))
 for variable in "PYTHONPATH", "GRADKV_BIN_DIR", "LD_PRELOAD":
     ENVIRONMENT.pop(variable, None)
 
