@@ -294,7 +294,8 @@ gkv_status gkv_broadcast(gkv *kv, const char *name, gkv_tensor data, int root);
 typedef struct gkv_list gkv_list;
 
 /* Collects each rank's `data`, of any length and dtype, in rank order: read `*parts` with
- * gkv_list_tensor(). gkv_gather() gives the list to the root, and NULL to the others. */
+ * gkv_list_tensor(). gkv_gather() gives the list to the root, and NULL to the others. The part of a
+ * rank that drains, or that the run has gone on without, is empty. */
 gkv_status gkv_gather(gkv *kv, const char *name, gkv_tensor data, int root, gkv_list **parts);
 gkv_status gkv_allgather(gkv *kv, const char *name, gkv_tensor data, gkv_list **parts);
 
@@ -410,14 +411,14 @@ typedef struct gkv_request gkv_request;
 #define gkv_submit(kv, ops, count, request)                                                        \
     gkv_submit_sized(kv, ops, count, sizeof(gkv_op), request)
 gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
-                            gkv_request **request);
+                            gkv_request **submitted);
 
 /* Submits and waits, which is quicker than doing so in two calls. `request` may be NULL; otherwise,
  * on success, it gets the completed request, for its results. */
 #define gkv_execute(kv, ops, count, request)                                                       \
     gkv_execute_sized(kv, ops, count, sizeof(gkv_op), request)
 gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
-                             gkv_request **request);
+                             gkv_request **completed);
 
 #define GKV_FOREVER (-1.0)
 
@@ -474,10 +475,12 @@ gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int repl
                           gkv_request **written);
 
 /* Rewinds all of that to the newest checkpoint that can be read, with a warning for each that
- * cannot.
- * `*state` is NULL if there is none, and otherwise a list of one u8 tensor: this rank's state, or
- * for a rank that was not there, that of replica set 0. Pull the keys again afterwards. Keys that
- * the checkpoint lacks are deleted, unless they have never been updated. */
+ * cannot. `*state` is NULL if there is none, and otherwise a list of one u8 tensor: this rank's
+ * state, or for a rank that was not there, that of replica set 0. Pull the keys again afterwards.
+ * Keys that the checkpoint lacks are deleted, unless they have never been updated.
+ *
+ * A newcomer to a live run may start as the others did: before its first push or collective, one
+ * call involves nobody, rewinds nothing and gives NULL. */
 gkv_status gkv_restore(gkv *kv, gkv_list **state);
 
 typedef struct gkv_checkpoint_info {

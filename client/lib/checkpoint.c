@@ -47,29 +47,21 @@ static int lowest_rank(const gkv_list *ranks, const int32_t *word)
     return rank;
 }
 
-/* Tells every rank how the leader fared with a generation. */
-static gkv_status share_verdict(gkv *kv, int leader, generation *g, gkv_status status, fault *err)
+static int count_ranks(const gkv_list *ranks)
 {
-    writer w = {0};
-    put_generation(&w, *g);
-    if (status != GKV_OK)
-        put_fault(&w, err);
-    gkv_list *all;
-    status = gkv_allgather(kv, STATE_PREFIX "verdict",
-                           GKV_U8(w.data, kv->rank == leader ? w.len : 0), &all);
-    writer_fini(&w);
-    TRY(relay(status, err));
-    const gkv_tensor *said = gkv_list_tensor(all, (size_t)leader);
-    reader r = reader_of(said->data, said->len);
-    *g = get_generation(&r);
-    if (r.failed)
-        fault_format(err, GKV_E_LOST, "rank %d was lost while it worked on the checkpoint", leader);
-    else if (r.len > 0)
-        get_fault(&r, err);
-    else
-        err->status = GKV_OK;
-    gkv_list_free(all);
-    return err->status;
+    int count = 0;
+    for (size_t rank = 0; rank < gkv_list_count(ranks); rank++)
+        count += took_part(ranks, (int)rank, &(int32_t){0});
+    return count;
+}
+
+static gkv_status share_generation(gkv *kv, int leader, generation *g, gkv_status status,
+                                   fault *err)
+{
+    uint64_t news[] = {g->run, g->sequence};
+    status = share_verdict(kv, leader, status, news, COUNT_OF(news), err);
+    *g = (generation){news[0], (uint32_t)news[1]};
+    return status;
 }
 
 /* ---- Taking ---- */
@@ -200,19 +192,31 @@ static gkv_status cut_with_ranks(gkv *kv, gkv_tensor state, int32_t set, generat
 {
     gkv_list *ranks;
     TRY(come_to_rest(kv, set, &ranks, err));
-    int leader = lowest_rank(ranks, NULL);
+    int leader = lowest_rank(ranks, NULL), expected = count_ranks(ranks);
     gkv_status status = store_states(kv, state, set, ranks, err);
     gkv_list_free(ranks);
     /* A checkpoint that lacks a rank's state must not be taken. */
-    int32_t failures = status != GKV_OK;
+    int32_t tally[2] = {0}; /* of the ranks that have stored theirs, and that could not */
+    tally[status != GKV_OK] = 1;
     fault own = *err;
-    TRY(relay(gkv_allreduce(kv, STATE_PREFIX "stored", GKV_I32(&failures, 1), NULL), err));
+    TRY(relay(gkv_allreduce(kv, STATE_PREFIX "stored", GKV_I32(tally, 2), NULL), err));
+    if (tally[0] + tally[1] < expected)
+        return fault_set(err, GKV_E_LOST, "a rank was lost while it stored its state");
     if (status != GKV_OK)
         return (*err = own).status;
-    if (failures > 0)
+    if (tally[1] > 0)
         return fault_set(err, GKV_E_MEMORY, "another rank could not store its state");
     status = kv->rank == leader ? cut_everywhere(kv, g, cleanups, err) : GKV_OK;
-    return share_verdict(kv, leader, g, status, err);
+    return share_generation(kv, leader, g, status, err);
+}
+
+static gkv_status cut_with_survivors(gkv *kv, gkv_tensor state, int32_t set, generation *g,
+                                     gkv_request *cleanups[2], fault *err)
+{
+    gkv_status status = GKV_E_LOST;
+    for (int tries = 0; tries < kv->size && needs_another_try(kv, status); tries++)
+        status = cut_with_ranks(kv, state, set, g, cleanups, err);
+    return kv->failed ? client_health(kv, err) : status;
 }
 
 static gkv_status check_durable(gkv *kv, fault *err)
@@ -243,9 +247,9 @@ gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int repl
     gkv_request *cleanups[2] = {0}, *r = NULL;
     gkv_status status = is_observer(kv) ? await_checkpoint(kv, err) : GKV_OK;
     if (status == GKV_OK)
-        status = is_observer(kv)
-                     ? cut_everywhere(kv, &g, cleanups, err)
-                     : cut_with_ranks(kv, GKV_U8(state, len_bytes), replica_set, &g, cleanups, err);
+        status = is_observer(kv) ? cut_everywhere(kv, &g, cleanups, err)
+                                 : cut_with_survivors(kv, GKV_U8(state, len_bytes), replica_set, &g,
+                                                      cleanups, err);
     if (status == GKV_OK)
         status = await_writing(kv, g, cleanups, &r, err);
     gkv_request_free(cleanups[0]);
@@ -334,6 +338,21 @@ static gkv_status install_for_all(gkv *kv, generation *g, fault *err)
     return status;
 }
 
+static gkv_status install_with_ranks(gkv *kv, generation *g, fault *err)
+{
+    gkv_list *ranks;
+    TRY(come_to_rest(kv, 0, &ranks, err));
+    gkv_status status = GKV_E_LOST;
+    for (int leader = 0; leader < kv->size && needs_another_try(kv, status); leader++) {
+        if (!took_part(ranks, leader, &(int32_t){0}))
+            continue;
+        status = kv->rank == leader ? install_for_all(kv, g, err) : GKV_OK;
+        status = share_generation(kv, leader, g, status, err);
+    }
+    gkv_list_free(ranks);
+    return status;
+}
+
 gkv_status gkv_restore(gkv *kv, gkv_list **state)
 {
     fault *err = thread_fault();
@@ -345,21 +364,17 @@ gkv_status gkv_restore(gkv *kv, gkv_list **state)
         return fault_set(
             err, GKV_E_UNSUPPORTED,
             "role=observer cannot restore: to read a checkpoint, open with checkpoint=ID");
-    if (kv->settings.temporary || !kv->durable)
+    /* A newcomer runs its program from the top, while the others are well past this call. */
+    if (atomic_exchange(&kv->newcomer, false) || kv->settings.temporary || !kv->durable)
         return GKV_OK;
-    gkv_list *ranks;
-    TRY(come_to_rest(kv, 0, &ranks, err));
-    int leader = lowest_rank(ranks, NULL);
-    gkv_list_free(ranks);
     generation g = {0};
-    gkv_status status = kv->rank == leader ? install_for_all(kv, &g, err) : GKV_OK;
-    TRY(share_verdict(kv, leader, &g, status, err));
+    TRY(install_with_ranks(kv, &g, err));
     if (g.sequence == 0)
         return GKV_OK;
     driver_claim(&kv->driver);
     worker_rewind(kv->worker);
     driver_release(&kv->driver);
     gkv_list *l = listing_new(LIST_OF_TENSORS);
-    status = l ? fetch_state(kv, l, err) : fault_no_memory(err);
+    gkv_status status = l ? fetch_state(kv, l, err) : fault_no_memory(err);
     return listing_finish(l, status, state, err);
 }

@@ -27,6 +27,7 @@ struct gkv {
     /* For any thread. */
     _Atomic int rank, size;
     _Atomic uint64_t run;
+    _Atomic bool newcomer; /* a regroup has let it in, and it has yet to meet the others */
     _Atomic bool failed;
     fault failure; /* set before `failed` */
 
@@ -105,6 +106,17 @@ gkv_status join_run(gkv *kv, fault *err);
 gkv_status watch_job(gkv *kv, fault *err);
 gkv_status leave_run(gkv *kv, fault *err);
 
+/* gather.c: tells every rank how `leader` fared with what it did for all, and its `news`, of one
+ * number or more. */
+gkv_status share_verdict(gkv *kv, int leader, gkv_status status, uint64_t *news, size_t news_count,
+                         fault *err);
+
+/* Whether the run has outlived a rank that a task needed, so that the others can start it again. */
+static inline bool needs_another_try(const gkv *kv, gkv_status status)
+{
+    return status == GKV_E_LOST && !kv->failed;
+}
+
 /* recovery.c: puts right what the last run left, on behalf of all ranks. `lost` is why the shards
  * do not have the same job, or NULL. Updates the count of keys. */
 gkv_status recover(gkv *kv, job_state *found, const fault *lost, fault *err);
@@ -121,7 +133,7 @@ void request_submit_held(gkv_request *r);               /* by the thread that ho
 /* Waits until every earlier operation has finished, or has been sent to a round. */
 gkv_status settle_requests(gkv *kv, fault *err);
 
-void request_accept(void *kv, list *item);
+void request_accept(void *arg, list *item);
 void requests_complete(gkv *kv);
 
 /* Calls one shard, and finishes `body`. The caller finishes `reply`, which may be NULL. */

@@ -2,6 +2,7 @@
 #include "base/hash.h"
 #include "client/lib/client.h"
 #include "client/lib/listing.h"
+#include "wire/generation.h"
 
 #include <stdlib.h>
 
@@ -87,8 +88,8 @@ static gkv_status check_arguments(gkv *kv, gkv_tensor data, gkv_list **parts, fa
     return GKV_OK;
 }
 
-static gkv_status gather(gkv *kv, const char *name, gkv_tensor data, int root, gkv_list **parts,
-                         fault *err)
+static gkv_status try_gather(gkv *kv, const char *name, gkv_tensor data, int root, gkv_list **parts,
+                             fault *err)
 {
     bool receives = root == EVERY_RANK || root == kv->rank;
     offer *offers = calloc((size_t)kv->size, sizeof *offers);
@@ -98,7 +99,7 @@ static gkv_status gather(gkv *kv, const char *name, gkv_tensor data, int root, g
                                            : fault_no_memory(err);
     if (status == GKV_OK) {
         status = exchange_data(kv, name, data, offers, receives ? l : NULL, ops, err);
-        if (status != GKV_OK) /* the others are waiting */
+        if (status != GKV_OK && !needs_another_try(kv, status)) /* the others are waiting */
             client_fail(kv, err, 0);
     }
     free(offers);
@@ -106,6 +107,16 @@ static gkv_status gather(gkv *kv, const char *name, gkv_tensor data, int root, g
     if (receives)
         return listing_finish(l, status, parts, err);
     gkv_list_free(l);
+    return status;
+}
+
+/* A rank that is lost before it has sent all of its part offers none the next time. */
+static gkv_status gather(gkv *kv, const char *name, gkv_tensor data, int root, gkv_list **parts,
+                         fault *err)
+{
+    gkv_status status = try_gather(kv, name, data, root, parts, err);
+    for (int tries = 1; tries < kv->size && needs_another_try(kv, status); tries++)
+        status = try_gather(kv, name, data, root, parts, err);
     return status;
 }
 
@@ -123,4 +134,31 @@ gkv_status gkv_allgather(gkv *kv, const char *name, gkv_tensor data, gkv_list **
 {
     TRY(check_arguments(kv, data, parts, thread_fault()));
     return gather(kv, name, data, EVERY_RANK, parts, thread_fault());
+}
+
+gkv_status share_verdict(gkv *kv, int leader, gkv_status status, uint64_t *news, size_t news_count,
+                         fault *err)
+{
+    writer w = {0};
+    for (size_t i = 0; i < news_count; i++)
+        put_u64(&w, news[i]);
+    if (status != GKV_OK)
+        put_fault(&w, err);
+    gkv_list *all;
+    status = gather(kv, STATE_PREFIX "verdict", GKV_U8(w.data, kv->rank == leader ? w.len : 0),
+                    EVERY_RANK, &all, err);
+    writer_fini(&w);
+    TRY(status);
+    const gkv_tensor *said = gkv_list_tensor(all, (size_t)leader);
+    reader r = reader_of(said->data, said->len);
+    for (size_t i = 0; said->len > 0 && i < news_count; i++)
+        news[i] = get_u64(&r);
+    if (said->len == 0 || r.failed)
+        fault_format(err, GKV_E_LOST, "rank %d was lost while it worked for all", leader);
+    else if (r.len > 0)
+        get_fault(&r, err);
+    else
+        err->status = GKV_OK;
+    gkv_list_free(all);
+    return err->status;
 }

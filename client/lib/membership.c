@@ -93,6 +93,21 @@ static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault
     return status;
 }
 
+/* The lowest rank that lives to the end of it does this for all. */
+static gkv_status put_right(gkv *kv, bool regrouped, job_state *state, const fault *lost,
+                            fault *err)
+{
+    for (int leader = 0;; leader++) {
+        /* A rank that was lost in mid-push may have left parts a round apart. */
+        gkv_status status = kv->rank != leader ? GKV_OK
+                            : regrouped        ? mend_keys(kv, err)
+                                               : recover(kv, state, lost, err);
+        status = share_verdict(kv, leader, status, &state->keys, 1, err);
+        if (!needs_another_try(kv, status) || leader + 1 == kv->size)
+            return status;
+    }
+}
+
 static gkv_status take_place(gkv *kv, const admission *place, job_state *state, fault *err)
 {
     driver_claim(&kv->driver);
@@ -108,14 +123,7 @@ static gkv_status take_place(gkv *kv, const admission *place, job_state *state, 
     bool routine = status == GKV_OK && state->clean && (!kv->durable || kv->settings.temporary);
     if (!place->regrouped && routine)
         return GKV_OK;
-    /* A rank that was lost in mid-push may have left parts a round apart. */
-    if (place->rank == 0)
-        TRY(place->regrouped ? mend_keys(kv, err)
-                             : recover(kv, state, status == GKV_OK ? NULL : &lost, err));
-    int64_t keys = (int64_t)state->keys;
-    TRY(relay(gkv_broadcast(kv, STATE_PREFIX "recovered", GKV_I64(&keys, 1), 0), err));
-    state->keys = (uint64_t)keys;
-    return GKV_OK;
+    return put_right(kv, place->regrouped, state, status == GKV_OK ? NULL : &lost, err);
 }
 
 /* ---- Joining ---- */
@@ -187,6 +195,7 @@ gkv_status join_run(gkv *kv, fault *err)
 
     job_state state = {0};
     TRY(take_place(kv, &place, &state, err));
+    kv->newcomer = place.regrouped;
     kv->resumed = state.keys > 0;
     if (kv->resumed && place.rank == 0 && !place.regrouped)
         log_warn(&kv->log,

@@ -94,7 +94,7 @@ static gkv_status roll_back(gkv *kv, job_state *found, const catalog *c, bool *d
     if (!installed)
         return GKV_OK;
     char discarded[64] = "whatever came after it";
-    if (found->keys > 0)
+    if (found->keys > 0 || rounds_lost > 0)
         snprintf(discarded, sizeof discarded, "%" PRIu64 " round%s", rounds_lost,
                  rounds_lost == 1 ? "" : "s");
     uint64_t now_s = clock_read_us(CLOCK_REALTIME) / 1000000;

@@ -82,6 +82,16 @@ static gkv_status allocate(gkv *kv, gkv_request **out, fault *err)
     return GKV_OK;
 }
 
+static bool meets_other_ranks(const request *r)
+{
+    for (const op *o = r->ops; o < r->ops + r->count; o++) {
+        gkv_op_kind kind = o->args.kind;
+        if (op_pushes(o) || (kind >= GKV_ALLREDUCE && kind <= GKV_DRAIN))
+            return true;
+    }
+    return false;
+}
+
 gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size, gkv_request **out,
                        fault *err)
 {
@@ -90,6 +100,8 @@ gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
     TRY(allocate(kv, &r, err));
     gkv_status status =
         request_init(&r->core, ops, count, op_size, &kv->settings.key_defaults, err);
+    if (status == GKV_OK && kv->newcomer && meets_other_ranks(&r->core))
+        kv->newcomer = false;
     if (status == GKV_OK)
         *out = r;
     else

@@ -201,8 +201,9 @@ bool gathering_explain(const gathering *g, const run *current, stall *out)
     if (out->missing_count > 0)
         stall_word(out, current, subject, current->survives_loss ? "called regroup" : "closed it");
     else
-        snprintf(out->text, sizeof out->text, "regroup: min_workers=%u, and there are only %u",
-                 first->form.min_workers, count_candidates(g));
+        snprintf(out->text, sizeof out->text, "regroup: min_workers=%u, and there %s only %u",
+                 first->form.min_workers, count_candidates(g) == 1 ? "is" : "are",
+                 count_candidates(g));
     return true;
 }
 

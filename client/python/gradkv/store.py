@@ -372,7 +372,8 @@ class Store:
     def restore(self) -> bytes | None:
         """Rewinds to the newest checkpoint and returns this rank's state, or None if there is none.
 
-        All ranks call it. Pull the keys again afterwards.
+        All ranks call it. Pull the keys again afterwards. A newcomer to a live run may start as the
+        others did: before its first push or collective, one call rewinds nothing and gives None.
         """
         self._layouts = dict.fromkeys(self._layouts)
         state = self._connection.restore()
