@@ -122,6 +122,19 @@ Test(run, the_others_get_to_report_a_failure)
     CHECK_CONTAINS(p->err, "[0] gradkv bench: ");
 }
 
+Test(run, under_continue_the_last_worker_decides)
+{
+    const char *script =
+        "[ $RANK = 1 ] && exit 3; until [ -e told-$0 ]; do sleep 0.01; done; exit $0";
+    for (int status = 0; status < 2; status++) {
+        process *p = process_start(ARGV(GRADKV, "run", "-n2", "-oon_loss=continue", SHELL, script,
+                                        scratch_text("%d", status)));
+        process_await_line(p, "exited with status 3");
+        scratch_write(scratch_text("told-%d", status), "");
+        process_expect(p, status);
+    }
+}
+
 Test(run, success_leaves_nothing_behind)
 {
     process_expect(START_MARKED("-n2", SHELL, SPAWN), 0);

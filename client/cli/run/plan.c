@@ -70,6 +70,9 @@ static gkv_status place_servers(plan *p, fault *err)
     if (mode && strcasecmp(mode, "ps") != 0)
         return usage(err, "mode=%s: the choices are ps and allreduce", mode);
 
+    const char *on_loss = worker_option(p->call, "on_loss");
+    p->elastic = on_loss && strcasecmp(on_loss, "continue") == 0;
+
     bool external = worker_option(p->call, "servers");
     if (option_given(&p->call->flags, "local_servers"))
         p->servers = (int)s->local_servers;

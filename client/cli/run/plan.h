@@ -26,6 +26,7 @@ typedef struct plan {
     int workers;
 
     bool allreduce;
+    bool elastic;        /* on_loss=continue */
     int servers;         /* that are started for the run, here or on rank 0's host */
     bool hosts_servers;  /* here */
     bool insecure;       /* the workers are, so the servers may be */

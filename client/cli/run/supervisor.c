@@ -53,6 +53,14 @@ static bool is_pending(int signal)
     return sigpending(&pending) == 0 && sigismember(&pending, signal) == 1;
 }
 
+static bool any_running(const child *first, const child *end)
+{
+    for (const child *c = first; c < end; c++)
+        if (c->pid)
+            return true;
+    return false;
+}
+
 static void note_exit(supervisor *s, child *c, int status)
 {
     pid_t pid = c->pid;
@@ -65,7 +73,7 @@ static void note_exit(supervisor *s, child *c, int status)
                               : c->told_to_stop || status == 0;
     if (expected)
         return;
-    s->failed = true;
+    s->failed |= is_server || !s->plan->elastic || !any_running(s->children, s->servers);
     if (WIFSIGNALED(status))
         say("%s (pid %d) was killed by signal %d (%s)", c->name, pid, WTERMSIG(status),
             strsignal(WTERMSIG(status)));
@@ -117,14 +125,6 @@ static bool turn(supervisor *s, uint64_t deadline_us)
     if (s->fds[0].revents)
         reap(s);
     return true;
-}
-
-static bool any_running(const child *first, const child *end)
-{
-    for (const child *c = first; c < end; c++)
-        if (c->pid)
-            return true;
-    return false;
 }
 
 static void stop_children(supervisor *s, child *first, child *end, int signal, uint64_t grace_us)
