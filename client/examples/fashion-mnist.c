@@ -5,6 +5,9 @@
  * Every worker shuffles alike and takes its share of each batch. It computes only gradients: gradkv
  * averages them, applies SGD with momentum, and returns the weights.
  *
+ * With --job and --data-dir it takes a checkpoint after each epoch, and resumes from the newest.
+ * With -o on_loss=continue workers may die at any time, and new ones join between epochs.
+ *
  * The data set is by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Research
  * (arXiv:1708.07747), under the MIT licence. Debian has it as dataset-fashion-mnist. */
 #include <cblas.h>
@@ -230,6 +233,39 @@ static score pass(const images *data, bool learn)
     return total;
 }
 
+/* For what only some jobs can do: checkpoints need a name and a directory, and regroup servers. */
+static void check_if_supported(gkv_status status)
+{
+    check(status == GKV_E_UNSUPPORTED ? GKV_OK : status);
+}
+
+static void checkpoint(int64_t epochs_done)
+{
+    check_if_supported(gkv_checkpoint(kv, &epochs_done, sizeof epochs_done, 0, NULL));
+}
+
+/* Returns how many epochs the newest checkpoint has behind it, or -1 if there is none. */
+static int64_t restore(void)
+{
+    int64_t epochs_done = -1;
+    gkv_list *saved;
+    check(gkv_restore(kv, &saved));
+    if (saved && gkv_list_tensor(saved, 0)->len == sizeof epochs_done) {
+        memcpy(&epochs_done, gkv_list_tensor(saved, 0)->data, sizeof epochs_done);
+        if (gkv_rank(kv) == 0)
+            printf("resuming after epoch %ld\n", (long)epochs_done);
+    }
+    gkv_list_free(saved);
+    return epochs_done;
+}
+
+/* Tells a newcomer how far the others are. */
+static int64_t catch_up(int64_t epochs_done)
+{
+    check(gkv_allreduce(kv, "epoch", GKV_I64(&epochs_done, 1), "reduce=max"));
+    return epochs_done;
+}
+
 static double now_s(void)
 {
     struct timespec now;
@@ -256,29 +292,40 @@ int main(int argc, char **argv)
     double rate = given_rate ? strtod(given_rate, NULL) : 0.05;
     setenv("GRADKV_MOMENTUM", "0.9", false);
     check(gkv_open(&kv, "optimizer=sgd"));
+    int64_t epoch = restore(); /* first, so that init returns the checkpoint's weights */
     srand48(1);
     randomize(weights.w1, HIDDEN, PIXELS);
     randomize(weights.w2, CLASSES, HIDDEN);
     for (int k = 0; k < KEYS; k++)
         check(gkv_init(kv, keys[k].name, GKV_F32(keys[k].weights, keys[k].len), keys[k].options));
 
-    double start_s = now_s(), accuracy = 0;
-    for (long epoch = 0; epoch < epochs; epoch++) {
+    epoch = catch_up(epoch);
+    if (epoch < 0)
+        checkpoint(epoch = 0); /* or a crash would leave steps that cannot be taken back */
+    for (int64_t done = 0; done < epoch; done++)
+        shuffle(&train);
+
+    double start_s = now_s();
+    while (epoch < epochs) {
         set_learning_rate(rate * (double)(epochs - epoch) / (double)epochs);
         shuffle(&train);
         score trained = pass(&train, true), tested = pass(&test, false);
-        accuracy = 100 * tested.correct / tested.seen;
+        checkpoint(++epoch);
         if (gkv_rank(kv) == 0)
-            printf("epoch %ld/%ld  loss %.4f  test accuracy %.2f%%  %5.1f s\n", epoch + 1, epochs,
-                   trained.loss / trained.seen, accuracy, now_s() - start_s);
+            printf("epoch %ld/%ld  loss %.4f  test accuracy %.2f%%  %5.1f s  %.0f images\n",
+                   (long)epoch, epochs, trained.loss / trained.seen,
+                   100 * tested.correct / tested.seen, now_s() - start_s, trained.seen);
+        check_if_supported(gkv_regroup(kv));
+        epoch = catch_up(epoch);
     }
 
+    score tested = pass(&test, false);
     double sent_and_received = (double)(gkv_bytes_sent(kv) + gkv_bytes_received(kv));
     check(gkv_allreduce(kv, "bytes", GKV_F64(&sent_and_received, 1), "reduce=mean"));
     if (gkv_rank(kv) == 0)
         printf("done: mode=%s accuracy=%.2f%% time=%.1fs moved=%.0fMB weights=%08lx\n",
-               gkv_mode(kv), accuracy, now_s() - start_s, sent_and_received / 1e6,
-               crc32(0, (const Bytef *)&weights, sizeof weights));
+               gkv_mode(kv), 100 * tested.correct / tested.seen, now_s() - start_s,
+               sent_and_received / 1e6, crc32(0, (const Bytef *)&weights, sizeof weights));
 
     gkv *closing = kv;
     kv = NULL;

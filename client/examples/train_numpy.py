@@ -2,6 +2,10 @@
 
 gradkv run -n 4 -s 2 -- python train_numpy.py
 gradkv run -n 4 --mode allreduce -- python train_numpy.py
+
+With --checkpoint, a job that has a name and a directory resumes after its last whole epoch:
+
+gradkv run -n 4 --job demo --data-dir /tmp/demo -- python train_numpy.py --checkpoint
 """
 
 import argparse
@@ -42,18 +46,26 @@ def gradients(model: list[Floats], images: Floats, labels: Ints) -> list[Floats]
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a small network on Fashion-MNIST.")
     parser.add_argument("--epochs", type=int, default=3)
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--checkpoint", action="store_true", help="after each epoch")
+    args = parser.parse_args()
 
     with gradkv.open() as kv:
         images, labels = fashion_mnist.load("train", kv.rank, kv.size)
         test_images, test_labels = fashion_mnist.load("t10k", kv.rank, kv.size)
+        saved = kv.restore()  # first, so that init returns the checkpoint's weights
         model = kv.init(NAMES, new_model(), optimizer="sgd", lr=0.05, momentum=0.9)
+        if saved is None and args.checkpoint:
+            kv.checkpoint(b"0")  # or a crash would leave steps that cannot be taken back
+        elif saved and kv.rank == 0:
+            print(f"resuming after epoch {int(saved)}")
 
-        for epoch in range(epochs):
+        for epoch in range(int(saved or 0), args.epochs):
             order = np.random.default_rng([epoch, kv.rank]).permutation(len(labels))
             for batch in np.array_split(order, 60000 // GLOBAL_BATCH):
                 grads = gradients(model, images[batch], labels[batch])
                 kv.pushpull(NAMES, grads, out=model, weight=len(batch))
+            if args.checkpoint:
+                kv.checkpoint(b"%d" % (epoch + 1))
 
             right = forward(model, test_images)[1].argmax(axis=1) == test_labels
             counts = kv.allreduce("accuracy", np.array([right.sum(), len(right)]))

@@ -28,6 +28,6 @@ PYTHON_ASAN = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-
 	ASAN_OPTIONS=detect_leaks=0
 
 # PYTEST_FLAGS passes options on, such as -k fork.
-test-python: python
+test-python: python $(BUILD)/bin/fashion-mnist
 	$(if $(findstring address,$(SANITIZE)),$(PYTHON_ASAN)) PYTHONPATH='$(abspath $(BUILD))/python' \
 		GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' timeout 1200 $(PYTHON) -m pytest $(PYTEST_FLAGS)

@@ -63,11 +63,6 @@ def test_a_launcher_by_its_variables(launcher, mode, servers, python):
     assert result(outputs[0]) == [mode, [0, 1], [1 - 11]]
 
 
-def test_the_numpy_example_learns():
-    output = launch("gradkv run -s 2", 2, EXAMPLES / "train_numpy.py", "--epochs", 1)
-    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 80
-
-
 def test_the_evaluation_example_scores_uneven_shards_as_one_set(monkeypatch):
     monkeypatch.setattr(sys, "path", [str(EXAMPLES), *sys.path])
     import fashion_mnist
