@@ -193,7 +193,7 @@ static gkv_status install_image(job *j, image *im, fault *err)
     p->birth = info->birth;
     p->version = info->version;
     p->steps = info->steps;
-    p->batch = BATCH_UNWRITTEN;
+    p->batch = info->batch;
     p->torn = info->torn;
     p->loose = info->loose;
     p->adopted = info->adopted;

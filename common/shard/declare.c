@@ -20,6 +20,7 @@ void part_describe(const part *p, part_info *out)
     out->loose = p->loose;
     out->adopted = p->adopted;
     out->exact = p->exact;
+    out->batch = p->batch;
 }
 
 static void reply_with_key(const waiter *w, uint32_t flags)

@@ -28,7 +28,7 @@ typedef struct session {
 static gkv_status session_init(session *s, fault *err)
 {
     s->lossless = lossless_new();
-    s->room = malloc(PAGE_ELEMS * sizeof(uint64_t));
+    s->room = malloc(PAGE_ELEMS * dtype_size(GKV_DTYPE_F64));
     return s->lossless && s->room ? GKV_OK : fault_no_memory(err);
 }
 
@@ -140,8 +140,14 @@ static gkv_status read_job(session *s, errand *e, fault *err)
         generation_compare(g, e->generation) != 0 || h.seat.server != e->seat.server ||
         h.seat.servers != e->seat.servers)
         return block_damaged(&s->file, "it belongs to another job, checkpoint or server", err);
-    if (e->cut)
-        e->cut->header = h;
+    if (!e->cut)
+        return GKV_OK;
+    /* Each lane knew only of the writes to its own parts. */
+    const cut_header *earlier = &e->cut->header;
+    h.clean &= earlier->clean || !earlier->birth;
+    h.touched |= earlier->touched;
+    h.last_run = max_u64(h.last_run, earlier->last_run);
+    e->cut->header = h;
     return GKV_OK;
 }
 

@@ -110,7 +110,7 @@ typedef struct frame {
     int32_t priority;
 } frame;
 
-/* Of a key that has not been written since it was created, restored or mended. */
+/* Of a key that has not been written since it was created or mended. */
 #define BATCH_UNWRITTEN 1
 
 static inline uint32_t batch_group(uint64_t batch)

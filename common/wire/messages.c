@@ -139,6 +139,7 @@ void put_part_info(writer *w, const part_info *info)
     put_u8(w, info->loose);
     put_u8(w, info->adopted);
     put_u8(w, info->exact);
+    put_u64(w, info->batch);
     put_record_end(w, record);
 }
 
@@ -158,6 +159,7 @@ gkv_status get_part_info(reader *outer, part_info *info, fault *err)
     info->loose = get_u8(&r);
     info->adopted = get_u8(&r);
     info->exact = get_u8(&r);
+    info->batch = get_u64(&r);
     r.failed |= !*info->name || !is_part_of(info->first, info->len, info->spec.len);
     return check_read(&r, "description of a key", err);
 }

@@ -83,6 +83,7 @@ typedef struct part_info {
     uint64_t steps;        /* that its optimizer has taken */
     uint8_t arrays;        /* bit i: it has gkv_array i */
     bool loose, adopted, exact;
+    uint64_t batch; /* the tag of its last write */
 } part_info;
 
 void put_part_info(writer *w, const part_info *info);

@@ -223,14 +223,24 @@ void requests_fail(worker *w)
 
 /* ---- Launching ---- */
 
+/* Even the copy of an empty tensor has an owner, which tells it from a push of nothing. */
+static bool copy_source(const op *o, slice *copy)
+{
+    if (o->plan)
+        return buffer_ref(copy->owner) != NULL;
+    if (!slice_new(worker_of(o)->shop.pool, o->source.len, copy))
+        return false;
+    if (copy->len > 0)
+        memcpy(copy->data, o->source.data, copy->len);
+    return true;
+}
+
 static void detach(op *o)
 {
     worker *w = worker_of(o);
     slice copy = o->plan ? rows_values(o) : o->source;
     if (o->source.owner == &o->request->loan && head_of(o->key) != o &&
-        w->copied_bytes + copy.len <= MOST_COPIED_BYTES &&
-        (o->plan ? buffer_ref(copy.owner) != NULL
-                 : slice_copy(w->shop.pool, o->source.data, o->source.len, &copy))) {
+        w->copied_bytes + copy.len <= MOST_COPIED_BYTES && copy_source(o, &copy)) {
         slice_drop(&o->source);
         o->source = copy;
         o->copied = true;

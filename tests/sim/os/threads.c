@@ -53,6 +53,12 @@ STAND_IN(int, pthread_sigmask, int how, const sigset_t *mask, sigset_t *previous
     return 0;
 }
 
+STAND_IN(int, sched_yield, void)
+{
+    fiber_sleep(below(&sim_dice, 100));
+    return 0;
+}
+
 /* A mutex's first byte, which starts as 0, says whether it is held. Threads are preempted here. */
 STAND_IN(int, pthread_mutex_lock, uint8_t *held)
 {
