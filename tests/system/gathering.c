@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 TestSuite(gathering, .timeout = 120);
 
@@ -170,4 +171,17 @@ Test(gathering, a_server_is_the_same_under_any_address)
     ranks_join((process *[]){rank_start(0, 3, sum_once, forwarded),
                              rank_start(1, 3, sum_once, by_name), rank_start(2, 3, sum_once, NULL),
                              NULL});
+}
+
+Test(gathering, both_modes_work_over_ipv6)
+{
+    if (access("/proc/net/if_inet6", R_OK) != 0 ||
+        !strstr(scratch_read("/proc/net/if_inet6", NULL), "00000000000000000000000000000001"))
+        cr_skip_test("this machine has no ::1");
+    ranks_run(3, sum_once, scratch_text("root=[::1]:%d", socket_reserve_port()));
+
+    test_daemon daemon = daemon_start(ARGV("--listen", "[::1]:0"));
+    CHECK_CONTAINS(daemon.address, "[::1]:");
+    use_daemon(daemon);
+    ranks_run(3, sum_once, NULL);
 }

@@ -68,6 +68,26 @@ static void add_ranks(int rank, void *arg)
     CHECK_OK(gkv_close(kv));
 }
 
+/* By what the operating system says of the CPU. */
+static const char *best_kernels(void)
+{
+    const char *cpu = scratch_read("/proc/cpuinfo", NULL);
+    return strstr(cpu, " asimd")      ? "neon kernels"
+           : strstr(cpu, " avx512vl") ? "avx512 kernels"
+           : strstr(cpu, " avx2")     ? "avx2 kernels"
+                                      : "scalar kernels";
+}
+
+Test(gradkvd, sums_by_the_best_simd_kernels_as_allreduce_ranks_do)
+{
+    use_servers(0);
+    setenv("GRADKV_LOG", "info", 1);
+    process **ranks = ranks_start(3, add_ranks, NULL);
+    process_await_line(ranks[2], best_kernels());
+    ranks_join(ranks);
+    CHECK_CONTAINS(process_err(daemon_start(NULL).process), best_kernels());
+}
+
 Test(gradkvd, sums_by_blas)
 {
     test_daemon daemon = daemon_start(ARGV("--sum", "blas", "--threads", "2"));
