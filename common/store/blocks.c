@@ -15,8 +15,8 @@
 #define BLOCK_HEADER_BYTES 28
 #define CHECKED_HEADER_BYTES 20 /* all but the checksum that covers them */
 
-/* The disk starts on this much while more is being written, so the final sync has little to do. */
 #define WRITEBACK_BYTES (8 * MIB)
+#define MOST_CACHED_BYTES (4 * WRITEBACK_BYTES)
 
 typedef struct temporary_path {
     char text[PATH_MAX + 8];
@@ -69,6 +69,26 @@ gkv_status block_file_create(block_file *f, const char *path, fault *err)
     return append(f, preamble, sizeof preamble, err);
 }
 
+/* Keeps the disk busy, so that the final sync has little to do, and gives back the pages that it
+ * has finished with, so that a file of any size passes through a small cache. */
+static gkv_status write_back(block_file *f, fault *err)
+{
+    if (f->bytes - f->flushed_bytes < WRITEBACK_BYTES + BUFSIZ)
+        return GKV_OK;
+    int fd = fileno(f->stream);
+    sync_file_range(fd, (off_t)f->flushed_bytes, WRITEBACK_BYTES, SYNC_FILE_RANGE_WRITE);
+    f->flushed_bytes += WRITEBACK_BYTES;
+    if (f->flushed_bytes < MOST_CACHED_BYTES)
+        return GKV_OK;
+    /* Waiting takes the disk's errors, which fsync() would then not report again. */
+    off_t oldest = (off_t)(f->flushed_bytes - MOST_CACHED_BYTES);
+    if (sync_file_range(fd, oldest, WRITEBACK_BYTES, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
+        errno != ENOSYS && errno != EPERM)
+        return fault_errno(err, "cannot write %s", f->path);
+    posix_fadvise(fd, oldest, WRITEBACK_BYTES, POSIX_FADV_DONTNEED);
+    return GKV_OK;
+}
+
 gkv_status block_write(block_file *f, uint32_t type, writer *description, const void *data,
                        size_t data_bytes, fault *err)
 {
@@ -87,12 +107,7 @@ gkv_status block_write(block_file *f, uint32_t type, writer *description, const 
     writer_fini(description);
     TRY(status);
     TRY(append(f, data, data_bytes, err));
-    if (f->bytes - f->flushed_bytes >= 2 * WRITEBACK_BYTES) {
-        sync_file_range(fileno(f->stream), (off_t)f->flushed_bytes, WRITEBACK_BYTES,
-                        SYNC_FILE_RANGE_WRITE);
-        f->flushed_bytes += WRITEBACK_BYTES;
-    }
-    return GKV_OK;
+    return write_back(f, err);
 }
 
 static gkv_status make_durable(block_file *f, fault *err)

@@ -1,0 +1,193 @@
+"""A disk that is full, fails or stalls costs the checkpoint in hand, and nothing else."""
+
+import os
+import resource
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cli_support import cli_json
+from conftest import PATIENCE_S, in_threads, until
+from durable import DurableJob
+
+import gradkv
+
+LEN = 300_007
+
+
+@pytest.fixture(scope="module")
+def bad_disk(tmp_path_factory):
+    library = tmp_path_factory.mktemp("bad_disk") / "bad_disk.so"
+    source = Path(__file__).with_name("bad_disk.c")
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
+    return library
+
+
+@pytest.fixture
+def order(tmp_path):
+    """The file that says how the second server's disk fails."""
+    return tmp_path / "order"
+
+
+@pytest.fixture
+def job(daemon, tmp_path, order, bad_disk, monkeypatch):
+    job = DurableJob(daemon, tmp_path / "data", 2)
+    job.stop(1)
+    with monkeypatch.context() as patch:
+        patch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {bad_disk}")
+        patch.setenv("BAD_DISK", str(order))
+        job.start(1)
+    yield job
+    order.unlink(missing_ok=True)
+
+
+def weights(number):
+    return np.random.default_rng(number).standard_normal(LEN, np.float32)
+
+
+def advance(kv, number):
+    kv.init("w", weights(0), reduce="max")
+    assert (kv.pushpull("w", weights(number)) == weights(number)).all()
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ("full", r"cannot write \S+\.gkv: No space left on device"),
+        ("limit", r"cannot write \S+\.gkv: File too large"),
+        ("sync", r"cannot sync \S+\.gkv: Input/output error"),
+        ("sync of a directory", r"cannot sync \S+: Input/output error"),
+        ("rename", r"cannot rename \S+\.tmp: Input/output error"),
+    ],
+)
+def test_a_failed_checkpoint_leaves_the_one_before(job, order, fault, complaint):
+    def set_fault(kv, on):
+        if kv.rank == 0:
+            order.write_text(fault if on else "")
+            limit = 100_000 if on and fault == "limit" else resource.RLIM_INFINITY
+            limits = limit, resource.RLIM_INFINITY
+            resource.prlimit(job.daemons[1].pid, resource.RLIMIT_FSIZE, limits)
+        kv.barrier()
+
+    def worker(kv):
+        advance(kv, 1)
+        kv.checkpoint(b"1")
+        before = job.generations()
+        advance(kv, 2)
+        set_fault(kv, True)
+        with pytest.raises(gradkv.OperatingSystemError, match=complaint) as failure:
+            kv.checkpoint(b"2")
+        assert job.daemons[1].address in str(failure.value)
+        advance(kv, 3)
+        assert job.generations() == before
+        assert kv.restore() == b"1"
+        assert (kv.pull("w") == weights(1)).all()
+        set_fault(kv, False)
+        kv.checkpoint(b"again")
+        assert kv.restore() == b"again"
+
+    job.run(2, worker, keep_checkpoints=1)
+    assert f"job '{job.name}': cannot " in job.daemons[1].log
+
+
+def test_an_error_of_writeback_fails_the_checkpoint_although_the_sync_succeeds(job, order):
+    order.write_text("writeback")
+    job.options["servers"] = job.daemons[1].address
+    with job.open() as kv:
+        kv.set("w", np.tile(weights(0), 60))
+        with pytest.raises(gradkv.OperatingSystemError, match=r"cannot write .*: Input/output"):
+            kv.checkpoint()
+
+
+def test_a_failure_in_the_background_is_told_even_if_nobody_asks(job, order, caplog):
+    order.write_text("full")
+    with job.open() as kv:
+        advance(kv, 1)
+        with pytest.raises(gradkv.OperatingSystemError, match="No space left on device"):
+            kv.checkpoint(wait=False).wait()
+        assert "No space left on device" not in caplog.text
+        kv.checkpoint(wait=False)
+    assert "No space left on device" in caplog.text
+
+
+def test_training_goes_on_while_the_disk_stalls_and_leaves_the_cut_alone(job, order):
+    with job.open() as kv:
+        kv.init("w", weights(0), optimizer="sgd", lr=1, momentum=0.5)
+        at_cut = kv.pushpull("w", weights(1))
+        order.write_text("stall")
+        written = kv.checkpoint(b"cut", wait=False)
+        next_step = kv.pushpull("w", weights(2))
+        kv.pushpull("w", weights(3))
+        assert not written.done()
+        order.unlink()
+        written.wait()
+        assert kv.restore() == b"cut"
+        assert (kv.pull("w") == at_cut).all()
+        assert (kv.pushpull("w", weights(2)) == next_step).all()
+
+
+def test_a_checkpoint_that_a_crash_cut_short_does_not_count(job, order, caplog):
+    with pytest.raises(gradkv.LostError), job.open() as kv:
+        advance(kv, 1)
+        kv.checkpoint(b"1")
+        advance(kv, 2)
+        order.write_text("stall")
+        written = kv.checkpoint(b"2", wait=False)
+        until(lambda: len(job.files("*-000002")) == 2)
+        job.kill(1)
+        written.wait()
+    job.start(1)
+    assert [c["problem"] for c in cli_json("checkpoints", job=job)] == ["it was not finished", None]
+    with job.open(keep_checkpoints=2) as kv:
+        assert kv.restore() == b"1"
+        kv.checkpoint()
+        assert [c.problem for c in kv.checkpoints()] == ["", ""]
+    assert "unusable" not in caplog.text
+
+
+def test_a_failed_save_is_logged_and_the_job_goes_back_to_its_checkpoint(job, order):
+    with job.open() as kv:
+        advance(kv, 1)
+        kv.checkpoint()
+        advance(kv, 2)
+    order.write_text("full")
+    job.stop()
+    assert "cannot save" in job.daemons[1].log
+    assert "No space left on device" in job.daemons[1].log
+    job.start()
+    with job.open() as kv:
+        assert (kv.pull("w") == weights(1)).all()
+
+
+def test_systemd_is_asked_for_time_for_as_long_as_a_save_takes(
+    daemon, tmp_path, order, bad_disk, monkeypatch
+):
+    def hear(*expected):
+        for lines in expected:
+            while not lines <= set(systemd.recv(4096).decode().splitlines()):
+                pass
+
+    def let_it_save():
+        try:
+            hear({"STOPPING=1"}, saving, saving)
+        finally:
+            order.unlink()
+
+    saving = {"STATUS=saving jobs", "EXTEND_TIMEOUT_USEC=30000000", "WATCHDOG=1"}
+    loading = {"STATUS=loading jobs", "EXTEND_TIMEOUT_USEC=30000000"}
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+    monkeypatch.setenv("NOTIFY_SOCKET", "notify")
+    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {bad_disk}")
+    monkeypatch.setenv("BAD_DISK", str(order))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind("notify")
+        systemd.settimeout(PATIENCE_S)
+        job = DurableJob(daemon, tmp_path / "data", 1)
+        job.run(1, lambda kv: advance(kv, 1))
+        order.write_text("stall")
+        in_threads(2, lambda index: (job.stop, let_it_save)[index]())
+        job.start()
+        hear(loading, {"READY=1"})
+        assert (job.run(1, lambda kv: kv.pull("w"))[0] == weights(1)).all()
