@@ -64,8 +64,10 @@ static gkv_status load_save(const saves *s, const char *job, fault *err)
 static gkv_status load_job(void *arg, const stored_job *job, fault *err)
 {
     const saves *s = arg;
-    for (uint32_t lane = 0; job->has_checkpoints && lane < s->count; lane++)
-        TRY(shard_revive(host_shard(s->hosts[lane]), job->name, NULL, err));
+    for (uint32_t lane = 0; job->has_checkpoints && lane < s->count; lane++) {
+        seat at = {job->seat.server, job->seat.servers, lane, s->count};
+        TRY(shard_recall(host_shard(s->hosts[lane]), job->name, at, err));
+    }
     if (!job->has_save)
         return GKV_OK;
     gkv_status status = load_save(s, job->name, err);
@@ -86,8 +88,8 @@ static gkv_status discard_save(void *arg, const stored_job *job, fault *err)
 
 static gkv_status load_all(const saves *s, fault *err)
 {
-    TRY(store_each_job(s->store, load_job, (void *)s, err));
-    return store_each_job(s->store, discard_save, (void *)s, err);
+    TRY(store_each_job(s->store, s->log, load_job, (void *)s, err));
+    return store_each_job(s->store, s->log, discard_save, (void *)s, err);
 }
 
 gkv_status saves_load(const saves *s, fault *err)

@@ -95,6 +95,32 @@ static gkv_status store_residuals(gkv *kv, fault *err)
     return status;
 }
 
+/* Whether the key is of a replica set or a rank that has no part in this checkpoint. */
+static bool is_stale(const char *name, const gkv_list *ranks)
+{
+    int number = (int)strtol(strrchr(name, '/') + 1, NULL, 10);
+    bool of_set = strcmp(name, numbered_key("state", number).text) == 0;
+    bool of_rank = strcmp(name, numbered_key("residuals", number).text) == 0;
+    int32_t set = 0;
+    for (int rank = 0; (size_t)rank < gkv_list_count(ranks); rank++)
+        if (took_part(ranks, rank, &set) && number == (of_set ? set : rank))
+            return false;
+    return of_set || of_rank;
+}
+
+/* What a restore brought would otherwise go into every later checkpoint. */
+static gkv_status delete_stale(gkv *kv, const gkv_list *ranks, fault *err)
+{
+    gkv_list *keys;
+    TRY(relay(gkv_keys(kv, STATE_PREFIX "*/*", &keys), err));
+    gkv_status status = GKV_OK;
+    for (size_t i = 0; status == GKV_OK && i < gkv_list_count(keys); i++)
+        if (is_stale(gkv_list_key(keys, i)->name, ranks))
+            status = relay(gkv_delete(kv, gkv_list_key(keys, i)->name), err);
+    gkv_list_free(keys);
+    return status;
+}
+
 static gkv_status store_states(gkv *kv, gkv_tensor state, int32_t set, const gkv_list *ranks,
                                fault *err)
 {
@@ -103,6 +129,7 @@ static gkv_status store_states(gkv *kv, gkv_tensor state, int32_t set, const gkv
     TRY(store_residuals(kv, err));
     if (kv->rank != lowest_rank(ranks, NULL))
         return GKV_OK;
+    TRY(delete_stale(kv, ranks, err));
     int32_t sets[GKV_MAX_RANKS] = {0};
     for (int rank = 0; rank < kv->size; rank++)
         took_part(ranks, rank, &sets[rank]);
@@ -126,7 +153,8 @@ static gkv_status plan(gkv *kv, generation *g, gkv_request *cleanups[2], fault *
         if (succeeded)
             put_generation(&body, *g);
         for (const catalog_entry *e = c.entries; e < c.entries + c.count; e++)
-            if (e->whole && room-- > 0)
+            if (e->whole && !(succeeded && generation_within(e->generation, kv->unusable)) &&
+                room-- > 0)
                 put_generation(&body, e->generation);
         status = request_for_servers(kv, FRAME_PRUNE, &body, &cleanups[succeeded], err);
     }

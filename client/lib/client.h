@@ -8,6 +8,7 @@
 #include "net/acceptor.h"
 #include "net/conn.h"
 #include "net/shortcut.h"
+#include "wire/generation.h"
 #include "worker/worker.h"
 
 struct gkv {
@@ -42,9 +43,10 @@ struct gkv {
     size_t unreported;
     list completed;
     tracer *tracer;
-    bool writing;             /* a checkpoint, or pruning after it */
-    gkv_request *cleanups[2]; /* on the rank that prunes: if it fails, and if it does not */
-    bool had_residuals;       /* in the checkpoint that it restored */
+    bool writing;              /* a checkpoint, or pruning after it */
+    gkv_request *cleanups[2];  /* on the rank that prunes: if it fails, and if it does not */
+    bool had_residuals;        /* in the checkpoint that it restored */
+    generation_range unusable; /* those that it had to pass over, which are not worth keeping */
 
     /* In allreduce mode. */
     host *host;

@@ -263,14 +263,19 @@ gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, errand *e), void 
     return status;
 }
 
+gkv_status shard_recall(shard *s, const char *job_name, seat at, fault *err)
+{
+    job *j;
+    TRY(job_obtain(s, job_name, false, &j, err));
+    j->has_checkpoints = true;
+    j->seat = at;
+    return GKV_OK;
+}
+
 gkv_status shard_revive(shard *s, const char *job_name, cut *saved, fault *err)
 {
     job *j;
     TRY(job_obtain(s, job_name, false, &j, err));
-    if (!saved) {
-        j->has_checkpoints = true;
-        return GKV_OK;
-    }
     uint64_t rounds_lost;
     TRY(job_install(j, saved, false, &rounds_lost, err));
     j->seat = saved->header.seat;

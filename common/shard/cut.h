@@ -99,6 +99,7 @@ void shard_errand_done(errand *e, uint64_t now_us);
 /* For a daemon that stops: gives `write` a cut of each named job. */
 gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, errand *e), void *arg, fault *err);
 
-/* For one that starts: makes a job known, with the cut that it saved or, with NULL, as one that has
- * checkpoints. The caller still frees the cut. */
+/* For one that starts: these make a job known, as one that has checkpoints, and with the cut that
+ * it saved. The caller still frees the cut. */
+gkv_status shard_recall(shard *s, const char *job_name, seat at, fault *err);
 gkv_status shard_revive(shard *s, const char *job_name, cut *saved, fault *err);

@@ -288,23 +288,27 @@ gkv_status store_run(const store *s, errand *e)
 /* ---- What a daemon finds when it starts ---- */
 
 /* Only the files know the job's name, and any that is sound will do. */
-static bool read_job_name(const char *directory, char name[GKV_MAX_JOB_BYTES + 1])
+static bool read_job_name(const char *directory, char name[GKV_MAX_JOB_BYTES + 1], seat *at)
 {
-    seat at = {0};
-    return survey(directory, &at).bytes > 0 &&
-           cutfile_job_name(file_path(directory, at).text, name);
+    *at = (seat){0};
+    survey(directory, at);
+    for (at->lane = 0; at->lane < at->lanes; at->lane++)
+        if (cutfile_job_name(file_path(directory, *at).text, name))
+            return true;
+    return false;
 }
 
 static void look_at_job(const char *directory, char name[GKV_MAX_JOB_BYTES + 1], stored_job *out)
 {
     *out = (stored_job){name, .has_save = access(join(directory, SAVE_NAME).text, F_OK) == 0};
-    bool named = out->has_save && read_job_name(join(directory, SAVE_NAME).text, name);
+    bool named = out->has_save && read_job_name(join(directory, SAVE_NAME).text, name, &out->seat);
     DIR *dir = opendir(directory);
     for (struct dirent *item; dir && (item = readdir(dir));) {
         generation g;
         if (generation_parse(item->d_name, &g)) {
             out->has_checkpoints = true;
-            named = named || read_job_name(join(directory, "%s", item->d_name).text, name);
+            named =
+                named || read_job_name(join(directory, "%s", item->d_name).text, name, &out->seat);
         }
     }
     if (dir)
@@ -327,7 +331,7 @@ static gkv_status set_save_aside(const char *directory, bool damaged, fault *err
     return GKV_OK;
 }
 
-gkv_status store_each_job(const store *s,
+gkv_status store_each_job(const store *s, const logger *log,
                           gkv_status (*visit)(void *arg, const stored_job *job, fault *err),
                           void *arg, fault *err)
 {
@@ -340,10 +344,13 @@ gkv_status store_each_job(const store *s,
         path directory = join(s->root, "%s", item->d_name);
         stored_job job;
         look_at_job(directory.text, name, &job);
-        if (job.name && strcmp(job_path(s, name).text, directory.text) == 0)
+        if (job.name && strcmp(job_path(s, name).text, directory.text) == 0) {
             status = visit(arg, &job, err);
-        else if (job.has_save && *item->d_name != '.')
+        } else if (job.has_save && *item->d_name != '.') {
+            log_error(log, "the save in %s is set aside: no sound file there names that job",
+                      directory.text);
             status = set_save_aside(directory.text, true, err);
+        }
     }
     closedir(dir);
     return status;

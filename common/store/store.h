@@ -13,7 +13,7 @@
 typedef struct store store;
 
 /* Makes the directory if need be, and locks it against other processes. */
-gkv_status store_open(store **out, const char *path, fault *err);
+gkv_status store_open(store **out, const char *root, fault *err);
 void store_close(store *s);
 int store_descriptor(const store *s); /* of the lock, for the child of a fork to close */
 
@@ -23,9 +23,11 @@ gkv_status store_run(const store *s, errand *e);
 typedef struct stored_job {
     const char *name;
     bool has_checkpoints, has_save;
+    seat seat; /* of a lane that wrote some of it */
 } stored_job;
 
-gkv_status store_each_job(const store *s,
+/* Sets aside, with an error in the log, a save so damaged that it names no job. */
+gkv_status store_each_job(const store *s, const logger *log,
                           gkv_status (*visit)(void *arg, const stored_job *job, fault *err),
                           void *arg, fault *err);
 

@@ -23,6 +23,15 @@ typedef struct generation {
 
 int generation_compare(generation a, generation b); /* negative if `a` is older */
 
+typedef struct generation_range {
+    generation after, last;
+} generation_range;
+
+static inline bool generation_within(generation g, generation_range range)
+{
+    return generation_compare(range.after, g) < 0 && generation_compare(g, range.last) <= 0;
+}
+
 short_text generation_text(generation g); /* "0006480d7a9c21f3-000012" */
 bool generation_parse(const char *text, generation *out);
 
