@@ -488,6 +488,7 @@ typedef struct gkv_checkpoint_info {
     const char *problem; /* "" if it is whole */
     int64_t time_s;      /* since 1970 */
     uint64_t bytes;      /* on the servers' disks */
+    bool damaged;        /* its problem is not just that it was never finished */
 } gkv_checkpoint_info;
 
 /* Lists the job's checkpoints, the newest first. With `verify`, the servers read all of them. Any

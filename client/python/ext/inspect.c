@@ -89,7 +89,8 @@ static PyObject *build_job(void *list, size_t index)
 static PyObject *build_checkpoint(void *list, size_t index)
 {
     const gkv_checkpoint_info *info = gkv_list_checkpoint(list, index);
-    return Py_BuildValue("(sO&LK)", info->id, TEXT(info->problem), info->time_s, info->bytes);
+    return Py_BuildValue("(sO&LKN)", info->id, TEXT(info->problem), info->time_s, info->bytes,
+                         PyBool_FromLong(info->damaged));
 }
 
 /* Ends a call that was to make `list`, and converts and frees that. None if there is no list. */

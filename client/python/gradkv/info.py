@@ -96,6 +96,8 @@ class CheckpointInfo(NamedTuple):
     problem: str
     time_s: int
     bytes: int
+    damaged: bool
+    """Its problem is not just that it was never finished."""
 
 
 class OptionInfo(NamedTuple):

@@ -1,0 +1,251 @@
+#include "client/cli/dump/manifest.h"
+#include "client/cli/dump/rows.h"
+#include "client/cli/formats/format.h"
+#include "client/cli/must.h"
+#include "client/cli/spell.h"
+#include "client/cli/terminal.h"
+#include "client/cli/transfer.h"
+#include "math/dtype.h"
+
+#include <ctype.h>
+
+typedef struct settings {
+    bool force;
+} settings;
+
+static const flag flags[] = {
+    {'f',
+     NULL,
+     {"force", OPTION_BOOL, offsetof(settings, force), NULL, "replace the job without asking"}},
+};
+
+typedef struct loader {
+    invocation *call;
+    gkv *kv;
+    manifest manifest;
+    tensor_file *files[DUMP_FILE_COUNT]; /* NULL for those that the dump lacks */
+    uint64_t bytes;
+    progress bar;
+} loader;
+
+static const tensor *find(const loader *l, int file, const dumped_key *key)
+{
+    return l->files[file] ? tensor_file_find(l->files[file], key->name) : NULL;
+}
+
+/* ---- Checking the dump ---- */
+
+static gkv_status check_tensor(const loader *l, int file, const dumped_key *key,
+                               const element_type *type, const shape *dims, fault *err)
+{
+    const tensor *t = find(l, file, key);
+    if (t && t->type == type && shape_equal(&t->shape, dims))
+        return GKV_OK;
+    return fault_set(err, GKV_E_DATA, "%s should have '%s' as %s of shape %s",
+                     l->manifest.files[file].path, key->name, type->name, spell_shape(dims).text);
+}
+
+static gkv_status check_key(const loader *l, const dumped_key *key, fault *err)
+{
+    const tensor *value = find(l, GKV_ARRAY_VALUE, key);
+    const char *path = l->manifest.files[GKV_ARRAY_VALUE].path;
+    if (!value)
+        return fault_set(err, GKV_E_DATA, "%s lacks '%s', which the manifest has", path, key->name);
+    if (key->is_table) {
+        const uint64_t *dims = value->shape.dims;
+        shape rows = {2, {dims[0], min_u64(dims[1], GKV_MAX_TABLE_DIM)}};
+        TRY(check_tensor(l, GKV_ARRAY_VALUE, key, element_from_dtype(GKV_DTYPE_F32), &rows, err));
+        TRY(check_tensor(l, DUMP_IDS, key, element_from_safetensors("U64"), &(shape){1, {dims[0]}},
+                         err));
+    }
+    const element_type *wide = element_from_dtype(dtypes[value->dtype].accumulator);
+    for (int file = GKV_ARRAY_VALUE + 1; file < DUMP_ARRAY_COUNT; file++)
+        if (find(l, file, key))
+            TRY(check_tensor(l, file, key, wide, &value->shape, err));
+    return GKV_OK;
+}
+
+static gkv_status open_dump(loader *l, fault *err)
+{
+    manifest *m = &l->manifest;
+    TRY(manifest_read(l->call, m, err));
+    for (int file = 0; file < DUMP_FILE_COUNT; file++) {
+        if (!m->files[file].present)
+            continue;
+        TRY(operand_open(l->call, m->files[file].path, &l->files[file], err));
+        tensor_list all = operand_select(l->call, l->files[file], NULL);
+        if (all.file->format != &format_safetensors)
+            return fault_set(err, GKV_E_DATA, "%s is not a safetensors file", all.file->path);
+        if (file != DUMP_IDS) /* whose bits are taken as they are */
+            TRY(tensor_list_load(&all, err));
+        for (size_t i = 0; i < all.count; i++)
+            l->bytes += all.at[i]->stored_bytes;
+    }
+    for (size_t i = 0; i < m->key_count; i++)
+        TRY(check_key(l, &m->keys[i], err));
+    return GKV_OK;
+}
+
+/* A connection's defaults would turn on what the dump's keys have off. */
+static gkv_status shun_key_options(const invocation *call, fault *err)
+{
+    const gkv_option_info *o;
+    for (size_t i = 0; (o = gkv_option(i)); i++) {
+        if (!o->of_key)
+            continue;
+        if (invocation_option(call, o->name))
+            return fault_set(err, GKV_E_INVALID,
+                             "-o %s: keys take their options from the dump's manifest", o->name);
+        char variable[64] = "GRADKV_";
+        for (const char *c = o->name; *c; c++)
+            text_append(variable, sizeof variable, "%c", toupper((unsigned char)*c));
+        unsetenv(variable);
+    }
+    return GKV_OK;
+}
+
+/* ---- Filling the job ---- */
+
+static gkv_status set_dense(loader *l, gkv_array array, fault *err)
+{
+    const manifest *m = &l->manifest;
+    transfer batch = transfer_start(m->key_count, l->files[array]);
+    for (const dumped_key *key = m->keys; key < m->keys + m->key_count; key++) {
+        const tensor *t = find(l, (int)array, key);
+        char *options = NULL;
+        if (!t || key->is_table)
+            continue;
+        if (array == GKV_ARRAY_VALUE &&
+            asprintf(&options, "%s shape=%s", key->options, spell_shape(&t->shape).text) < 0)
+            must(NULL);
+        transfer_add(&batch,
+                     (gkv_op){GKV_SET, .key = key->name, .options = options, .array = array,
+                              .in = gkv_tensor_of(t->dtype, NULL, t->len)},
+                     t);
+        free(options);
+    }
+    return transfer_finish(&batch, l->kv, &l->bar, NULL, err);
+}
+
+static gkv_status set_table(loader *l, const dumped_key *key, fault *err)
+{
+    const tensor *ids = find(l, DUMP_IDS, key);
+    TRY(library(gkv_init_table(l->kv, key->name, key->options), err));
+    for (int array = 0; array < DUMP_ARRAY_COUNT; array++)
+        if (find(l, array, key))
+            TRY(rows_move(l->kv, GKV_SET_ROWS, (gkv_array)array, ids, find(l, array, key), &l->bar,
+                          err));
+    progress_add(&l->bar, ids->stored_bytes);
+    const gkv_key_info *stored;
+    TRY(observer_describe_key(l->call, l->kv, key->name, false, &stored, err));
+    if (stored->shape[0] < ids->len) {
+        progress_end(&l->bar);
+        notice("table '%s' is %s short of the dump: each lane has an even share of max_rows",
+               key->name, spell_count(ids->len - stored->shape[0], "row").text);
+    }
+    return GKV_OK;
+}
+
+static gkv_status set_keys(loader *l, fault *err)
+{
+    const manifest *m = &l->manifest;
+    for (int array = 0; array < DUMP_ARRAY_COUNT; array++)
+        TRY(set_dense(l, (gkv_array)array, err));
+    for (const dumped_key *key = m->keys; key < m->keys + m->key_count; key++) {
+        if (key->is_table)
+            TRY(set_table(l, key, err));
+        if (*key->configured)
+            TRY(library(gkv_configure(l->kv, key->name, key->configured), err));
+        TRY(library(gkv_set_counts(l->kv, key->name, key->version, key->steps), err));
+    }
+    return GKV_OK;
+}
+
+/* Workers get their own state from gkv_restore(), so what was a checkpoint must become one again.
+ */
+static gkv_status take_checkpoint(loader *l, fault *err)
+{
+    gkv_list *none;
+    gkv_status status = library(gkv_checkpoints(l->kv, false, &none), err);
+    gkv_list_free(none);
+    if (status == GKV_E_UNSUPPORTED && l->files[DUMP_WORKERS])
+        notice("the workers' own state is left out, since it takes a checkpoint: %s", err->message);
+    if (status != GKV_OK)
+        return status == GKV_E_UNSUPPORTED ? GKV_OK : status;
+    if (l->files[DUMP_WORKERS]) {
+        tensor_list all = operand_select(l->call, l->files[DUMP_WORKERS], WORKERS_GLOB);
+        const char **names = invocation_own(l->call, NEW(const char *, all.count), free);
+        for (size_t i = 0; i < all.count; i++)
+            names[i] = all.at[i]->name;
+        TRY(transfer_set(l->kv, &all, names, err));
+    }
+    return library(gkv_checkpoint(l->kv, NULL, 0, 0, NULL), err);
+}
+
+static gkv_status fill_job(loader *l, fault *err)
+{
+    l->bar = progress_start("loading", l->bytes);
+    gkv_status status = set_keys(l, err);
+    progress_end(&l->bar);
+    if (status == GKV_OK && l->manifest.checkpoint)
+        status = take_checkpoint(l, err);
+    if (status == GKV_OK)
+        return GKV_OK;
+    /* Workers would take half a job for a whole one. */
+    status = gkv_drop(l->kv);
+    if (status != GKV_OK && status != GKV_E_NOT_FOUND)
+        notice("job '%s' is left incomplete: drop it, or load it again with --force",
+               l->manifest.job);
+    if (err->status == GKV_E_INVALID) /* which is the dump's fault, and not wrong usage */
+        err->status = GKV_E_DATA;
+    return fault_prefix(err, "cannot load %s", l->manifest.folder);
+}
+
+/* Asks before the long check of the files, and drops nothing until that has passed. */
+static gkv_status clear_the_way(loader *l, fault *err)
+{
+    const settings *s = l->call->settings;
+    const manifest *m = &l->manifest;
+    const gkv_job_info *job;
+    TRY(observe_checkpoint(l->call, m->job, "", &l->kv, err));
+    gkv_status status = observer_describe_job(l->call, l->kv, &job, err);
+    if (status == GKV_E_NOT_FOUND)
+        return manifest_check_files(m, l->bytes, err);
+    TRY(status);
+    TRY(job_check_idle(job, err));
+    TRY(confirm(s->force, err, "replace job '%s', its %s and its checkpoints", m->job,
+                spell_count(job->keys, "key").text));
+    TRY(manifest_check_files(m, l->bytes, err));
+    TRY(library(gkv_drop(l->kv), err));
+    return observe_checkpoint(l->call, m->job, "", &l->kv, err);
+}
+
+static gkv_status run(invocation *call, fault *err)
+{
+    loader l = {call, .manifest = manifest_start(call, call->operands[0])};
+    TRY(shun_key_options(call, err));
+    TRY(open_dump(&l, err));
+    if (observer_named_job(call))
+        l.manifest.job = observer_named_job(call);
+    TRY(clear_the_way(&l, err));
+    TRY(fill_job(&l, err));
+    manifest_report(call, &l.manifest, "loaded", "from", l.bytes);
+    return GKV_OK;
+}
+
+const command command_load = {
+    .name = "load",
+    .operands = "DIR",
+    .summary = "make a job from a dump",
+    .help = "Checks every file first. The servers may differ in number from those that were\n"
+            "dumped, and the job keeps its name unless --job gives another. A job that exists\n"
+            "is replaced, checkpoints included. The dump of a checkpoint becomes the new job's\n"
+            "first checkpoint, so that workers restore their own state too.\n"
+            "\n"
+            "  gradkv load --servers ps1,ps2,ps3 backup",
+    .min_operands = 1,
+    .max_operands = 1,
+    .prints_data = true,
+    FLAGS(settings, flags),
+    .run = run,
+};
