@@ -35,6 +35,7 @@ spec:
         prometheus.io/port: "7412"
     spec:
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 600 # for the daemon to save its jobs
       securityContext:
         runAsNonRoot: true
         runAsUser: 7411
@@ -47,6 +48,7 @@ spec:
           args:
             - --listen=0.0.0.0:7411
             - --keys=/run/secrets/gradkv/keys
+            - --data-dir=/var/lib/gradkv
             - --metrics=0.0.0.0:7412
             - --public-metrics
           ports:
@@ -54,6 +56,10 @@ spec:
             - {name: metrics, containerPort: 7412}
           resources: # the defaults of --threads and --max-memory follow the limits
             limits: {cpu: "4", memory: 16Gi}
+          startupProbe: # up to 10 minutes to load the jobs that it saved
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            failureThreshold: 300
           readinessProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
@@ -68,6 +74,14 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: keys, mountPath: /run/secrets/gradkv, readOnly: true}
+            - {name: data, mountPath: /var/lib/gradkv}
       volumes:
         - name: keys
           secret: {secretName: gradkv, defaultMode: 0440}
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 64Gi} # 5 times a daemon's data: 3 checkpoints, the next, and a save

@@ -3,7 +3,9 @@
 #
 #     sbatch train.sbatch PROGRAM [ARGUMENT]...
 #     SERVERS=0 sbatch --nodes 8 train.sbatch python train.py      # allreduce mode
+#     DATA_DIR=state sbatch train.sbatch python train.py           # with checkpoints
 #
+# With the same DATA_DIR, SERVERS and job name, a later or requeued job resumes, on any nodes.
 # Submit it from a directory that all nodes share: the job's key lies there while it runs.
 #SBATCH --job-name=gradkv
 #SBATCH --nodes=2
@@ -14,6 +16,7 @@ set -euo pipefail
 servers=${SERVERS:-1}
 port=${PORT:-$((10000 + SLURM_JOB_ID % 10000))} # so that jobs can share a node
 daemons=
+stopping_s=10
 GRADKV_KEY_FILE=$(mktemp "$PWD/.gradkv-key.XXXXXX")
 export GRADKV_KEY_FILE
 
@@ -21,19 +24,27 @@ finish() {
     rm -f "$GRADKV_KEY_FILE"
     if [[ -n $daemons ]]; then # let them stop by themselves, or Slurm reports them as killed
         scancel --signal=TERM "$SLURM_JOB_ID" || true
-        timeout 10 tail --pid="$daemons" --follow /dev/null || true
+        timeout "$stopping_s" tail --pid="$daemons" --follow /dev/null || true
     fi
 }
 trap finish EXIT
 gradkv keygen >"$GRADKV_KEY_FILE"
 
+if [[ -n ${DATA_DIR:-} ]]; then
+    export DATA_DIR GRADKV_JOB=${GRADKV_JOB:-$SLURM_JOB_NAME} # checkpoints need a named job
+    ((servers > 0)) || export GRADKV_DATA_DIR=$DATA_DIR
+    stopping_s=600 # for the daemons to save it
+fi
+
 # Workers wait for their servers, so the order of starting does not matter.
 if ((servers > 0)); then
     mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
     nodes=("${nodes[@]:0:servers}")
+    # shellcheck disable=SC2016 # each task expands these for itself
     srun --overlap --nodes="${#nodes[@]}" --ntasks="${#nodes[@]}" --ntasks-per-node=1 \
         --nodelist="$(IFS=, && echo "${nodes[*]}")" \
-        gradkvd --listen "0.0.0.0:$port" --keys "$GRADKV_KEY_FILE" &
+        sh -c 'exec gradkvd "$@" ${DATA_DIR:+--data-dir "$DATA_DIR/server-$SLURM_PROCID"}' sh \
+        --listen "0.0.0.0:$port" --keys "$GRADKV_KEY_FILE" &
     daemons=$!
     GRADKV_SERVERS=$(IFS=, && echo "${nodes[*]/%/:$port}")
     export GRADKV_SERVERS
