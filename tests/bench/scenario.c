@@ -1,7 +1,8 @@
 /* Workers for what `gradkv bench` does not measure. Rank 0 prints a line of JSON.
  *
  *     scenario keys COUNT BYTES STEPS   declares COUNT keys and trades them all in each step
- *     scenario overtake BYTES           trades small urgent keys behind one large push */
+ *     scenario overtake BYTES           trades small urgent keys behind one large push
+ *     scenario checkpoint BYTES         trains, and takes checkpoints of that size */
 #include "gradkv.h"
 #include "tests/bench/trial.h"
 
@@ -74,15 +75,75 @@ static void overtake(gkv *kv, size_t len)
     free(large);
 }
 
+/* Checkpoints must not get off lightly by compressing their values. */
+static void fill_with_noise(float *values, size_t len)
+{
+    uint64_t state = 1;
+    for (size_t i = 0; i < len; i++) {
+        state = state * 6364136223846793005U + 1442695040888963407U;
+        values[i] = (float)(int32_t)(state >> 32) * 0x1p-31F;
+    }
+}
+
+static void check_size(gkv *kv, size_t len_bytes)
+{
+    gkv_list *list;
+    check(gkv_checkpoints(kv, false, &list));
+    const gkv_checkpoint_info *newest = gkv_list_checkpoint(list, 0);
+    if (!newest || *newest->problem || newest->bytes < len_bytes)
+        die("the checkpoint is not whole, or is smaller than %zu bytes", len_bytes);
+    gkv_list_free(list);
+}
+
+static void checkpoint(gkv *kv, size_t len_bytes)
+{
+    enum { KEYS = 32 };
+    size_t len = len_bytes / 2 / KEYS / sizeof(float); /* the other half is momentum */
+    float *in = must_alloc(len, sizeof *in), *out = must_alloc(KEYS * len, sizeof *out);
+    fill_with_noise(in, len);
+    char names[KEYS][24];
+    gkv_op ops[KEYS];
+    for (size_t i = 0; i < KEYS; i++) {
+        ops[i] = (gkv_op){.key = gkv_int_key(names[i], (int64_t)i),
+                          .in = GKV_F32(in, len),
+                          .out = GKV_F32(out + i * len, len)};
+        check(gkv_init(kv, names[i], ops[i].in, "optimizer=sgd lr=0.01 momentum=0.9"));
+    }
+    time_batch(kv, ops, KEYS, GKV_PUSHPULL);
+    double step_us = time_batch(kv, ops, KEYS, GKV_PUSHPULL), start_us = precise_now_us();
+    check(gkv_checkpoint(kv, "state", 5, 0, NULL));
+    double written_us = precise_now_us() - start_us;
+    check_size(kv, len_bytes);
+
+    gkv_request *written;
+    time_batch(kv, ops, KEYS, GKV_PUSHPULL);
+    start_us = precise_now_us();
+    check(gkv_checkpoint(kv, "state", 5, 0, &written));
+    double pause_us = precise_now_us() - start_us;
+    double next_step_us = time_batch(kv, ops, KEYS, GKV_PUSHPULL);
+    check(gkv_wait(written, GKV_FOREVER));
+    check_size(kv, len_bytes);
+    if (gkv_rank(kv) == 0)
+        printf("{\"written_us\": %.1f, \"pause_us\": %.1f, \"step_us\": %.1f, "
+               "\"next_step_us\": %.1f}\n",
+               written_us, pause_us, step_us, next_step_us);
+    gkv_request_free(written);
+    free(out);
+    free(in);
+}
+
 int main(int argc, char **argv)
 {
     bool many_keys = argc == 5 && strcmp(argv[1], "keys") == 0;
-    if (!many_keys && (argc != 3 || strcmp(argv[1], "overtake") != 0))
-        die("usage: scenario keys COUNT BYTES STEPS | overtake BYTES");
+    bool checkpoints = argc == 3 && strcmp(argv[1], "checkpoint") == 0;
+    if (!many_keys && !checkpoints && (argc != 3 || strcmp(argv[1], "overtake") != 0))
+        die("usage: scenario keys COUNT BYTES STEPS | overtake BYTES | checkpoint BYTES");
     gkv *kv;
     check(gkv_open(&kv, NULL));
     if (many_keys)
         keys(kv, must_parse(argv[2]), must_parse(argv[3]) / sizeof(float), must_parse(argv[4]));
+    else if (checkpoints)
+        checkpoint(kv, must_parse(argv[2]));
     else
         overtake(kv, must_parse(argv[2]) / sizeof(float));
     check(gkv_close(kv));

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Sequence
 
 from . import network
+from .checkpoint import checkpoint
 from .crew import Absent, hire
 from .ddp import ddp
 from .network import Network, line_time_us
@@ -259,4 +260,5 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "priority": (priority, "us"),
     "memory": (memory, "MiB"),
     "growth": (growth, "us"),
+    "checkpoint": (checkpoint, "us"),
 }
