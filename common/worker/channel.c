@@ -3,6 +3,7 @@
 #include "wire/rows.h"
 #include "worker/state.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 /* ---- What operations call ---- */
@@ -177,6 +178,22 @@ static gkv_status take_skipped(op *o, reader *body, fault *err)
     return GKV_OK;
 }
 
+/* Lets the pieces go on that may have been waiting for this one's results. */
+static void follow_results(op *o, const piece *answered)
+{
+    const piece *end = o->pieces + o->piece_count;
+    double before = o->slowest;
+    o->slowest = 1;
+    for (const piece *p = o->pieces; p < end; p++)
+        if (p->received > 0)
+            o->slowest = fmin(o->slowest, (double)p->received / (double)p->span.len);
+    for (const piece *p = o->pieces; p < end; p++) {
+        channel *c = worker_of(o)->channels[p->span.shard];
+        if ((p == answered || o->slowest > before) && heap_top(&c->sending) == p)
+            c->out.wake(c->out.wake_arg);
+    }
+}
+
 static gkv_status take_key_answer(channel *c, const frame *f, slice payload, fault *err)
 {
     reader body = reader_of(payload.data, payload.len);
@@ -190,8 +207,8 @@ static gkv_status take_key_answer(channel *c, const frame *f, slice payload, fau
         take_refusal(c, o, &body);
     } else if (f->type == FRAME_RESULT) {
         TRY(result_take(o, p, f, payload, err));
-        if (heap_top(&c->sending) == p)
-            c->out.wake(c->out.wake_arg);
+        if (o->unsent > 0)
+            follow_results(o, p);
     } else if (payload.len > 0) {
         part_info info;
         TRY(get_part_info(&body, &info, err));
@@ -296,13 +313,13 @@ static void send_piece(channel *c, piece *p, frame *f, slice *payload)
     }
 }
 
-/* A rank that runs ahead of the others only takes the link from them, and fills the server's cache.
+/* A piece that runs ahead of other ranks' or other shards' only takes the link from them.
  * Waiting for them is safe once results show that all have begun, unless this piece has overtaken
  * another: ranks may differ in their priorities, and then they could be waiting for that one. */
 static bool may_send(const channel *c, const piece *p)
 {
-    return pacer_allows(&c->worker->pacer, &c->gauge) &&
-           (c->local || c->begun > 1 || !piece_runs_ahead(p));
+    bool keeps_step = !c->local && c->begun == 1 && gauge_is_near(&c->gauge);
+    return pacer_allows(&c->worker->pacer, &c->gauge) && !(keeps_step && piece_runs_ahead(p));
 }
 
 static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fault *err)

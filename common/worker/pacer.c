@@ -51,6 +51,11 @@ bool pacer_sent(const pacer *p, gauge *g, size_t bytes, uint64_t now_us)
     return true;
 }
 
+bool gauge_is_near(const gauge *g)
+{
+    return g->idle_delay_us < QUEUE_US;
+}
+
 void gauge_observe(gauge *g, uint64_t delay_us)
 {
     if (g->idle_delay_us == 0 || delay_us < g->idle_delay_us)

@@ -49,5 +49,9 @@ bool pacer_sent(const pacer *p, gauge *g, size_t bytes, uint64_t now_us);
 /* False if no receipt was due. */
 bool pacer_receipt(pacer *p, gauge *g, uint64_t now_us);
 
+/* Whether a window is mostly queue, and not bytes on their way. Only then does it cost nothing to
+ * wait for results. */
+bool gauge_is_near(const gauge *g);
+
 /* Any round trip tells something of the link's delay. */
 void gauge_observe(gauge *g, uint64_t delay_us);

@@ -217,11 +217,18 @@ static uint64_t elems_in(const op *o, size_t bytes)
     return max_u64(1, (bytes + chunk_bytes / 2) / chunk_bytes) * CODEC_CHUNK_ELEMS;
 }
 
+/* How many leads a piece may be ahead of the slowest. Left alone, the links to idle shards finish
+ * early, and the rest then has one link to go through. */
+#define MOST_DRIFT 2
+
 bool piece_runs_ahead(const piece *p)
 {
-    const pacer *pace = &worker_of(p->op)->pacer;
-    return p->received > 0 && !p->op->plan &&
-           p->sent >= p->received + elems_in(p->op, pacer_lead_bytes(pace));
+    const op *o = p->op;
+    if (p->received == 0 || o->plan)
+        return false;
+    uint64_t lead = elems_in(o, pacer_lead_bytes(&worker_of(o)->pacer));
+    uint64_t in_step = (uint64_t)(o->slowest * (double)p->span.len);
+    return p->sent >= min_u64(p->received + lead, in_step + MOST_DRIFT * lead);
 }
 
 static size_t frame_elems(const piece *p, const channel *c)

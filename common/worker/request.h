@@ -58,6 +58,7 @@ struct op {
     size_t unsent, awaited;
     piece *pieces;
     size_t piece_count;
+    double slowest; /* the least share of its result that a piece has, of those that have any */
     uint64_t progress_us;
 
     struct row_plan *plan;

@@ -135,7 +135,7 @@ void push_start(op *o);
 void collective_start(op *o);
 void drain_start(op *o);
 bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload); /* true if its last */
-bool piece_runs_ahead(const piece *p); /* of its results, once they have begun to come */
+bool piece_runs_ahead(const piece *p); /* of its operation's results, once its own come */
 
 /* pull.c */
 void pull_start(op *o);
