@@ -55,6 +55,12 @@ def describe_machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
 
 
+def stolen_s() -> float:
+    """The time so far for which a hypervisor has kept the cores from this machine, per core."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+
+
 def save(tables: Sequence[Table], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     machine = describe_machine()
@@ -90,10 +96,13 @@ def main() -> int:
     tables = []
     for name in args.sections or SECTIONS:
         section, unit = SECTIONS[name]
-        table, start = Table(name, section.__doc__ or "", unit), time.monotonic()
+        table = Table(name, section.__doc__ or "", unit)
+        start, stolen_before = time.monotonic(), stolen_s()
         with attempt(table, "the section"):
             section(setup, table)
-        print(f"{format_table(table)}\n  ({time.monotonic() - start:.0f} s)\n", flush=True)
+        took = time.monotonic() - start
+        cost = f"{took:.0f} s, {(stolen_s() - stolen_before) / took:.0%} of it stolen by the host"
+        print(f"{format_table(table)}\n  ({cost})\n", flush=True)
         tables.append(table)
 
     folder = args.out or setup.build / "bench"

@@ -168,16 +168,17 @@ def iperf3(net: Network, streams: int) -> float:
 def delay(setup: Setup, table: Table) -> None:
     """one worker and one server at 1 Gbit/s, with 20 ms of delay in each direction"""
     trial = one_tensor(128 * MIB, 2 if setup.quick else 4)
-    peers = {"iperf3, 1 stream": 1, "iperf3, 2 streams": 2}
     with network.distant(1000, 20, setup.helper("delay")) as net:
-        for row, streams in peers.items():
-            with attempt(table, row):
-                table.add(row, "rate", iperf3(net, streams))
-        with hire() as crew:
-            (time_us,) = PS.measure(Stage(setup, net, crew, 1), [trial])
-    table.add(PS.label, "rate", trial.tensor_bytes[0] * 8 / time_us)
-    share = table[PS.label, "rate"] / max(table[row, "rate"] for row in peers)
-    table.aim("rate each way at once, over iperf3's best one way", share, ">=", 0.8)
+        # The kernel's send buffer limits each connection here, and a lane is one connection.
+        for count, column in ((1, "1 connection"), (2, "2 connections")):
+            with attempt(table, "iperf3"):
+                table.add("iperf3", column, iperf3(net, count))
+            with hire() as crew:
+                ours = Gradkv(1, daemon_flags=("--threads", count))
+                (time_us,) = ours.measure(Stage(setup, net, crew, 1), [trial])
+            table.add(PS.label, column, trial.tensor_bytes[0] * 8 / time_us)
+            share = table[PS.label, column] / table["iperf3", column]
+            table.aim(f"{column}, rate each way at once over iperf3's one way", share, ">=", 0.8)
 
 
 def priority(setup: Setup, table: Table) -> None:

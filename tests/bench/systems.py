@@ -107,6 +107,7 @@ class Gradkv(System):
     family = title = "gradkv"
     tls: bool = False
     options: Mapping[str, object] = field(default_factory=dict)
+    daemon_flags: Sequence[object] = ()
     note: str = ""
 
     @property
@@ -116,7 +117,7 @@ class Gradkv(System):
     def deploy(self, stage: Stage) -> Deployment:
         setup, crew = stage.setup, stage.crew
         options: dict[str, object] = {**setup.options, **self.options}
-        flags: list[object] = [*setup.daemon_flags]
+        flags: list[object] = [*setup.daemon_flags, *self.daemon_flags]
         if self.tls:
             keys = crew.join([crew.start("keygen", [setup.program("gradkv"), "keygen"])]).out
             keys.chmod(0o600)
