@@ -245,6 +245,24 @@ TEST_RANKS(requests, priorities_never_reorder_one_key, 2, NULL)
     }
 }
 
+/* Each rank has then begun both keys, and is sending the one that the other has put aside. */
+TEST_RANKS(requests, ranks_that_overtake_in_opposite_orders_do_not_deadlock, 2, NULL)
+{
+    gkv_tensor w[] = {ramp(8 * MIB, 1), ramp(8 * MIB, 2)};
+    gkv_request *requests[2];
+    for (int turn = 0; turn < 2; turn++) {
+        int i = turn ^ rank;
+        uint64_t sent_bytes = gkv_bytes_sent(kv);
+        requests[i] = must_submit(kv, OP(GKV_ALLREDUCE, .key = GKV_INT_KEY(i), .in = w[i],
+                                         .out = w[i], .priority = turn));
+        AWAIT(gkv_bytes_sent(kv) > sent_bytes + 64 * KIB);
+    }
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(finish(requests[i]));
+        CHECK_RAMP(w[i], 2 * (i + 1));
+    }
+}
+
 static void expect_pending(void *other, gkv_request *request UNUSED, gkv_status status)
 {
     CHECK_OK(status);
