@@ -9,6 +9,8 @@ import torch
 from conftest import Job
 from numpy.testing import assert_allclose, assert_array_equal
 
+import gradkv
+
 SPANS = 300_001  # elements: enough for a key to lie on every server and lane
 PEERS = {
     "sgd": torch.optim.SGD,
@@ -80,6 +82,49 @@ def test_master_weights_keep_steps_too_small_for_the_dtype(job, dtype):
         for _ in range(128):
             kv.pushpull("w", torch.ones(8, dtype=dtype), out=w)
     assert w.tolist() == [1 - 2**-6] * 8
+
+
+def test_the_state_is_torchs_and_moves_to_another_job_by_hand(servers):
+    gradients = [gradient(step, 0).astype(np.float16) for step in range(5)]
+    weights = torch.ones(SPANS)
+    peer = torch.optim.Adam([weights], lr=0.25)
+    with Job(servers).open() as kv:
+        w = kv.init("w", np.ones(SPANS, np.float16), optimizer="adam", lr=0.5)
+        kv.configure("w", lr=0.25)
+        for step in gradients[:4]:
+            kv.push("w", step)
+            weights.grad = torch.tensor(step).float()
+            peer.step()
+        kv.pull("w")
+        stat = kv.stat("w")
+        arrays = {array: kv.pull("w", array=array) for array in stat.arrays}
+        unbroken = kv.pushpull("w", gradients[4], out=w)
+        with pytest.raises(gradkv.InvalidError, match="expected one of value, master"):
+            kv.pull("w", array="exp_avg")
+    assert (stat.declared_options["lr"], stat.options["lr"]) == (0.5, 0.25)
+    assert list(arrays) == ["value", "master", "state_0", "state_1"]
+    for array, name in ("state_0", "exp_avg"), ("state_1", "exp_avg_sq"):
+        assert_allclose(arrays[array], peer.state[weights][name], rtol=1e-5, atol=1e-6)
+
+    with (other := Job(servers[:2])).open() as kv:
+        kv.init("w", arrays.pop("value"), optimizer="adam", lr=0.25)
+    with other.observe() as kv:
+        for array, values in arrays.items():
+            kv.set("w", values, array=array)
+        kv.set_counts("w", version=stat.version, steps=stat.steps)
+    with other.open() as kv:
+        kv.init("w", w.copy(), optimizer="adam", lr=0.25)
+        assert_array_equal(kv.pushpull("w", gradients[4]), unbroken)
+
+
+def test_the_state_of_a_tables_rows_can_be_read_and_set(job):
+    with job.open() as kv:
+        table = kv.table("t", dim=2, init="zeros", optimizer="adagrad", lr=1, eps=0)
+        table.push([7], np.float32([[3, 4]]))
+        assert table.pull([7], array="state_0").tolist() == [[9, 16]]
+        table.set([7], np.float32([[16, 9]]), array="state_0")
+        table.push([7], np.float32([[3, 4]]))
+        assert_allclose(table.pull([7]), [[-1 - 3 / 5, -1 - 4 / 5]], rtol=1e-6)
 
 
 def test_a_new_rate_reaches_every_chunk_at_once_and_survives_a_restart(ps):

@@ -288,6 +288,17 @@ static PyObject *connection_evict(connection *conn, PyObject *args)
     return call_end_with_none(&c, gkv_evict(conn->kv, rank, why));
 }
 
+static PyObject *connection_set_counts(connection *conn, PyObject *args)
+{
+    const char *key;
+    unsigned long long version, steps;
+    call c;
+    if (!PyArg_ParseTuple(args, "O&KK", text_from_object, &key, &version, &steps) ||
+        !call_begin(&c, conn))
+        return NULL;
+    return call_end_with_none(&c, gkv_set_counts(conn->kv, key, version, steps));
+}
+
 static PyObject *connection_drop(connection *conn, PyObject *Py_UNUSED(args))
 {
     call c;
@@ -317,6 +328,7 @@ static PyMethodDef methods[] = {
     {"scan", (PyCFunction)connection_scan, METH_VARARGS, NULL},
     {"keys", (PyCFunction)connection_keys, METH_VARARGS, NULL},
     {"stat", (PyCFunction)connection_stat, METH_VARARGS, NULL},
+    {"set_counts", (PyCFunction)connection_set_counts, METH_VARARGS, NULL},
     {"jobs", (PyCFunction)connection_jobs, METH_NOARGS, NULL},
     {"drop", (PyCFunction)connection_drop, METH_NOARGS, NULL},
     {"evict", (PyCFunction)connection_evict, METH_VARARGS, NULL},

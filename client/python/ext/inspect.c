@@ -54,11 +54,12 @@ static PyObject *build_summary(const gkv_summary *s)
 static PyObject *build_key(void *list, size_t index)
 {
     const gkv_key_info *key = gkv_list_key(list, index);
-    return Py_BuildValue("(O&sNKKKO&NNKN)", TEXT(key->name), gkv_dtype_name(key->dtype),
+    return Py_BuildValue("(O&sNKKKO&NNKNO&I)", TEXT(key->name), gkv_dtype_name(key->dtype),
                          build_list(build_u64, (void *)key->shape, key->ndim), key->len, key->bytes,
                          key->version, TEXT(key->options),
                          build_list(build_part, (void *)key->parts, key->part_count),
-                         build_summary(key->summary), key->steps, PyBool_FromLong(key->is_table));
+                         build_summary(key->summary), key->steps, PyBool_FromLong(key->is_table),
+                         TEXT(key->declared_options), key->arrays);
 }
 
 static PyObject *build_rank(void *job, size_t index)

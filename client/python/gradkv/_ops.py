@@ -11,7 +11,7 @@ Key: TypeAlias = str | int
 Keys: TypeAlias = Key | Sequence[Key]
 
 # The members of a gkv_op, of which all but the first two may be left off the end:
-# kind, key, in, out, options, flags, weight, priority, root, newer_than, first, ids
+# kind, key, in, out, options, flags, weight, priority, root, newer_than, first, ids, array
 Op: TypeAlias = tuple[Any, ...]
 
 INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIER, DRAIN = range(
@@ -19,6 +19,7 @@ INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIE
 )
 INIT_TABLE, PUSH_ROWS, PULL_ROWS, SET_ROWS, DELETE_ROWS = range(12, 17)
 WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN = (1 << bit for bit in range(6))
+ARRAYS = ("value", "master", "residual", "state_0", "state_1", "state_2")  # as in gkv_array
 
 LISTS = (list, tuple, range)
 
@@ -59,6 +60,12 @@ def several(key: str, tensors: Any) -> Sequence[Any]:
 
 def push_flags(weight: float | None, skip: bool) -> int:
     return (0 if weight is None else WEIGHTED) | (SKIP if skip else 0)
+
+
+def array_number(array: str) -> int:
+    if array not in ARRAYS:
+        raise InvalidError(f"array={array!r}: expected one of {', '.join(ARRAYS)}")
+    return ARRAYS.index(array)
 
 
 def spell_value(value: Any) -> str:

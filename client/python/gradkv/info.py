@@ -1,12 +1,13 @@
-"""What inspection returns. The fields are those of the structs in gradkv.h."""
+"""What inspection returns. The fields are those of the structs in gradkv.h, and may grow too."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
-from gradkv import _core
+from gradkv import _core, _ops
 
 
-class Part(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Part:
     """Where a run of a key's elements is stored."""
 
     server: str
@@ -15,7 +16,8 @@ class Part(NamedTuple):
     size: int
 
 
-class Summary(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Summary:
     """A key's values. The first four fields and the histogram cover the finite ones."""
 
     min: float
@@ -45,10 +47,15 @@ class KeyInfo:
     """How many its optimizer has taken."""
     is_table: bool
     """If so, its shape is (stored rows, dim)."""
+    declared_options: dict[str, Any] = dataclasses.field(repr=False)
+    """As they were before any `configure`."""
+    arrays: list[str]
+    """What the `array` of `pull` may name: "value", and such as its optimizer's state."""
 
 
-class RankInfo(NamedTuple):
-    """A worker. `state` is "joining", "active", "draining", "closed" or "lost"."""
+@dataclasses.dataclass(frozen=True)
+class RankInfo:
+    """A worker. `state` is "joining", "active", "draining", "closed", "lost" or "stopped"."""
 
     rank: int
     name: str
@@ -60,7 +67,8 @@ class RankInfo(NamedTuple):
     kept_waiting_s: float
 
 
-class WaitInfo(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class WaitInfo:
     """A round, collective or declaration that waits for the ranks in `missing`."""
 
     key: str
@@ -89,7 +97,8 @@ class JobInfo:
     waits: list[WaitInfo]
 
 
-class CheckpointInfo(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class CheckpointInfo:
     """A checkpoint. `problem` is "" if it is whole, and `time_s` counts from 1970."""
 
     id: str
@@ -100,7 +109,8 @@ class CheckpointInfo(NamedTuple):
     """Its problem is not just that it was never finished."""
 
 
-class OptionInfo(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class OptionInfo:
     """An option of a key, or else of a connection. `default` is "" if it has no fixed one."""
 
     name: str
@@ -123,9 +133,14 @@ def _value(text: str) -> Any:
     return {"true": True, "false": False}.get(text, text)
 
 
+def _parse(options: str) -> dict[str, Any]:
+    pairs = (word.split("=", 1) for word in options.split())
+    return {option: _value(text) for option, text in pairs}
+
+
 def _key(fields: tuple[Any, ...]) -> KeyInfo:
-    name, dtype, shape, size, size_bytes, version, words, parts, summary, steps, is_table = fields
-    pairs = (word.split("=", 1) for word in words.split())
+    name, dtype, shape, size, size_bytes, version, words, parts, summary, *rest = fields
+    steps, is_table, declared, arrays = rest
     return KeyInfo(
         name,
         dtype,
@@ -133,16 +148,18 @@ def _key(fields: tuple[Any, ...]) -> KeyInfo:
         size,
         size_bytes,
         version,
-        {option: _value(text) for option, text in pairs},
+        _parse(words),
         [Part(*part) for part in parts],
         summary and Summary(*summary),
         steps,
         is_table,
+        _parse(declared),
+        [array for bit, array in enumerate(_ops.ARRAYS) if arrays >> bit & 1],
     )
 
 
 def _job(fields: tuple[Any, ...]) -> JobInfo:
-    job = JobInfo(*fields)
-    job.ranks[:] = map(RankInfo._make, job.ranks)
-    job.waits[:] = map(WaitInfo._make, job.waits)
-    return job
+    job, (*_, ranks, waits) = JobInfo(*fields), fields
+    return dataclasses.replace(
+        job, ranks=[RankInfo(*rank) for rank in ranks], waits=[WaitInfo(*wait) for wait in waits]
+    )

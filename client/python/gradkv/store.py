@@ -108,12 +108,16 @@ class Store:
         self._layouts.update((op[1], None) for op in ops)
         return self._run(ops, wait, value)
 
-    def set(self, key: Keys, value: Tensor, *, wait: bool = True, **options: Any) -> Any:
+    def set(
+        self, key: Keys, value: Tensor, *, array: str = "value", wait: bool = True, **options: Any
+    ) -> Any:
         """Replaces a key's value exactly and keeps its optimizer state, or creates it with options.
 
         It involves no other rank, so keep it apart from their sets and pushes of the key.
+        `array` is as in `pull`. Setting the value drops "master" and "residual".
         """
-        return self._run(self._writes(_ops.SET, key, value, options), wait)
+        rest = (0, 0, 0, 0, 0, 0, None, _ops.array_number(array))
+        return self._run([op + rest for op in self._writes(_ops.SET, key, value, options)], wait)
 
     @staticmethod
     def _writes(kind: int, keys: Keys, values: Tensor, options: dict[str, Any]) -> list[Op]:
@@ -163,6 +167,7 @@ class Store:
         newer_than: int | None = None,
         first: int | None = None,
         allow_torn: bool = False,
+        array: str = "value",
         priority: int = 0,
         wait: bool = True,
     ) -> Any:
@@ -171,6 +176,9 @@ class Store:
         `newer_than` waits for a version above that. `first` reads only as many elements as `out`
         holds, from that index of the flattened key. `allow_torn` accepts what a failed run left in
         the middle of a round. A read never mixes rounds, nor keys that are written in one batch.
+
+        `array` names another of `KeyInfo.arrays`, such as "state_0" for Adam's first moment. Those
+        of f16 and bf16 keys are f32.
         """
         flags = _ops.ALLOW_TORN if allow_torn else 0
         if newer_than is not None and newer_than >= 0:
@@ -180,9 +188,19 @@ class Store:
                 raise InvalidError("a pull of a range needs `out`, and `first` from 0 up")
             flags |= _ops.RANGE
         if out is None:
-            made = [self._allocate(name) for name in _ops.names(key)]
+            made = [self._allocate(name, array) for name in _ops.names(key)]
             out = made if isinstance(key, _ops.LISTS) else made[0]
-        rest = (None, flags, 0, priority, 0, newer_than or 0, first or 0)
+        rest = (
+            None,
+            flags,
+            0,
+            priority,
+            0,
+            newer_than or 0,
+            first or 0,
+            None,
+            _ops.array_number(array),
+        )
         ops: list[Op] = [
             (_ops.PULL, name, None, one, *rest)
             for name, outs in _ops.pairs(key, out)
@@ -202,7 +220,7 @@ class Store:
             request.cancel()
             raise
 
-    def _allocate(self, name: str) -> Tensor:
+    def _allocate(self, name: str, array: str) -> Tensor:
         """Remembers the layout only of keys that this store declared: others may be replaced."""
         layout = self._layouts.get(name)
         if layout is None:
@@ -210,7 +228,9 @@ class Store:
             layout = stat.dtype, stat.shape
             if name in self._layouts:
                 self._layouts[name] = layout
-        return _tensors.empty(*layout)
+        dtype, shape = layout
+        widened = array != "value" and dtype in ("f16", "bf16")
+        return _tensors.empty("f32" if widened else dtype, shape)
 
     def pushpull(
         self,
@@ -379,9 +399,9 @@ class Store:
         state = self._connection.restore()
         return None if state is None else bytes(state[0][1])
 
-    def checkpoints(self, verify: bool = False) -> list[info.CheckpointInfo]:
+    def checkpoints(self, *, verify: bool = False) -> list[info.CheckpointInfo]:
         """The job's checkpoints, the newest first. With `verify`, the servers read all of them."""
-        return list(map(info.CheckpointInfo._make, self._connection.checkpoints(bool(verify))))
+        return [info.CheckpointInfo(*one) for one in self._connection.checkpoints(bool(verify))]
 
     # ---- Inspection and administration
 
@@ -396,6 +416,12 @@ class Store:
     def stat(self, key: Key, *, summarize: bool = False) -> info.KeyInfo:
         """Describes a key. With `summarize`, the servers also read its values."""
         return info._key(self._connection.stat(_ops.name(key), summarize)[0])
+
+    def set_counts(self, key: Key, *, version: int, steps: int) -> None:
+        """For tools that move a job, between runs: gives a key the counts that it had elsewhere."""
+        if not all(0 <= count < 2**64 for count in (version, steps)):
+            raise InvalidError(f"version={version}, steps={steps}: counts are from 0 to 2**64 - 1")
+        self._connection.set_counts(_ops.name(key), version, steps)
 
     def jobs(self) -> list[info.JobInfo]:
         """The servers' jobs that this credential may see, with who waits for whom."""

@@ -67,6 +67,7 @@ class Table:
         weight: float | None = None,
         priority: int = 0,
         newer_than: int = 0,
+        array: str = "value",
     ) -> Op:
         shape: tuple[int, ...] = getattr(rows, "shape", ())
         if len(shape) > 1 and shape != ids.shape and shape[-1] != self.dim:
@@ -87,6 +88,7 @@ class Table:
             newer_than,
             0,
             ids,
+            _ops.array_number(array),
         )
 
     def pull(
@@ -96,21 +98,29 @@ class Table:
         *,
         newer_than: int | None = None,
         allow_torn: bool = False,
+        array: str = "value",
         priority: int = 0,
         wait: bool = True,
     ) -> Any:
         """Reads rows after the round of this rank's last push. Pulling stores nothing.
 
         Returns `out`, or else a new array, or a new tensor on the CPU if the ids are PyTorch's.
+        The other arguments are those of `Store.pull`.
         """
-        array = _as_ids(ids, self.name)
+        numbers = _as_ids(ids, self.name)
         if out is None:
-            out = _tensors._empty("float32", (*array.shape, self.dim), _tensors._is_torch(ids))
+            out = _tensors._empty("float32", (*numbers.shape, self.dim), _tensors._is_torch(ids))
         flags = _ops.ALLOW_TORN if allow_torn else 0
         if newer_than is not None and newer_than >= 0:
             flags |= _ops.NEWER
         op = self._op(
-            _ops.PULL_ROWS, array, out, flags=flags, priority=priority, newer_than=newer_than or 0
+            _ops.PULL_ROWS,
+            numbers,
+            out,
+            flags=flags,
+            priority=priority,
+            newer_than=newer_than or 0,
+            array=array,
         )
         return self._kv._read([op], flags, wait, out)
 
@@ -138,9 +148,10 @@ class Table:
         )
         return self._kv._run([op], wait)
 
-    def set(self, ids: Any, rows: Tensor, *, wait: bool = True) -> Any:
+    def set(self, ids: Any, rows: Tensor, *, array: str = "value", wait: bool = True) -> Any:
         """Replaces rows exactly and keeps their optimizer state. It involves no other rank."""
-        return self._kv._run([self._op(_ops.SET_ROWS, _as_ids(ids, self.name), rows)], wait)
+        op = self._op(_ops.SET_ROWS, _as_ids(ids, self.name), rows, array=array)
+        return self._kv._run([op], wait)
 
     def delete(self, ids: Any, *, wait: bool = True) -> Any:
         """Makes rows as if they had never been written. `Store.delete` removes the whole table."""
