@@ -208,7 +208,7 @@ static void print_wrapped(FILE *out, const char *text, int indent)
 
 void config_print_help(FILE *out)
 {
-    fputs("Usage: gradkvd [FLAG]...\n\n"
+    fputs("usage: gradkvd [FLAGS]\n\n"
           "The gradkv parameter server. It holds the tensors of any number of jobs, sums the\n"
           "gradients that their workers push, and serves the results. Once it is ready it\n"
           "prints 'listening on HOST:PORT'. SIGHUP makes it read its keys and certificates\n"

@@ -12,63 +12,82 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define CHOICES(function, ...)                                                                     \
-    const char *function(int id)                                                                   \
-    {                                                                                              \
-        static const char *const names[] = {__VA_ARGS__};                                          \
-        return NAME_AT(names, id);                                                                 \
-    }
+const char *mode_name(int id)
+{
+    static const char *const names[] = {"ps", "allreduce"};
+    return NAME_AT(names, id);
+}
 
-CHOICES(mode_name, "ps", "allreduce")
-static CHOICES(algorithm_name, "direct", "ring") static CHOICES(
-    if_exists_name, "resume", "replace",
-    "fail") static CHOICES(role_name, "worker", "observer") static CHOICES(on_loss_name, "fail",
-                                                                           "continue")
+static const char *algorithm_name(int id)
+{
+    static const char *const names[] = {"direct", "ring"};
+    return NAME_AT(names, id);
+}
+
+static const char *if_exists_name(int id)
+{
+    static const char *const names[] = {"resume", "replace", "fail"};
+    return NAME_AT(names, id);
+}
+
+static const char *role_name(int id)
+{
+    static const char *const names[] = {"worker", "observer"};
+    return NAME_AT(names, id);
+}
+
+static const char *on_loss_name(int id)
+{
+    static const char *const names[] = {"fail", "continue"};
+    return NAME_AT(names, id);
+}
 
 #define AT(field) offsetof(settings, field)
 #define WAIT_RANGE 0.01, 1e8
 
-    static const option rows[] = {
-        {"servers", OPTION_TEXT, AT(servers), NULL, "host:port,...; the port defaults to 7411"},
-        {"mode", OPTION_CHOICE, AT(mode), NULL, "ps with servers, otherwise allreduce",
-         .choice = mode_name},
-        {"root", OPTION_TEXT, AT(root), NULL, "host[:port] where rank 0 listens in allreduce mode"},
-        {"algorithm", OPTION_CHOICE, AT(algorithm), "direct", "or ring, for allreduce in that mode",
-         .choice = algorithm_name},
-        {"job", OPTION_TEXT, AT(job), NULL, "its name; without one it is temporary"},
-        {"if_exists", OPTION_CHOICE, AT(if_exists), "resume", "or replace, or fail",
-         .choice = if_exists_name},
-        {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
-        {"size", OPTION_INT, AT(size), NULL, "the number of ranks", 1, GKV_MAX_RANKS},
-        {"name", OPTION_TEXT, AT(name), NULL, "how errors call this worker; its host and pid"},
-        {"role", OPTION_CHOICE, AT(role), "worker", "an observer does not join the run",
-         .choice = role_name},
-        {"deterministic", OPTION_BOOL, AT(deterministic), "false", "sum in rank order"},
-        {"on_loss", OPTION_CHOICE, AT(on_loss), "fail", "or continue without a lost rank",
-         .choice = on_loss_name},
-        {"min_workers", OPTION_INT, AT(min_workers), "1", "that open and regroup wait for", 1,
-         GKV_MAX_RANKS},
-        {"timeout", OPTION_TIME, AT(timeout_us), "10s", "silence after which a peer is dead", 0.05,
-         86400},
-        {"connect_timeout", OPTION_TIME, AT(connect_timeout_us), NULL,
-         "for servers and ranks to start: 5m, or 3s for an observer", WAIT_RANGE},
-        {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s", "log whom a wait is for",
-         WAIT_RANGE},
-        {"stall_timeout", OPTION_TIME, AT(stall_timeout_us), "30m", "end the wait", WAIT_RANGE},
-        {"keep_checkpoints", OPTION_INT, AT(keep_checkpoints), "3", "how many", 1, MAX_GENERATIONS},
-        {"data_dir", OPTION_TEXT, AT(data_dir), NULL, "where allreduce mode keeps checkpoints"},
-        {"checkpoint", OPTION_TEXT, AT(checkpoint), NULL,
-         "an id, or latest: an observer reads that in place of the job"},
-        {"key_file", OPTION_TEXT, AT(key_file), NULL, "a pre-shared key from gradkv keygen"},
-        {"tls_ca", OPTION_TEXT, AT(tls_ca), NULL,
-         "the authority that signed the peers' certificates"},
-        {"tls_cert", OPTION_TEXT, AT(tls_cert), NULL, "this worker's certificate"},
-        {"tls_key", OPTION_TEXT, AT(tls_key), NULL, "and its private key"},
-        {"insecure", OPTION_BOOL, AT(insecure), "false",
-         "let a rank listen beyond loopback without TLS"},
-        {"log", OPTION_CHOICE, AT(log), "warn", "off, error, warn, info or debug",
-         .choice = log_level_name},
-        {"trace", OPTION_TEXT, AT(trace), NULL, "a Chrome trace file; %r stands for the rank"},
+static const option rows[] = {
+    {"servers", OPTION_TEXT, AT(servers), NULL, "host:port,...; the port defaults to 7411"},
+    {"mode", OPTION_CHOICE, AT(mode), NULL, "ps or allreduce; by default ps if there are servers",
+     .choice = mode_name},
+    {"root", OPTION_TEXT, AT(root), NULL, "host[:port] where rank 0 listens in allreduce mode"},
+    {"algorithm", OPTION_CHOICE, AT(algorithm), "direct",
+     "direct or ring, for the allreduce call in allreduce mode", .choice = algorithm_name},
+    {"job", OPTION_TEXT, AT(job), NULL, "the job's name; without one it is temporary"},
+    {"if_exists", OPTION_CHOICE, AT(if_exists), "resume",
+     "resume, replace or fail, if the job already has keys", .choice = if_exists_name},
+    {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
+    {"size", OPTION_INT, AT(size), NULL, "the number of ranks", 1, GKV_MAX_RANKS},
+    {"name", OPTION_TEXT, AT(name), NULL,
+     "what errors call this worker; by default its host and pid"},
+    {"role", OPTION_CHOICE, AT(role), "worker",
+     "worker, or an observer, which does not join the run", .choice = role_name},
+    {"deterministic", OPTION_BOOL, AT(deterministic), "false", "sum in rank order"},
+    {"on_loss", OPTION_CHOICE, AT(on_loss), "fail",
+     "fail the run when a rank is lost, or continue without it", .choice = on_loss_name},
+    {"min_workers", OPTION_INT, AT(min_workers), "1",
+     "under on_loss=continue, how many open and regroup wait for", 1, GKV_MAX_RANKS},
+    {"timeout", OPTION_TIME, AT(timeout_us), "10s", "silence after which a peer is dead", 0.05,
+     86400},
+    {"connect_timeout", OPTION_TIME, AT(connect_timeout_us), NULL,
+     "how long servers and ranks have to start: 5m, or 3s for an observer", WAIT_RANGE},
+    {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s",
+     "when to log which key waits for which ranks", WAIT_RANGE},
+    {"stall_timeout", OPTION_TIME, AT(stall_timeout_us), "30m",
+     "when to end such a wait, and the run", WAIT_RANGE},
+    {"keep_checkpoints", OPTION_INT, AT(keep_checkpoints), "3",
+     "how many of the newest checkpoints stay", 1, MAX_GENERATIONS},
+    {"data_dir", OPTION_TEXT, AT(data_dir), NULL, "where allreduce mode keeps checkpoints"},
+    {"checkpoint", OPTION_TEXT, AT(checkpoint), NULL,
+     "an id, or latest: an observer reads that in place of the job"},
+    {"key_file", OPTION_TEXT, AT(key_file), NULL, "a pre-shared key from gradkv keygen"},
+    {"tls_ca", OPTION_TEXT, AT(tls_ca), NULL, "the authority that signed the peers' certificates"},
+    {"tls_cert", OPTION_TEXT, AT(tls_cert), NULL, "this worker's certificate"},
+    {"tls_key", OPTION_TEXT, AT(tls_key), NULL, "that certificate's private key"},
+    {"insecure", OPTION_BOOL, AT(insecure), "false",
+     "let a rank listen beyond loopback without TLS"},
+    {"log", OPTION_CHOICE, AT(log), "warn", "off, error, warn, info or debug",
+     .choice = log_level_name},
+    {"trace", OPTION_TEXT, AT(trace), NULL, "a Chrome trace file; %r stands for the rank"},
 };
 
 static option_set own_options(settings *s)

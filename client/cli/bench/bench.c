@@ -58,7 +58,7 @@ static const flag flags[] = {
     {0, "N", {"batch", OPTION_INT, AT(batch), "4096", "a rank's ids in a step", 1, GKV_MAX_IDS}},
     {0, "X", {"skew", OPTION_REAL, AT(skew), "1", "their exponent in Zipf's law; 0 is even", 0, 10}},
     {0, "PATH", {"trace", OPTION_TEXT, AT(trace), NULL, "the PARAM trace, for --workload param"}},
-    {0, "CALL", {"step", OPTION_CHOICE, AT(step), "auto", "the call that makes a step",
+    {0, "CALL", {"step", OPTION_CHOICE, AT(step), "auto", "pushpull, allreduce, or auto by the mode",
                  .choice = step_name}},
     {0, "CODEC", {"codec", OPTION_CHOICE, AT(codec), NULL, "for both directions",
                   .choice = codec_name}},
