@@ -27,7 +27,8 @@ python: $(PYTHON_PACKAGE)/_core.abi3.so $(PYTHON_FILES) $(BUILD)/bin/gradkvd $(B
 PYTHON_ASAN = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0
 
-# PYTEST_FLAGS passes options on, such as -k fork.
-test-python: python $(BUILD)/bin/fashion-mnist
+# PYTEST_FLAGS passes options on, such as -k fork. Without it, several files run at a time.
+PYTEST_FLAGS ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
+test-python: python all
 	$(if $(findstring address,$(SANITIZE)),$(PYTHON_ASAN)) PYTHONPATH='$(abspath $(BUILD))/python' \
 		GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' timeout 1200 $(PYTHON) -m pytest $(PYTEST_FLAGS)
