@@ -1,0 +1,119 @@
+"""The README and the manual against the product: examples, options, flags and links."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from cli_support import GRADKV, cli, commands, daemon_help, environment, flags
+from conftest import BIN, PATIENCE_S, ROOT
+
+import gradkv
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def shell(line, **how):
+    done = subprocess.run(
+        line, shell=True, capture_output=True, text=True, timeout=PATIENCE_S, check=False, **how
+    )
+    assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def follow_the_readme(language, file, folder, env):
+    """Saves the first example in a language, and runs the commands that follow it.
+
+    Returns what each `gradkv run` prints. Lines that install are left to tests of their own.
+    """
+    blocks = FENCE.findall((ROOT / "README.md").read_text())
+    index = [kind for kind, _ in blocks].index(language)
+    (folder / file).write_text(blocks[index][1])
+    lines = [line for line in blocks[index + 1][1].splitlines() if " install" not in line]
+    outputs = [(line, shell(line, cwd=folder, env=env)) for line in lines]
+    runs = [output for line, output in outputs if line.startswith("gradkv run")]
+    assert runs
+    return runs
+
+
+def test_the_readmes_c_example_runs_from_the_debian_package(tmp_path):
+    if "LD_PRELOAD" in os.environ:
+        pytest.skip("a sanitized library does not link into a plain program")
+    (build := tmp_path / "build").mkdir()
+    for folder in "bin", "lib":
+        (build / folder).symlink_to(BIN.parent / folder)
+    built = ["bin/gradkv", "bin/gradkvd", "lib/libgradkv.so", "lib/libgradkv.a"]
+    keep = [f"--old-file={build / name}" for name in built]  # what is under test stays as it is
+    env = environment(MAKEFLAGS="", DPKG_DEB_COMPRESSOR_TYPE="none")
+    shell(shlex.join(["make", "-s", f"BUILD={build}", *keep, "deb"]), cwd=ROOT, env=env)
+    [package] = build.glob(f"gradkv_{gradkv.__version__}_*.deb")
+    root = tmp_path / "root"
+    shell(shlex.join(["dpkg-deb", "--extract", str(package), str(root)]))
+    [libraries] = root.glob("usr/lib/*-linux-*")
+    env.update(
+        PATH=f"{root}/usr/bin:{env['PATH']}",
+        PKG_CONFIG_PATH=f"{libraries}/pkgconfig",
+        PKG_CONFIG_SYSROOT_DIR=str(root),
+        LD_LIBRARY_PATH=str(libraries),
+    )
+    for output in follow_the_readme("c", "fit.c", tmp_path, env):
+        assert output.count("w = (1.50, 15.00)") == 4  # the mean of the four ranks' points
+
+
+def test_the_readmes_python_example_runs(tmp_path):
+    path = [os.path.dirname(GRADKV), os.path.dirname(sys.executable), os.environ["PATH"]]
+    env = {**os.environ, "PATH": ":".join(path)}
+    for output in follow_the_readme("python", "fit.py", tmp_path, env):
+        assert sorted(re.findall(r"rank (\d) of 4: \[1\. 2\. 3\.\]", output)) == list("0123")
+
+
+def test_the_page_of_options_lists_exactly_the_librarys():
+    of_a_connection, of_a_key = page("options.md").split("## Of a connection")[1].split("\n## ", 1)
+    for text, of_key in (of_a_connection, False), (of_a_key, True):
+        first_cells = "".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE))
+        listed = set(re.findall(r"`(\w+)`", first_cells))
+        assert listed == {option.name for option in gradkv.options() if option.of_key == of_key}
+
+
+def mentions(text, word):
+    return re.search(rf"(?<![\w-]){word}(?![\w-])", text)
+
+
+@pytest.mark.parametrize("command", commands())
+def test_the_manual_has_every_command_and_its_flags(command):
+    overview = page("cli.md")
+    assert mentions(overview, f"`(gradkv )?{command}")
+    common = overview.split("## Common to all commands")[1].split("\n## ")[0]
+    own = page({"run": "launching.md", "bench": "bench.md"}.get(command, "cli.md"))
+    if own == overview:
+        sections = [part for part in own.split("\n## ") if mentions(part.split("\n")[0], command)]
+        own = "".join(sections) or own
+    for spellings in flags(cli(command, "--help").stdout):
+        assert any(mentions(common + own, spelling) for spelling in spellings), spellings
+
+
+def test_the_manual_has_every_flag_of_the_daemon():
+    settings = page("deployment.md").split("## Configuring")[1].split("\n## ")[0]
+    for [flag] in flags(daemon_help()):
+        assert mentions(settings, f"(`|--){flag.removeprefix('--')}"), flag
+
+
+def links(path):
+    """Each relative link of a page, as the file and the heading that it leads to."""
+    prose = re.sub(r"`[^`]*`", "", FENCE.sub("", path.read_text()))
+    for target in re.findall(r"\]\(([^)\s]+)\)", prose):
+        if "://" not in target:
+            file, _, anchor = target.partition("#")
+            yield (path.parent / file).resolve() if file else path, anchor
+
+
+def test_every_page_is_linked_from_another():
+    linked = {file for path in PAGES for file, _ in links(path) if file != path}
+    assert [path.name for path in PAGES[1:] if path not in linked] == []
