@@ -27,8 +27,9 @@ python: $(PYTHON_PACKAGE)/_core.abi3.so $(PYTHON_FILES) $(BUILD)/bin/gradkvd $(B
 PYTHON_ASAN = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0
 
-# PYTEST_FLAGS passes options on, such as -k fork. Without it, several files run at a time.
-PYTEST_FLAGS ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# PYTEST_FLAGS passes options on, such as -k fork. Without it, three files run at a time, which keeps
+# two cores busy while tests wait.
+PYTEST_FLAGS ?= --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 test-python: python all
 	$(if $(findstring address,$(SANITIZE)),$(PYTHON_ASAN)) PYTHONPATH='$(abspath $(BUILD))/python' \
 		GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' timeout 1200 $(PYTHON) -m pytest $(PYTEST_FLAGS)

@@ -15,8 +15,10 @@ import gradkv
 # The three builds do not optimize, and with ccache only the first compiles.
 ENVIRONMENT = {**os.environ, "CFLAGS": "-O0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 if shutil.which("ccache"):
-    ENVIRONMENT.update(CC="ccache cc", CCACHE_DIR=str(BIN.parent / "tests/ccache"))
-for variable in "PYTHONPATH", "GRADKV_BIN_DIR", "LD_PRELOAD":
+    ENVIRONMENT.update(
+        CC="ccache cc", CCACHE_DEPEND="1", CCACHE_DIR=str(BIN.parent / "tests/ccache")
+    )
+for variable in "PYTHONPATH", "GRADKV_BIN_DIR", "LD_PRELOAD", "PYTHONDONTWRITEBYTECODE":
     ENVIRONMENT.pop(variable, None)
 
 
@@ -36,9 +38,8 @@ def run(*command, cwd, status=0, **variables):
 
 
 def first_examples():
-    for page in "docs/python.md", "README.md":
-        text = (ROOT / page).read_text() if (ROOT / page).exists() else ""
-        yield from re.findall(r"```python\n(.*?)```", text, re.DOTALL)[:1]
+    pages = [(ROOT / page).read_text() for page in ("docs/python.md", "README.md")]
+    return {re.search(r"```python\n(.*?)```", text, re.DOTALL)[1] for text in pages}
 
 
 @pytest.fixture(scope="module")
@@ -75,12 +76,9 @@ def test_install(kind, source, tmp_path):
         assert gradkv.__version__ in run(programs / program, "--version", cwd=tmp_path)
     [installed] = (tmp_path / "venv").glob("lib/python3.??/site-packages/gradkv")
     assert {"py.typed", "_core.pyi", "torch"} <= {path.name for path in installed.iterdir()}
-    examples = list(first_examples())
-    assert examples
-    for example in examples:
+    for example in first_examples():
         (tmp_path / "example.py").write_text(example)
-        run(python, "example.py", cwd=tmp_path)
-    (tmp_path / "example.py").write_text(examples[0])
+        assert "[1. 2. 3.]" in run(python, "example.py", cwd=tmp_path)
     output = run(programs / "gradkv", "run", "-n2", "-s1", "--", python, "example.py", cwd=tmp_path)
     assert output.count("[1. 2. 3.]") == 2
     served = "import gradkv; print(gradkv.open(gradkv.Server()).mode)"
