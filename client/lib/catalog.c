@@ -110,7 +110,8 @@ gkv_status install_newest(gkv *kv, const catalog *c, bool keep_unused,
 {
     fault newest = {GKV_OK};
     *installed = NULL;
-    for (const catalog_entry *e = c->entries; e < c->entries + c->count; e++) {
+    for (size_t i = 0; i < c->count; i++) {
+        const catalog_entry *e = &c->entries[i];
         /* One that a crash cut short was never acknowledged, and is no loss. */
         if (!e->whole && !e->confirmed)
             continue;

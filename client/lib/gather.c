@@ -32,10 +32,12 @@ static gkv_status run_apart(gkv *kv, const gkv_op *ops, size_t count, bool decli
 static gkv_status exchange_offers(gkv *kv, const char *name, gkv_tensor data, int root,
                                   offer *offers, fault *err)
 {
-    offers[kv->rank] = (offer){data.dtype, (int64_t)data.len, root};
+    const offer own = offers[kv->rank] = (offer){data.dtype, (int64_t)data.len, root};
     gkv_tensor table = GKV_I64(offers, (size_t)kv->size * sizeof *offers / sizeof(int64_t));
     TRY(run_apart(kv, &(gkv_op){GKV_ALLREDUCE, .key = name, .in = table, .out = table}, 1, false,
                   err));
+    if (offers[kv->rank].dtype != own.dtype || offers[kv->rank].len != own.len)
+        return fault_protocol(err, "gather '%s': this rank's offer came back changed", name);
     for (int rank = 0; rank < kv->size; rank++) {
         const offer *o = &offers[rank];
         if (o->dtype && (!dtype_valid((int)o->dtype) || (uint64_t)o->len > MAX_KEY_ELEMS))
@@ -139,7 +141,8 @@ gkv_status gkv_allgather(gkv *kv, const char *name, gkv_tensor data, gkv_list **
 gkv_status share_verdict(gkv *kv, int leader, gkv_status status, uint64_t *news, size_t news_count,
                          fault *err)
 {
-    writer w = {0};
+    uint8_t room[sizeof *err + 128]; /* a lack of memory, too, must be told */
+    writer w = WRITER_ON(room);
     for (size_t i = 0; i < news_count; i++)
         put_u64(&w, news[i]);
     if (status != GKV_OK)

@@ -144,6 +144,8 @@ static gkv_status describe(void *arg, const part_info *info, fault *err)
         .steps = info->steps,
         .arrays = info->arrays,
     };
+    if (l->failed)
+        return fault_no_memory(err);
     return spec->dim ? describe_table(d, info, key, err) : GKV_OK;
 }
 

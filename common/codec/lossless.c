@@ -159,6 +159,13 @@ static bool get_plane(lossless *z, reader *in, uint8_t *plane, size_t len)
     return true;
 }
 
+bool lossless_reserve(lossless *z, size_t bytes)
+{
+    if (!z->expander)
+        z->expander = ZSTD_createDCtx();
+    return z->expander && reserve_planes(z, max_u64(bytes, 1));
+}
+
 size_t lossless_expand(lossless *z, const uint8_t *in, size_t in_bytes, uint8_t *out,
                        size_t out_capacity)
 {
@@ -168,10 +175,7 @@ size_t lossless_expand(lossless *z, const uint8_t *in, size_t in_bytes, uint8_t 
         return 0;
     const size_t len = out_bytes / width, rest = out_bytes % width;
     const uint8_t *rest_bytes = get_bytes(&r, rest);
-
-    if (!z->expander)
-        z->expander = ZSTD_createDCtx();
-    if (!rest_bytes || !z->expander || !reserve_planes(z, out_bytes))
+    if (!rest_bytes || !lossless_reserve(z, out_bytes))
         return 0;
     for (size_t plane = 0; plane < width; plane++)
         if (!get_plane(z, &r, z->planes + plane * len, len))

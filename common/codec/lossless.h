@@ -17,6 +17,9 @@ void lossless_free(lossless *z);
 size_t lossless_compress(lossless *z, const uint8_t *in, size_t in_bytes, size_t width,
                          uint8_t *out);
 
+/* Allocates what expanding up to `bytes` needs, so that a failure of that means corrupt input. */
+bool lossless_reserve(lossless *z, size_t bytes);
+
 /* Returns the original size, or 0 if the input is corrupt or that size is above `out_capacity`. */
 size_t lossless_expand(lossless *z, const uint8_t *in, size_t in_bytes, uint8_t *out,
                        size_t out_capacity);

@@ -190,6 +190,8 @@ static gkv_status read_values(session *s, cut *c, image *im, fault *err)
     TRY(block_data(&s->file, &data, err));
     size_t bytes = len * dtype_size(im->planes[id].dtype), got = s->file.data_bytes;
     if (packed) {
+        if (!lossless_reserve(s->lossless, bytes))
+            return fault_no_memory(err);
         got = lossless_expand(s->lossless, data, got, s->room, bytes);
         data = s->room;
     }

@@ -69,7 +69,8 @@ static gkv_status expand(workshop *shop, const frame *f, slice *values, void *ro
     size_t bound =
         plain ? f->len_elems * dtype_size(f->dtype) : codec_encoded_bytes(&largest, f->len_elems);
     slice out;
-    if (!make_room(shop, plain ? room : NULL, bound, &out))
+    if (!lossless_reserve(shop->lossless, bound) ||
+        !make_room(shop, plain ? room : NULL, bound, &out))
         return fault_no_memory(err);
     out.len = lossless_expand(shop->lossless, values->data, values->len, out.data, bound);
     replace(values, out);

@@ -74,8 +74,10 @@ static gkv_status decode_int8(workshop *shop, const frame *f, slice payload, siz
 {
     size_t count = f->len_elems / dim, row_bytes = codec_encoded_bytes(&int8, dim);
     slice expanded = {0};
-    if ((f->flags & FLAG_ZSTD && !slice_new(shop->pool, count * row_bytes, &expanded)) ||
-        !slice_new(shop->pool, f->len_elems * sizeof(float), values)) {
+    bool has_room =
+        !(f->flags & FLAG_ZSTD) || (lossless_reserve(shop->lossless, count * row_bytes) &&
+                                    slice_new(shop->pool, count * row_bytes, &expanded));
+    if (!has_room || !slice_new(shop->pool, f->len_elems * sizeof(float), values)) {
         slice_drop(&expanded);
         return fault_no_memory(err);
     }

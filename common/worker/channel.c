@@ -59,6 +59,7 @@ static void note_progress(op *o)
 void op_ask(op *o, piece *p, frame f, writer *body)
 {
     f.key = o->id;
+    p->asked = f.type;
     p->awaited = true;
     o->awaited++;
     outbox_add(&worker_of(o)->channels[p->span.shard]->out, &f, body);
@@ -68,6 +69,7 @@ void op_send_values(op *o)
 {
     for (piece *p = o->pieces; p < o->pieces + o->piece_count; p++) {
         channel *c = worker_of(o)->channels[p->span.shard];
+        p->asked = o->header.type;
         p->awaited = true;
         o->awaited++;
         o->unsent++;
@@ -194,12 +196,21 @@ static void follow_results(op *o, const piece *answered)
     }
 }
 
+static bool fits_question(uint8_t answer, uint8_t asked)
+{
+    bool gets_results = asked == FRAME_PUSH || asked == FRAME_PULL || asked == FRAME_PUSH_ROWS ||
+                        asked == FRAME_PULL_ROWS;
+    return answer == FRAME_REFUSAL || (answer != FRAME_REPLY) == gets_results;
+}
+
 static gkv_status take_key_answer(channel *c, const frame *f, slice payload, fault *err)
 {
     reader body = reader_of(payload.data, payload.len);
     piece *p = addressee(c, f);
     if (!p)
         return fault_protocol(err, "an answer about a key that nothing was asked of");
+    if (!fits_question(f->type, p->asked))
+        return fault_protocol(err, "an answer of type %u to a frame of type %u", f->type, p->asked);
     op *o = p->op;
     if (f->type == FRAME_SKIPPED)
         return take_skipped(o, &body, err);
@@ -209,12 +220,8 @@ static gkv_status take_key_answer(channel *c, const frame *f, slice payload, fau
         TRY(result_take(o, p, f, payload, err));
         if (o->unsent > 0)
             follow_results(o, p);
-    } else if (payload.len > 0) {
-        part_info info;
-        TRY(get_part_info(&body, &info, err));
-        if (strcmp(info.name, o->args.key) != 0 || o->unsent > 0)
-            return fault_protocol(err, "a description of the wrong key");
-        key_learn(o, f, &info);
+    } else if (p->asked == FRAME_DECLARE) {
+        TRY(key_take_description(o, f, &body, err));
     } else {
         p->version = f->version;
     }

@@ -51,7 +51,7 @@ gkv_status op_check_fit(const op *o, fault *err)
     return check_fit(o, err) == GKV_OK ? GKV_OK : op_explain(o, err);
 }
 
-void key_learn(op *o, const frame *reply, const part_info *info)
+static void learn(op *o, const frame *reply, const part_info *info)
 {
     worker *w = worker_of(o);
     key *k = o->key;
@@ -69,6 +69,30 @@ void key_learn(op *o, const frame *reply, const part_info *info)
     k->round = reply->round;
     k->era = w->era;
     o->result.version = info->version;
+}
+
+static bool may_create(const op *o)
+{
+    return o->kind == GKV_INIT ||
+           (o->kind == GKV_SET && o->args.array == GKV_ARRAY_VALUE && !op_has_rows(o));
+}
+
+static bool same_tensor(const key_spec *a, const key_spec *b)
+{
+    return a->dtype == b->dtype && a->len == b->len && a->dim == b->dim;
+}
+
+gkv_status key_take_description(op *o, const frame *reply, reader *body, fault *err)
+{
+    part_info info;
+    TRY(get_part_info(body, &info, err));
+    /* These go on to move the caller's tensor, by the size that is described here. */
+    bool moves_value = o->kind == GKV_INIT || reply->flags & FLAG_NEW;
+    if (strcmp(info.name, o->args.key) != 0 ||
+        (moves_value && !(may_create(o) && same_tensor(o->spec, &info.spec))))
+        return fault_protocol(err, "a description that does not fit key '%s'", o->args.key);
+    learn(o, reply, &info);
+    return GKV_OK;
 }
 
 static uint32_t new_birth(const op *o)
@@ -97,13 +121,14 @@ static void ask_every_part(op *o, frame f)
 static void send_value(op *o, void (*then)(op *o))
 {
     key *k = o->key;
-    o->header = (frame){FRAME_SET,
-                        (uint8_t)op_dtype(o),
-                        .round = o->args.array,
-                        .key = o->id,
-                        .batch = o->request->batch,
-                        .birth = k->birth,
-                        .priority = (int32_t)k->spec.priority + o->args.priority};
+    o->header =
+        (frame){FRAME_SET,
+                (uint8_t)op_dtype(o),
+                .round = o->args.array,
+                .key = o->id,
+                .batch = o->request->batch,
+                .birth = k->birth,
+                .priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority)};
     /* A set may have to be made again, so its request goes on lending what this step drops. */
     if (!o->source.owner && !o->args.stream)
         o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
@@ -274,7 +299,7 @@ static void look_up(op *o, void (*then)(op *o))
 
 void lookup_start(op *o)
 {
-    if (o->kind == GKV_SET && o->args.array == GKV_ARRAY_VALUE && !op_has_rows(o))
+    if (may_create(o))
         declare(o, FLAG_CLAIM, after_lookup);
     else
         look_up(o, after_lookup);

@@ -20,6 +20,7 @@ typedef struct piece {
     span span;
     uint64_t sent, received; /* elements */
     bool opened, begun, awaited;
+    uint8_t asked; /* the type of the frames that await an answer */
     uint64_t version, batch;
 } piece;
 

@@ -121,7 +121,7 @@ void stall_explained(worker *w, const char *text);
 
 /* keys.c */
 gkv_status op_check_fit(const op *o, fault *err);
-void key_learn(op *o, const frame *reply, const part_info *info);
+gkv_status key_take_description(op *o, const frame *reply, reader *body, fault *err);
 void lookup_start(op *o); /* makes the key known, or for a set creates it */
 void init_start(op *o);
 void delete_start(op *o);
