@@ -29,7 +29,7 @@ $(BUILD)/tests/system: $(call objects,$(wildcard tests/system/*.c)) $(TEST_SUPPO
 test:
 	deploy/install-deps build test
 	$(MAKE) $(PARALLEL) all test-programs
-	$(MAKE) -j1 test-canary test-unit test-system $(if $(wildcard tests/sim/build.mk),test-sim) \
+	$(MAKE) -j1 test-canary test-unit test-system test-fuzz $(if $(wildcard tests/sim/build.mk),test-sim) \
 		$(if $(wildcard tests/python),test-python)
 
 .PHONY: test-programs

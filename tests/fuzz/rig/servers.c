@@ -1,0 +1,116 @@
+/* A rig's shards, with their memory limit and their data directories. */
+#include "tests/fuzz/rig/rig.h"
+
+#include <stdio.h>
+
+static void check_line(void *arg, gkv_log_level level, const char *line)
+{
+    (void)arg, (void)level;
+    require_printable(line);
+}
+
+const logger checking_log = {GKV_LOG_DEBUG, check_line};
+
+static budget *open_budget(void *arg, const char *job)
+{
+    rig *r = arg;
+    return &r->memory[strncmp(job, JOB_NAME, strlen(JOB_NAME)) != 0];
+}
+
+static void close_budget(void *arg, budget *b)
+{
+    (void)arg, (void)b;
+}
+
+/* Most scripts never need the disk, so a directory is made when one first does. */
+static gkv_status run_on_disk(rig *r, uint32_t index, errand *e)
+{
+    uint32_t server = index / r->lanes;
+    if (!*r->directory)
+        directory_make(r->directory);
+    char path[sizeof r->directory + 16];
+    snprintf(path, sizeof path, "%s/%u", r->directory, server);
+    if (!r->stores[server])
+        TRY(store_open(&r->stores[server], path, &e->error));
+    return store_run(r->stores[server], e);
+}
+
+static void send_errand(void *queue, errand *e)
+{
+    list_append(queue, &e->link);
+}
+
+bool servers_run_errand(rig *r)
+{
+    for (uint32_t i = 0; i < SHARDS; i++) {
+        errand *e = LIST_POP(&r->errands[i], errand, link);
+        if (e) {
+            run_on_disk(r, i, e);
+            shard_errand_done(e, r->now_us);
+            return true;
+        }
+    }
+    return false;
+}
+
+static void load_save(rig *r, uint32_t index)
+{
+    errand e = {.kind = ERRAND_READ, .job = JOB_NAME, .seat = rig_seat(r, index)};
+    if (accepted(run_on_disk(r, index, &e), &e.error))
+        accepted(shard_revive(r->shards[index], JOB_NAME, e.cut, &e.error), &e.error);
+    cut_free(e.cut);
+}
+
+void servers_start(rig *r, arrangement as)
+{
+    r->servers = as == TWO_SERVERS ? 2 : 1;
+    r->lanes = as == TWO_LANES ? 2 : 1;
+    for (size_t i = 0; i < COUNT_OF(r->memory); i++)
+        r->memory[i] = (budget){.limit_bytes = 8 * MIB, .label = "the limit"};
+    shard_config config = {kernels_best(), &checking_log, open_budget, close_budget, r};
+    for (uint32_t i = 0; i < rig_shards(r); i++) {
+        r->shards[i] = shard_new(&config, 0);
+        if (!r->shards[i]) {
+            rig_note_failure(r, &(fault){GKV_E_MEMORY, "no memory for a shard"});
+            return;
+        }
+        shard_use_archive(r->shards[i], (archive){send_errand, &r->errands[i]});
+        if (*r->directory)
+            load_save(r, i);
+    }
+}
+
+typedef struct saver {
+    rig *rig;
+    uint32_t index;
+} saver;
+
+static gkv_status write_save(void *arg, errand *e)
+{
+    const saver *s = arg;
+    return run_on_disk(s->rig, s->index, e);
+}
+
+void servers_stop(rig *r, bool save)
+{
+    while (servers_run_errand(r))
+        continue;
+    for (uint32_t i = 0; i < SHARDS && r->shards[i]; i++) {
+        REQUIRE(shard_peer_count(r->shards[i]) == 0);
+        shard_fail(r->shards[i], &(fault){GKV_E_LOST, "the server stops"});
+        fault err;
+        if (save)
+            accepted(shard_save(r->shards[i], write_save, &(saver){r, i}, &err), &err);
+        shard_free(r->shards[i]);
+        r->shards[i] = NULL;
+    }
+    REQUIRE(r->memory[0].used_bytes == 0 && r->memory[1].used_bytes == 0);
+}
+
+void servers_remove_files(rig *r)
+{
+    for (uint32_t i = 0; i < SHARDS; i++)
+        store_close(r->stores[i]);
+    if (*r->directory)
+        directory_remove(r->directory);
+}
