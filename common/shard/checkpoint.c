@@ -97,10 +97,22 @@ gkv_status handle_cut(message *m, fault *err)
         free(e);
         return fault_no_memory(err);
     }
+    e->cut->held = LIST_HEAD_OF(&e->cut->images, image, link);
     job_drop_state_keys(j);
     errand_send(e);
     peer_reply(m->from, m->frame, NULL);
     return GKV_OK;
+}
+
+void job_release_written(job *j)
+{
+    LIST_EACH (errand, e, &j->errands, in_job) {
+        cut *c = e->kind == ERRAND_WRITE ? e->cut : NULL;
+        for (; c && c->held && c->held->written;
+             c->held = LIST_AFTER(&c->images, c->held, image, link))
+            for (int i = 0; i < PLANE_COUNT; i++)
+                plane_clear(&c->held->planes[i]);
+    }
 }
 
 gkv_status handle_await(message *m, fault *err)

@@ -24,7 +24,8 @@ typedef struct image {
     plane planes[PLANE_COUNT];
     uint64_t filled[PLANE_COUNT]; /* elements that have been read back */
     bool home;
-    rowmap rows[ROW_SET_COUNT];           /* of a table; they have an index only when read back */
+    _Atomic bool written;       /* whoever writes the cut has no more use for its planes */
+    rowmap rows[ROW_SET_COUNT]; /* of a table; they have an index only when read back */
     uint32_t earlier_rows[ROW_SET_COUNT]; /* that came from files before the present one */
     char name[];
 } image;
@@ -39,8 +40,9 @@ typedef struct cut_header {
 typedef struct cut {
     cut_header header;
     list images;
-    map by_id;  /* of a cut that is being read back */
-    pool *pool; /* where its pages come from, until it is installed */
+    image *held; /* of a cut that is being written: the first image that still has its planes */
+    map by_id;   /* of a cut that is being read back */
+    pool *pool;  /* where its pages come from, until it is installed */
 } cut;
 
 cut *cut_new(void); /* NULL when out of memory */

@@ -156,5 +156,6 @@ bool update_apply(part *p, update *u)
     if (u->len == 0)
         return true;
     p->exact = false;
+    job_release_written(p->job);
     return p->spec.optimizer == OPTIMIZER_NONE ? replace(p, u) : optimize(p, u);
 }

@@ -103,8 +103,10 @@ static gkv_status write_cut(session *s, const errand *e, fault *err)
     put_u8(&w, h->clean);
     put_u8(&w, h->touched);
     TRY(block_write(&s->file, BLOCK_JOB, &w, NULL, 0, err));
-    LIST_EACH (image, im, &e->cut->images, link)
+    LIST_EACH (image, im, &e->cut->images, link) {
         TRY(write_image(s, &e->seat, im, err));
+        im->written = true;
+    }
     return GKV_OK;
 }
 
