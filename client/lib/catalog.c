@@ -118,14 +118,18 @@ gkv_status install_newest(gkv *kv, const catalog *c, bool keep_unused,
         gkv_status status =
             e->whole ? install_generation(kv, e->generation, keep_unused, rounds_lost, err)
                      : fault_set(err, GKV_E_DATA, "some of its files are missing");
+        if (status == GKV_OK && newest.status != GKV_OK) {
+            log_warn(&kv->log, "job '%s' falls back to checkpoint %s", kv->settings.job,
+                     generation_text(e->generation).text);
+            kv->unusable = (generation_range){e->generation, c->entries[0].generation};
+        }
         if (status == GKV_OK) {
             *installed = e;
             return GKV_OK;
         }
         if (kv->failed || (status != GKV_E_DATA && status != GKV_E_SYSTEM))
             return status;
-        log_warn(&kv->log,
-                 "checkpoint %s of job '%s' is unusable, so falling back to the one before: %s",
+        log_warn(&kv->log, "checkpoint %s of job '%s' is unusable: %s",
                  generation_text(e->generation).text, kv->settings.job, err->message);
         if (newest.status == GKV_OK)
             newest = *err;
@@ -134,6 +138,18 @@ gkv_status install_newest(gkv *kv, const catalog *c, bool keep_unused,
         return GKV_OK;
     return fault_set(err, GKV_E_DATA, "job '%s' has no usable checkpoint: %s", kv->settings.job,
                      newest.message);
+}
+
+/* A live run may have pruned it since it was listed. */
+static bool is_still_whole(gkv *kv, generation g)
+{
+    catalog c;
+    fault ignored;
+    bool whole = catalog_read(kv, &c, &ignored) != GKV_OK;
+    for (size_t i = 0; i < c.count; i++)
+        whole |= c.entries[i].whole && generation_compare(c.entries[i].generation, g) == 0;
+    catalog_fini(&c);
+    return whole;
 }
 
 static gkv_status describe(gkv *kv, gkv_list *l, const catalog_entry *e, bool verify, fault *err)
@@ -147,11 +163,14 @@ static gkv_status describe(gkv *kv, gkv_list *l, const catalog_entry *e, bool ve
         if (call_servers(kv, FRAME_VERIFY, &body, err) != GKV_OK)
             problem = err->message;
         TRY(client_health(kv, err));
+        if (*problem && !is_still_whole(kv, e->generation))
+            return GKV_OK;
     }
     gkv_checkpoint_info *info = listing_add(l, sizeof *info);
     if (info)
         *info = (gkv_checkpoint_info){listing_text(l, generation_text(e->generation).text),
-                                      listing_text(l, problem), (int64_t)e->written_s, e->bytes};
+                                      listing_text(l, problem), (int64_t)e->written_s, e->bytes,
+                                      *problem && (e->whole || e->confirmed)};
     return GKV_OK;
 }
 
