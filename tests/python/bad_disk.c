@@ -1,4 +1,4 @@
-/* Preloaded into a daemon, makes its disk fail in the way that the file $BAD_DISK names, for as
+/* Preloaded into a program, makes its disk fail in the way that the file $BAD_DISK names, for as
  * long as that file exists. */
 #include <dlfcn.h>
 #include <errno.h>

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cli_support import cli_json
+from cli_support import GRADKV, cli_json, environment, fill
 from conftest import PATIENCE_S, in_threads, until
 from durable import DurableJob
 
@@ -154,6 +154,7 @@ def test_a_failed_save_is_logged_and_the_job_goes_back_to_its_checkpoint(job, or
         advance(kv, 2)
     order.write_text("full")
     job.stop()
+    assert [server._process.returncode for server in job.daemons] == [0, 1]
     assert "cannot save" in job.daemons[1].log
     assert "No space left on device" in job.daemons[1].log
     job.start()
@@ -191,3 +192,18 @@ def test_systemd_is_asked_for_time_for_as_long_as_a_save_takes(
         job.start()
         hear(loading, {"READY=1"})
         assert (job.run(1, lambda kv: kv.pull("w"))[0] == weights(1)).all()
+
+
+def test_a_dump_notices_that_the_job_was_used_meanwhile(ps, tmp_path, order, bad_disk):
+    fill(ps, {"w": weights(1)})
+    order.write_text("stall")
+    stalled = {"LD_PRELOAD": str(bad_disk), "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    env, folder = environment(ps, BAD_DISK=str(order)) | stalled, tmp_path / "dump"
+    with subprocess.Popen([GRADKV, "dump", folder], env=env, stderr=subprocess.PIPE) as dump:
+        try:
+            until(folder.exists)
+            fill(ps, {"w": weights(2)})
+        finally:
+            order.unlink()
+        assert b"was in use during the dump" in dump.communicate(timeout=PATIENCE_S)[1]
+    assert (dump.returncode, folder.exists()) == (1, False)

@@ -65,6 +65,44 @@ static gkv_status check_key(const loader *l, const dumped_key *key, fault *err)
     return GKV_OK;
 }
 
+static gkv_status rehearse_key(gkv *kv, const dumped_key *key, const tensor *value, fault *err)
+{
+    gkv_tensor nothing = gkv_tensor_of(value->dtype, NULL, 0);
+    if (key->is_table) {
+        float *row = NEW(float, value->shape.dims[1]);
+        gkv_status status = gkv_init_table(kv, key->name, key->options);
+        if (status == GKV_OK)
+            status =
+                gkv_pull_rows(kv, key->name, &(uint64_t){0}, 1, GKV_F32(row, value->shape.dims[1]));
+        free(row);
+        TRY(library(status, err));
+    } else {
+        TRY(library(gkv_init(kv, key->name, nothing, key->options), err));
+    }
+    if (*key->configured)
+        TRY(library(gkv_configure(kv, key->name, key->configured), err));
+    return library(gkv_delete(kv, key->name), err);
+}
+
+/* Only the library can judge names and options, so it is given them in a job of this process alone,
+ * with no values. A slip in an edited manifest must not cost the job that the dump replaces. */
+static gkv_status rehearse(const loader *l, fault *err)
+{
+    const manifest *m = &l->manifest;
+    gkv *kv;
+    TRY(library(gkv_open(&kv, "mode=allreduce role=worker rank=0 size=1 on_loss=fail "
+                              "deterministic=false job='' data_dir='' checkpoint='' trace=''"),
+                err));
+    gkv_status status = GKV_OK;
+    for (const dumped_key *key = m->keys; status == GKV_OK && key < m->keys + m->key_count; key++)
+        status = rehearse_key(kv, key, find(l, GKV_ARRAY_VALUE, key), err);
+    gkv_close(kv);
+    if (status == GKV_OK)
+        return GKV_OK;
+    err->status = GKV_E_DATA; /* and not wrong usage */
+    return fault_prefix(err, "%s", m->path);
+}
+
 static gkv_status open_dump(loader *l, fault *err)
 {
     manifest *m = &l->manifest;
@@ -83,7 +121,7 @@ static gkv_status open_dump(loader *l, fault *err)
     }
     for (size_t i = 0; i < m->key_count; i++)
         TRY(check_key(l, &m->keys[i], err));
-    return GKV_OK;
+    return rehearse(l, err);
 }
 
 /* A connection's defaults would turn on what the dump's keys have off. */
@@ -196,8 +234,6 @@ static gkv_status fill_job(loader *l, fault *err)
     if (status != GKV_OK && status != GKV_E_NOT_FOUND)
         notice("job '%s' is left incomplete: drop it, or load it again with --force",
                l->manifest.job);
-    if (err->status == GKV_E_INVALID) /* which is the dump's fault, and not wrong usage */
-        err->status = GKV_E_DATA;
     return fault_prefix(err, "cannot load %s", l->manifest.folder);
 }
 
