@@ -111,7 +111,7 @@ static gkv_status put_right(gkv *kv, bool regrouped, job_state *state, const fau
 static gkv_status take_place(gkv *kv, const admission *place, job_state *state, fault *err)
 {
     driver_claim(&kv->driver);
-    worker_enter(kv->worker, place->rank, place->size);
+    worker_enter(kv->worker, place->run, place->rank, place->size);
     driver_release(&kv->driver);
     kv->rank = (int)place->rank;
     kv->size = (int)place->size;

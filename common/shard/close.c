@@ -1,4 +1,5 @@
 /* Closing a sync round, range by range, as its frontier moves. */
+#include "base/hash.h"
 #include "base/text.h"
 #include "shard/table.h"
 #include "shard/update.h"
@@ -118,6 +119,8 @@ static void seal(open_round *r)
         p->batch = first ? s->batch : batch_group(s->batch) == batch_group(p->batch) ? p->batch : 0;
         first = false;
     }
+    if (batch_group(p->batch) == 0)
+        p->batch = (hash_u64(run_of(r)->epoch, run_of(r)->id) + part_next_round(p)) % BATCH_OF_SETS;
     for (uint32_t rank = 0; r->skipped && rank < r->size; rank++)
         if (listener(r, rank))
             round_send_skipped(r, listener(r, rank), &skippers);

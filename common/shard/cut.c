@@ -94,7 +94,10 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
          (*out)->info.spec.dtype != info->spec.dtype || (*out)->info.spec.dim != info->spec.dim))
         return fault_set(err, GKV_E_DATA, "its files disagree about '%s'", info->name);
     if (*out) {
-        (*out)->info.torn |= info->torn || info->version != (*out)->info.version;
+        part_info *merged = &(*out)->info;
+        merged->torn |= info->torn || info->version != merged->version;
+        merged->version = max_u64(merged->version, info->version);
+        merged->steps = max_u64(merged->steps, info->steps);
         finish_file(*out);
         return GKV_OK;
     }

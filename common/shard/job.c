@@ -156,19 +156,25 @@ static job_state state_of(const job *j)
 
 /* ---- Runs ---- */
 
+static bool all_gone(const run *r)
+{
+    return run_count(r, MEMBER_LEFT) + run_count(r, MEMBER_LOST) == r->size;
+}
+
 /* Lets go of all that belongs to the live run. With a reason, its members are dismissed. */
 static void end_run(job *j, const fault *why)
 {
     run *r = j->run;
     r->live = false;
+    /* If the run was to outlive its losses, the last one is nothing to those who have left. */
+    bool spares_leavers = r->survives_loss && all_gone(r);
     for (member *m = r->members; m < r->members + r->size; m++) {
         peer *p = m->peer;
         m->peer = NULL;
         if (!p)
             continue;
         p->run = NULL;
-        /* Under on_loss=continue, what becomes of the others is nothing to one that has left. */
-        if (why && !(r->survives_loss && m->state == MEMBER_LEFT)) {
+        if (why && !spares_leavers) {
             waiters_forget(j, p);
             gathering_remove(&j->gathering, p);
             peer_dismiss(p, why);
@@ -267,7 +273,7 @@ static void change_state(job *j, uint32_t rank, member_state state, const fault 
     if (run_finish_drain(r, j->shard->now_us))
         rounds_abandon(j);
     waiters_reconsider(j);
-    if (run_count(r, MEMBER_LEFT) + run_count(r, MEMBER_LOST) == r->size)
+    if (all_gone(r))
         conclude(j, loss);
     gather(j);
 }
@@ -323,13 +329,13 @@ static void give_up_on_absentees(job *j)
     run *r = job_live_run(j);
     if (!r || (!r->survives_loss && run_count(r, MEMBER_ACTIVE) > 0))
         return;
-    for (uint32_t rank = 0; rank < r->size; rank++) {
+    uint64_t id = r->id; /* a loss may end the run, and begin the next */
+    for (uint32_t rank = 0; (r = job_live_run(j)) && r->id == id && rank < r->size; rank++) {
         const member *m = &r->members[rank];
         if (m->state == MEMBER_EXPECTED && j->shard->now_us - m->changed_us > r->timeout_us) {
             fault why;
             fault_format(&why, GKV_E_LOST, "lost rank %u: it never arrived", rank);
             lose_member(j, rank, &why);
-            return;
         }
     }
 }

@@ -113,6 +113,9 @@ typedef struct frame {
 /* Of a key that has not been written since it was created or mended. */
 #define BATCH_UNWRITTEN 1
 
+/* In a tag's lower half, its stamp: the write was one client's own, and no round. */
+#define BATCH_OF_SETS (1U << 31)
+
 static inline uint32_t batch_group(uint64_t batch)
 {
     return (uint32_t)(batch >> 32);

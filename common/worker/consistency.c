@@ -1,21 +1,24 @@
 /* Making sure that a read mixes neither rounds nor batches.
  *
  * Each shard answers from one instant, but not from the same instant as the others. So the reader
- * compares: the parts of a key must have one version, and keys that were last written by the same
- * group of keys must come from the same write. If not, it asks again for a version a little ahead,
- * which the shards catch as it goes by. The writer never waits. */
+ * compares: the parts of a key, and keys that were last written by the same group of keys, must
+ * come from the same write. If not, it asks again for a version a little ahead, which the
+ * shards catch as it goes by. The writer never waits. */
 #include "base/hash.h"
 #include "worker/state.h"
 
 #include <stdlib.h>
+
+/* Stamps that are further apart come from different runs or writers. */
+#define MOST_WRITES_APART UINT64_C(65536)
 
 static bool writes(const op *o)
 {
     return !o->merged && !o->result.created && (op_pushes(o) || o->kind == GKV_SET);
 }
 
-/* The upper half names the set of keys, and the lower half this write of it. One key needs none. */
-uint64_t request_tag(const request *r, uint64_t stamp, bool reads)
+/* Names the set of keys that the request reads, or writes. One key needs no name, and gets 0. */
+static uint32_t name_group(const request *r, bool reads)
 {
     uint64_t group = 0;
     size_t members = 0;
@@ -25,13 +28,60 @@ uint64_t request_tag(const request *r, uint64_t stamp, bool reads)
             members++;
         }
     }
-    return members > 1 ? (group | 1) << 32 | (uint32_t)stamp : 0;
+    return members > 1 ? (uint32_t)group | 1 : 0;
+}
+
+/* A group's stamps count its writes, so a reader can tell how far one key is behind. Those of a
+ * round are alike on all ranks, as shards may differ on which ranks took part in it. */
+uint64_t request_tag(request *r)
+{
+    const worker *w = r->worker;
+    const op *end = r->ops + r->count;
+    uint32_t group = name_group(r, false), count = 0;
+    bool sets_only = true;
+    for (const op *o = r->ops; o < end; o++)
+        sets_only &= o->kind == GKV_SET || !writes(o);
+    if (group == 0 && !sets_only)
+        return 0; /* the shards stamp such a round themselves */
+    for (const op *o = r->ops; o < end; o++)
+        if (writes(o))
+            count = (uint32_t)max_u64(count, key_counts(w, o->key)->batches[sets_only]);
+    for (const op *o = r->ops; o < end; o++)
+        if (writes(o))
+            o->key->counts.batches[sets_only] = count + 1;
+    uint64_t origin = hash_u64(w->epoch, w->history + (sets_only ? w->config.seed : 0));
+    return (uint64_t)group << 32 | (sets_only ? BATCH_OF_SETS : 0) |
+           (origin + count) % BATCH_OF_SETS;
+}
+
+/* Whether two answers show the same writes. Versions alone cannot tell, since a lost rank or a
+ * skipped round sets them apart for good. */
+static bool in_step(const piece *a, const piece *b)
+{
+    if (a->batch == BATCH_UNWRITTEN || b->batch == BATCH_UNWRITTEN)
+        return a->batch == b->batch && a->version == b->version;
+    /* Clients may set the same values, or any rows, at once. Shards then differ on who was last. */
+    bool rows = a->op->key->spec.dim || b->op->key->spec.dim;
+    bool may_race = (rows ? a->batch | b->batch : a->batch & b->batch) & BATCH_OF_SETS;
+    if (a->batch == b->batch)
+        return !(rows && may_race) || a->version == b->version;
+    bool one_writer = a->batch - b->batch + MOST_WRITES_APART <= 2 * MOST_WRITES_APART;
+    return may_race && !one_writer && a->version == b->version;
+}
+
+static bool parts_in_step(const op *o)
+{
+    for (size_t i = 1; i < o->piece_count; i++)
+        if (!in_step(&o->pieces[0], &o->pieces[i]))
+            return false;
+    return true;
 }
 
 /* What the keys of one group were seen at. */
 typedef struct sighting {
-    uint64_t batch, version, newest;
-    bool writes_differ, versions_differ;
+    const piece *latest;
+    uint64_t newest_version;
+    bool torn;
 } sighting;
 
 static bool is_checked(const op *o)
@@ -53,28 +103,35 @@ static bool compare_groups(request *r, uint32_t all_read, map *groups, sighting 
         uint32_t group = is_checked(o) ? group_of(o, all_read) : 0;
         if (group == 0)
             continue;
+        const piece *p = &o->pieces[0];
         sighting *s = map_get(groups, group);
         if (!s) {
             s = room++;
-            *s = (sighting){o->pieces[0].batch, o->result.version};
+            s->latest = p;
             if (!map_put(groups, group, s))
                 return false;
         }
-        s->writes_differ |= s->batch != o->pieces[0].batch;
-        s->versions_differ |= s->version != o->result.version;
-        s->newest = max_u64(s->newest, o->result.version);
         /* If one key has to be read again, it may come from a later write than the others. */
-        if (o->version_low != o->result.version)
-            s->writes_differ = s->versions_differ = true;
+        s->torn |= (p->batch != s->latest->batch && !in_step(p, s->latest)) || !parts_in_step(o);
+        s->newest_version = max_u64(s->newest_version, o->result.version);
+        if (p->batch - s->latest->batch <= MOST_WRITES_APART)
+            s->latest = p;
     }
     return true;
+}
+
+/* The version that the key should have after its group's latest write. */
+static uint64_t version_to_match(const op *o, const sighting *s)
+{
+    uint64_t lag = s->latest->batch - o->pieces[0].batch;
+    return lag <= MOST_WRITES_APART ? o->pieces[0].version + lag : s->newest_version;
 }
 
 /* Sets the aim of each pull that must be made again, and returns one of them, or NULL. */
 static op *find_torn(request *r)
 {
     map groups = {0};
-    uint32_t all_read = batch_group(request_tag(r, 0, true));
+    uint32_t all_read = name_group(r, true);
     sighting *room = all_read ? calloc(r->count, sizeof *room) : NULL;
     if (all_read && (!room || !compare_groups(r, all_read, &groups, room)))
         op_fail_no_memory(r->ops);
@@ -85,10 +142,13 @@ static op *find_torn(request *r)
         if (!is_checked(o))
             continue;
         const sighting *s = map_get(&groups, group_of(o, all_read));
-        if (s && s->writes_differ && s->versions_differ)
-            o->aim = s->newest + lead;
-        else if (o->version_low != o->result.version || o->reply_flags & FLAG_TORN)
-            o->aim = o->result.version + lead;
+        if (s && s->torn)
+            o->aim = max_u64(1, version_to_match(o, s) + lead);
+        else if (!parts_in_step(o) || o->reply_flags & FLAG_TORN)
+            o->aim = max_u64(1, o->result.version + lead);
+        /* No one version may suit all the parts, so every other attempt takes what is there. */
+        if (o->aim && o->version_low == o->result.version && r->attempts % 2 && !parts_in_step(o))
+            o->aim = 1;
         torn = o->aim ? o : torn;
     }
     map_fini(&groups);
@@ -112,11 +172,26 @@ static bool is_hopeless(request *r, const op *torn)
            w->now_us - r->seen_since_us >= w->config.stall_warning_us;
 }
 
+/* No round closes without a rank that takes part, so it can meet only another's set. Otherwise a
+ * second attempt would gain nothing, and might come after the rank's own next push. */
+static bool may_have_met_write(const request *r)
+{
+    const worker *w = r->worker;
+    if (w->config.observer || w->draining || r->submitted_us <= w->drained_us)
+        return true;
+    for (const op *o = r->ops; o < r->ops + r->count; o++)
+        for (size_t i = 0; is_checked(o) && i < o->piece_count; i++)
+            if (o->pieces[i].batch & BATCH_OF_SETS)
+                return true;
+    return false;
+}
+
 static void check_reads(request *r)
 {
     op *torn = r->error.status == GKV_OK ? find_torn(r) : NULL;
-    /* A rank that was lost in mid-push can leave versions apart until the next regroup. */
-    bool tolerated = r->worker->config.survives_loss && r->attempts >= 3;
+    /* A rank that was lost in mid-write can leave parts out of step until the next regroup. */
+    bool tolerated =
+        torn && r->worker->config.survives_loss && (r->attempts >= 3 || !may_have_met_write(r));
     if (torn && !tolerated && !is_hopeless(r, torn)) {
         r->attempts++;
         for (op *o = r->ops; o < r->ops + r->count; o++) {

@@ -66,8 +66,7 @@ static void learn(op *o, const frame *reply, const part_info *info)
     k->spec = info->spec;
     k->spec.priority = priority;
     k->birth = info->birth;
-    k->round = reply->round;
-    k->era = w->era;
+    key_counts(w, k)->rounds = reply->round;
     o->result.version = info->version;
 }
 

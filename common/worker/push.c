@@ -131,13 +131,9 @@ static void contribute(op *o, frame header, bool skips)
 void push_start(op *o)
 {
     key *k = o->key;
-    if (k->era != worker_of(o)->era) {
-        k->era = worker_of(o)->era;
-        k->round = 0;
-    }
     frame header = {.dtype = o->header.dtype,
                     .batch = o->request->batch,
-                    .round = k->round++,
+                    .round = key_counts(worker_of(o), k)->rounds++,
                     .birth = k->birth};
     contribute(o, header, o->request->skips || o->args.flags & GKV_SKIP);
 }
@@ -167,6 +163,7 @@ static void after_drain(op *o)
     worker *w = worker_of(o);
     w->epoch++;
     w->era++;
+    w->drained_us = w->now_us;
     op_finish(o);
 }
 

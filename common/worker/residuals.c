@@ -1,4 +1,5 @@
 /* What a checkpoint keeps of a worker, and what a restore makes it forget. */
+#include "base/hash.h"
 #include "worker/state.h"
 
 #include <stdlib.h>
@@ -45,6 +46,7 @@ void worker_forget_key(worker *w, uint64_t id)
 
 void worker_rewind(worker *w)
 {
+    w->history = hash_u64(w->history, 0);
     LIST_EACH (key, k, &w->all_keys, link)
         if (k->users == 0)
             key_forget(k);

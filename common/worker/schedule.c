@@ -2,7 +2,6 @@
  *
  * A request first resolves: every key that it names becomes known, and every tensor is checked
  * against its key. Only then is it launched, so that a bad batch changes nothing. */
-#include "base/hash.h"
 #include "worker/state.h"
 
 #include <stdlib.h>
@@ -274,7 +273,7 @@ static void launch(request *r)
         fail_unstarted(r, &r->error);
         return;
     }
-    r->batch = request_tag(r, hash_u64(r->serial, w->config.seed), false);
+    r->batch = request_tag(r);
     EACH_OP (o, r) {
         if (o->merged || o->finished)
             continue;

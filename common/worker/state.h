@@ -23,6 +23,13 @@ typedef struct channel {
     char label[];
 } channel;
 
+/* Of a key, since the count of rounds last started again. */
+typedef struct era_counts {
+    uint64_t era;
+    uint32_t rounds;
+    uint32_t batches[2]; /* with pushes, and of sets alone */
+} era_counts;
+
 /* A key, or the name of a collective. */
 typedef struct key {
     uint64_t id;
@@ -35,8 +42,7 @@ typedef struct key {
     bool known;        /* whether what follows is */
     key_spec spec;
     uint32_t birth;
-    uint64_t era;
-    uint32_t round;
+    era_counts counts;
 
     float *residual; /* what the codec has yet to send */
     uint64_t residual_len;
@@ -56,10 +62,12 @@ struct worker {
     span *spans; /* scratch, one per shard */
     pacer pacer;
 
+    uint64_t history;    /* alike on all ranks, and new with each run or restore */
     uint32_t rank, size; /* 0 of 0 outside a run */
     uint8_t epoch;
     uint64_t era; /* grows whenever the count of rounds starts again */
     bool draining, established;
+    uint64_t drained_us; /* when the last drain ended */
 
     map keys;
     list all_keys;
@@ -80,6 +88,13 @@ struct worker {
 static inline worker *worker_of(const op *o)
 {
     return o->request->worker;
+}
+
+static inline era_counts *key_counts(const worker *w, key *k)
+{
+    if (k->counts.era != w->era)
+        k->counts = (era_counts){w->era};
+    return &k->counts;
 }
 
 /* Of the array that a set or pull is about. */
@@ -147,7 +162,7 @@ gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fault *er
 uint8_t *key_base(const worker *w, key *k); /* NULL if it needs none */
 
 /* consistency.c */
-uint64_t request_tag(const request *r, uint64_t stamp, bool reads);
+uint64_t request_tag(request *r); /* of what it writes; the group is in the upper half */
 void pull_over(op *o); /* finishes or repeats the request's pulls, after the last of them */
 
 /* rows.c */

@@ -83,8 +83,9 @@ pool *worker_pool(const worker *w)
     return w->shop.pool;
 }
 
-void worker_enter(worker *w, uint32_t rank, uint32_t size)
+void worker_enter(worker *w, uint64_t run, uint32_t rank, uint32_t size)
 {
+    w->history = run;
     w->rank = rank;
     w->size = size;
     w->epoch = 0;

@@ -43,7 +43,7 @@ const layout *worker_layout(const worker *w);
 pool *worker_pool(const worker *w);
 
 /* Takes a place in a run, whose count of rounds starts now. */
-void worker_enter(worker *w, uint32_t rank, uint32_t size);
+void worker_enter(worker *w, uint64_t run, uint32_t rank, uint32_t size);
 
 /* Takes the request over. Whatever becomes of it, it is reported and then released. */
 void worker_submit(worker *w, request *r, uint64_t now_us);

@@ -18,6 +18,42 @@ TEST_RANKS(corners, a_held_push_of_an_empty_tensor_counts, 2, NULL)
     gkv_request_free(pull);
 }
 
+/* A skipped round leaves 'a' a version behind. Then a batch reaches 'a' but waits for 'b'. */
+static void write_half_a_batch(int rank, void *arg UNUSED)
+{
+    gkv *kv = must_open("job=j");
+    gkv_tensor a = ramp(10, 1), b = ramp(10, 1);
+    CHECK_OK(gkv_init(kv, "a", a, NULL));
+    CHECK_OK(gkv_init(kv, "b", b, NULL));
+    gkv_op pushes[] = {{GKV_PUSH, GKV_SKIP, "a", .in = a}, {GKV_PUSH, .key = "b", .in = b}};
+    CHECK_OK(gkv_execute(kv, pushes, 2, NULL));
+    if (rank == 0) {
+        CHECK_OK(gkv_push(kv, "b", b));
+        gkv_op sets[] = {{GKV_SET, .key = "a", .in = ramp(10, 7)},
+                         {GKV_SET, .key = "b", .in = ramp(10, 7)}};
+        CHECK_OK(gkv_execute(kv, sets, 2, NULL));
+    } else {
+        gkv *impatient = must_open("job=j role=observer stall_warning=100ms");
+        gkv_op pulls[] = {{GKV_PULL, .key = "a", .out = a}, {GKV_PULL, .key = "b", .out = b}};
+        CHECK_OK(gkv_execute(impatient, OP(GKV_PULL, GKV_NEWER, "a", .out = a), 1, NULL));
+        CHECK_STATUS(gkv_execute(impatient, pulls, 2, NULL), GKV_E_DATA);
+        CHECK_OK(gkv_close(impatient));
+
+        CHECK_OK(gkv_push(kv, "b", b));
+        CHECK_OK(gkv_execute(kv, OP(GKV_PULL, GKV_NEWER, "b", .out = b, .newer_than = 2), 1, NULL));
+        CHECK_OK(gkv_execute(kv, pulls, 2, NULL));
+        CHECK_RAMP(a, 7);
+        CHECK_RAMP(b, 7);
+    }
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(corners, equal_versions_do_not_hide_half_a_batch)
+{
+    use_servers(1);
+    ranks_run(2, write_half_a_batch, NULL);
+}
+
 Test(corners, a_failure_on_any_lane_outlasts_a_restart)
 {
     static const char *const keys[] = {"a", "b", "c", "d"}; /* each in a job of its name */
