@@ -1,6 +1,6 @@
 /* Opening the job, and watching it from outside. */
 #include "base/text.h"
-#include "tests/sim/oracle.h"
+#include "tests/sim/batch.h"
 #include "tests/sim/os/disk.h"
 
 #include <stdio.h>
@@ -57,6 +57,7 @@ static gkv_status observe(actor *a, gkv *kv, uint32_t keys)
     EACH_BIT (k, keys) {
         gkv_tensor out = tensor_new(&p->keys[k], &(pattern){0});
         ops[count] = (gkv_op){GKV_PULL, .key = p->keys[k].name, .out = out};
+        op_suit_key(&ops[count], &p->keys[k]);
         readings[count++] = (reading){k, last_acked(a->attempt, k), out};
     }
     gkv_request *r;

@@ -14,6 +14,21 @@ const char *key_name(const attempt *t, uint32_t k)
     return name;
 }
 
+void op_suit_key(gkv_op *op, const key_plan *k)
+{
+    static const gkv_op_kind kinds[] = {[GKV_INIT] = GKV_INIT_TABLE,
+                                        [GKV_PUSH] = GKV_PUSH_ROWS,
+                                        [GKV_PULL] = GKV_PULL_ROWS,
+                                        [GKV_SET] = GKV_SET_ROWS};
+    if (!k->spec.dim || op->kind > GKV_SET)
+        return;
+    op->kind = kinds[op->kind];
+    if (op->in.dtype || op->out.dtype) {
+        op->ids = k->ids;
+        op->id_count = k->len / k->unit;
+    }
+}
+
 batch *batch_new(actor *a)
 {
     batch *b = calloc(1, sizeof *b);
@@ -89,6 +104,8 @@ void batch_submit(batch *b, gkv *kv, list *pending)
 {
     list_append(pending, &b->link);
     b->submitted_us = sim_now_us;
+    for (size_t i = 0; i < b->count; i++)
+        op_suit_key(&b->ops[i], &b->actor->attempt->world->plan.keys[b->readings[i].key]);
     REQUIRE(gkv_submit(kv, b->ops, b->count, &b->request) == GKV_OK, "%s", gkv_error());
     gkv_on_complete(b->request, on_complete, b);
 }

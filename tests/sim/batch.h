@@ -34,5 +34,8 @@ void batch_submit(batch *b, gkv *kv, list *pending);
 /* Waits for them all, and frees them. */
 void batches_finish(list *pending);
 
+/* Says for a table what `op` says for a dense key: an operation on all the rows that are used. */
+void op_suit_key(gkv_op *op, const key_plan *k);
+
 /* The key's name in this attempt. */
 const char *key_name(const attempt *t, uint32_t k);

@@ -4,7 +4,7 @@
 
 SIM_SOURCES := $(wildcard tests/sim/*.c tests/sim/*/*.c) server/saves.c server/notify.c
 SIM_WRAPS = $$(nm $(filter %.o,$^) | sed -n 's/.* T __wrap_/-Wl,--wrap=/p')
-SIM_FLAGS ?= --count 200
+SIM_FLAGS ?= --count $(if $(SANITIZE),200,1000)
 
 $(BUILD)/tests/sim: $(call objects,$(SIM_SOURCES)) $(LIB_INTERNAL) $(COMMON)
 	@mkdir -p $(@D)

@@ -115,6 +115,7 @@ static void judge_bookmark(actor *a, bookmark at)
                      (!at.step || t->parent == &w->attempts[at.attempt]);
     REQUIRE(as_others || !t->begun, "ranks restore different checkpoints");
     if (at.step) {
+        census_note("judged", "a restored checkpoint");
         t->parent = &w->attempts[at.attempt];
         t->parent_step = a->step = at.step;
         t->furthest_step = (uint32_t)max_u64(t->furthest_step, at.step);
@@ -141,6 +142,7 @@ static reading peek(actor *a, gkv *kv)
         return r;
     r.tensor = tensor_new(&p->keys[r.key], &(pattern){0});
     gkv_op pull = {GKV_PULL, .key = key_name(a->attempt, r.key), .out = r.tensor};
+    op_suit_key(&pull, &p->keys[r.key]);
     gkv_request *request;
     uint64_t began_us = sim_now_us;
     gkv_status status = gkv_execute(kv, &pull, 1, &request);

@@ -58,6 +58,8 @@ static void run_attempt(attempt *t)
 {
     world *w = t->world;
     sim_say("ATTEMPT %u%s", t->index, t->replaces ? ", afresh" : "");
+    if (t->index > 0)
+        census_note("membership", "the ranks are started again");
     for (uint32_t i = 0; i < w->plan.servers; i++)
         server_start(w, i);
     cast(t, &t->observer, 0, "obs");
@@ -162,6 +164,10 @@ void simulate(uint64_t seed)
     memset(&w, 0, sizeof w);
     w.dice = dice_for(seed, 2);
     plan_make(&w.plan, seed);
+    census_note("mode", w.plan.ring           ? "allreduce, ring"
+                        : w.plan.servers == 0 ? "allreduce, direct"
+                        : w.plan.elastic      ? "servers, on_loss=continue"
+                                              : "servers, on_loss=fail");
     network_start(w.plan.weather);
     disk_start(w.plan.disk_latency_us);
     kernel_run(seed, LIMIT_US, launcher_main, &w);

@@ -1,4 +1,5 @@
 /* Runs the library and its servers on a simulated machine, one seed after another. */
+#include "tests/sim/census.h"
 #include "tests/sim/launcher.h"
 #include "tests/sim/os/kernel.h"
 
@@ -18,7 +19,7 @@
 
 static _Noreturn void usage(const char *program)
 {
-    fprintf(stderr, "usage: %s [--seed FIRST] [--count SEEDS] [--verbose]\n", program);
+    fprintf(stderr, "usage: %s [--seed FIRST] [--count SEEDS] [--verbose] [--census]\n", program);
     exit(2);
 }
 
@@ -38,6 +39,7 @@ static bool run_seeds(uint64_t *seed, uint64_t end)
     if (child == 0) {
         for (; *seed < end; ++*seed) {
             alarm(SEED_LIMIT_S);
+            census_next_seed();
             simulate(*seed);
         }
         exit(EXIT_SUCCESS);
@@ -52,20 +54,24 @@ int main(int argc, char **argv)
         {"seed", required_argument, NULL, 's'},
         {"count", required_argument, NULL, 'n'},
         {"verbose", no_argument, NULL, 'v'},
+        {"census", no_argument, NULL, 'c'},
         {0},
     };
     uint64_t first = 1, count = 1, failed = 0;
-    for (int c; (c = getopt_long(argc, argv, "s:n:v", options, NULL)) != -1;) {
+    bool wants_census = false;
+    for (int c; (c = getopt_long(argc, argv, "s:n:vc", options, NULL)) != -1;) {
         if (c == 's' || c == 'n')
             *(c == 's' ? &first : &count) = number(*argv, optarg);
         else if (c == 'v')
             sim_verbose = true;
+        else if (c == 'c')
+            wants_census = true;
         else
             usage(*argv);
     }
     uint64_t *seed =
         mmap(NULL, sizeof *seed, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (optind < argc || count == 0 || seed == MAP_FAILED)
+    if (optind < argc || count == 0 || seed == MAP_FAILED || !census_open())
         usage(*argv);
     clearenv(); /* where the library would find options, and a launcher */
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -83,6 +89,8 @@ int main(int argc, char **argv)
         else
             printf("FAILED: %s --seed %" PRIu64 " --verbose\n", *argv, (*seed)++);
     }
+    if (wants_census)
+        census_print();
     printf("%" PRIu64 " passed, %" PRIu64 " failed\n", *seed - first - failed, failed);
     return failed > 0;
 }

@@ -17,15 +17,27 @@ bool attempt_has_met(const attempt *t, mishap_kind kind)
     return false;
 }
 
+bool may_be_left_out(const actor *a)
+{
+    const attempt *t = a->attempt;
+    bool troubled = a->troubled;
+    /* Without a server, or after an abort, the ranks go one by one. */
+    for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++)
+        troubled |= m->harmful && m->struck_us && (!m->actor || m->kind == MISHAP_ABORT);
+    return troubled && t->world->plan.elastic;
+}
+
 void mishap_strikes(mishap *m)
 {
     static const char *const verbs[] = {"is killed",    "freezes", "is cut off", "is stopped",
                                         "cannot write", "aborts",  "abandons",   "closes early"};
     m->struck_us = sim_now_us;
+    bool brief = !m->harmful && m->kind != MISHAP_DISK;
+    census_note(m->actor ? "a rank" : "a server", brief ? "has a hiccup" : verbs[m->kind]);
     if (m->actor)
         m->actor->troubled |= m->harmful;
     sim_say("MISHAP: %s %s%s%s%s", m->victim->name, verbs[m->kind], m->other ? " from " : "",
-            m->other ? m->other->name : "", m->harmful ? "" : " briefly");
+            m->other ? m->other->name : "", brief ? " briefly" : "");
 }
 
 static void choose_victim(mishap *m, dice *d)

@@ -18,19 +18,19 @@ void pattern_make(const key_plan *k, uint32_t name, pattern *out)
 
 gkv_tensor tensor_new(const key_plan *k, const pattern *values)
 {
-    size_t size = dtype_size(k->spec.dtype), bytes = k->spec.len * size;
+    size_t size = dtype_size(k->spec.dtype), bytes = k->len * size;
     uint8_t *data = malloc(max_u64(bytes, 1));
     REQUIRE(data, "out of memory");
     memcpy(data, values, min_u64(bytes, PERIOD * size));
     for (size_t filled = PERIOD * size; filled < bytes; filled *= 2)
         memcpy(data + filled, data, min_u64(filled, bytes - filled));
-    return gkv_tensor_of(k->spec.dtype, data, k->spec.len);
+    return gkv_tensor_of(k->spec.dtype, data, k->len);
 }
 
-bool chunk_matches(gkv_tensor t, uint64_t chunk, const pattern *values)
+bool unit_matches(const key_plan *k, gkv_tensor t, uint64_t unit, const pattern *values)
 {
-    size_t size = dtype_size(t.dtype), first = chunk * CODEC_CHUNK_ELEMS;
-    size_t len = min_u64(t.len - first, CODEC_CHUNK_ELEMS);
+    size_t size = dtype_size(t.dtype), first = unit * k->unit;
+    size_t len = min_u64(t.len - first, k->unit);
     const uint8_t *data = (const uint8_t *)t.data + first * size;
     for (size_t i = 0; i < min_u64(len, PERIOD); i++)
         if (memcmp(data + i * size, values->bytes + (first + i) % PERIOD * size, size) != 0)
@@ -139,7 +139,8 @@ void model_apply(model *m, const key_plan *k, const step *s, const deed **deeds,
         return;
     } else if (s->kind == STEP_INIT && !m->exists) {
         *m = (model){.exists = true, .lr = k->spec.hyper[HYPER_LR]};
-        assign(m, k, deeds[0]);
+        if (!k->spec.dim)
+            assign(m, k, deeds[0]);
     } else if (s->kind == STEP_SET) {
         assign(m, k, deeds[0]);
         m->version++;

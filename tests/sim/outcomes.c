@@ -42,17 +42,42 @@ void judge_barrier(const actor *a)
 {
     const attempt *t = a->attempt;
     for (const actor *other = t->actors; other < t->actors + t->world->plan.ranks; other++)
-        REQUIRE(other->step >= a->step || (other->troubled && t->world->plan.elastic),
+        REQUIRE(other->step >= a->step || may_be_left_out(other),
                 "it passes the barrier of step %u without %s", a->step, other->process.name);
+}
+
+static bool names(const attempt *t, const process *p, const char *message)
+{
+    for (const actor *a = t->actors; a < t->actors + MAX_ACTORS; a++) {
+        char rank[16];
+        snprintf(rank, sizeof rank, "rank %u", a->index);
+        if (p == &a->process && strstr(message, rank))
+            return true;
+    }
+    return p && strstr(message, p->name);
 }
 
 static bool names_victim(const mishap *m, const char *message)
 {
-    if (strstr(message, m->victim->name) || (m->other && strstr(message, m->other->name)))
+    /* To one who was cut off from everybody, it is the others who have fallen silent. */
+    if (m->kind == MISHAP_CUT && !m->other && strstr(message, "(timeout)"))
         return true;
-    char rank[16];
-    snprintf(rank, sizeof rank, "rank %u", m->actor ? m->actor->index : 0);
-    return m->actor && strstr(message, rank);
+    return names(m->attempt, m->victim, message) || names(m->attempt, m->other, message);
+}
+
+static bool is_of_dialling(const char *message)
+{
+    return strstr(message, "cannot connect");
+}
+
+/* A rank that is still dialling may find another gone before it hears why. */
+static bool missed_a_failed_rank(const actor *a, const char *message)
+{
+    const attempt *t = a->attempt;
+    for (const actor *other = t->actors; other < t->actors + MAX_ACTORS; other++)
+        if (other->status != GKV_OK && other != a && strstr(message, other->process.name))
+            return !a->opened && is_of_dialling(message);
+    return false;
 }
 
 /* Whether it explains that another rank's call fails. */
@@ -62,7 +87,8 @@ static bool explains(const mishap *m, const actor *a, gkv_status status, const c
     if (!a->opened && status == GKV_E_TIMEOUT)
         return true;
     bool survivable = a->attempt->world->plan.elastic && m->actor && m->kind != MISHAP_ABORT;
-    return !survivable && (status == GKV_E_LOST || status == GKV_E_ABORTED) &&
+    return !survivable &&
+           (status == GKV_E_LOST || status == GKV_E_ABORTED || is_of_dialling(message)) &&
            names_victim(m, message);
 }
 
@@ -78,11 +104,14 @@ void judge_failure(actor *a, gkv_status status, const char *message, uint64_t be
     if (a->troubled || a->process.killed || (!a->opened && newcomer && status == GKV_E_TIMEOUT) ||
         (!a->opened && status == GKV_E_DATA && t->world->wiped_us && !t->world->acked.step))
         return;
-    bool explained = false;
+    bool explained = missed_a_failed_rank(a, message);
     for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++) {
         explained |= m->harmful && m->struck_us && explains(m, a, status, message);
         began_us = max_u64(began_us, m->struck_us);
     }
+    census_note("judged", "a survivor's error");
     REQUIRE(explained, "no mishap explains %s: %s", gkv_status_name(status), message);
-    REQUIRE(!a->opened || sim_now_us - began_us <= MOST_DELAY_US, "only now: %s", message);
+    /* Until a connection is made, a deadline of its own applies. */
+    REQUIRE(!a->opened || is_of_dialling(message) || sim_now_us - began_us <= MOST_DELAY_US,
+            "only now: %s", message);
 }

@@ -64,6 +64,16 @@ static void choose_codecs(const plan *p, key_plan *k, gkv_dtype dtype, dice *d)
         add_option(k, "zstd=on");
 }
 
+static void choose_rows(key_plan *k, dice *d)
+{
+    uint32_t rows = any_scale(d, 1, MAX_UNITS);
+    k->unit = any_scale(d, 1, one_in(d, 8) ? 2000 : 64);
+    k->len = rows * k->unit;
+    for (uint32_t i = 0; i < rows; i++)
+        k->ids[i] = roll(d);
+    text_append(k->options, sizeof k->options, " dim=%zu init=zeros", (size_t)k->unit);
+}
+
 static void make_key(plan *p, uint32_t index, dice *d)
 {
     static const key_role roles[] = {KEY_EXACT, KEY_EXACT, KEY_EXACT,     KEY_EXACT,
@@ -85,12 +95,17 @@ static void make_key(plan *p, uint32_t index, dice *d)
         choose_update(p, k, dtype, d);
         choose_codecs(p, k, dtype, d);
     }
+    k->unit = CHUNK;
+    k->len = choose_len(d);
+    bool table = k->role == KEY_EXACT && dtype == GKV_DTYPE_F32 && one_in(d, 3);
+    if (table)
+        choose_rows(k, d);
     spec_draft draft = {0};
     fault why;
     REQUIRE(spec_draft_parse(&draft, k->options, &why) == GKV_OK &&
-                spec_resolve(&k->spec, dtype, choose_len(d), &draft, NULL, &why) == GKV_OK,
+                spec_resolve(&k->spec, dtype, table ? 0 : k->len, &draft, NULL, &why) == GKV_OK,
             "%s", why.message);
-    sim_say("'%s' is %s[%zu]%s", k->name, dtypes[dtype].name, (size_t)k->spec.len, k->options);
+    sim_say("'%s' is %s[%zu]%s", k->name, dtypes[dtype].name, (size_t)k->len, k->options);
 }
 
 static step *add_step(plan *p, step_kind kind, uint32_t keys, dice *d)

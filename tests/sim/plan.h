@@ -11,6 +11,7 @@
 #define MAX_ACTORS (MAX_FOUNDERS + 2) /* with newcomers */
 #define MAX_KEYS 6
 #define MAX_STEPS 20
+#define MAX_UNITS 128 /* of one key */
 
 #define TIMEOUT_US SECOND_US
 
@@ -26,6 +27,9 @@ typedef struct key_plan {
     char name[2], options[128];
     key_role role;
     key_spec spec;
+    uint64_t len;  /* of its tensors, which for a table have all the rows that are used */
+    uint64_t unit; /* the elements that share their fate in a failure: a chunk, or a row */
+    uint64_t ids[MAX_UNITS];
     bool fractions; /* its gradients round differently in every order of summing */
 } key_plan;
 

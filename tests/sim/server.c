@@ -136,6 +136,8 @@ void server_start(world *w, uint32_t index)
         fiber_join(old->fiber);
     if (old && !old->process.killed)
         return;
+    if (old)
+        census_note("a server", "is started again");
     uint32_t lanes =
         old && one_in(&w->dice, 3) ? between(&w->dice, 1, MAX_SIM_LANES) : w->plan.lanes[index];
     server *s = w->servers[index] = malloc(sizeof *s);

@@ -69,12 +69,11 @@ static uint32_t next_keys(const trainer *t, uint32_t *left)
 
 /* ---- Rounds ---- */
 
-/* Twins are given alike, so that their versions keep step. */
 static void vary(trainer *t, uint32_t k, deed *mine)
 {
     const key_plan *key = &t->plan->keys[k];
-    bool twin = t->plan->twins && TWIN_KEYS >> k & 1, stored = key->role <= KEY_LOSSY;
-    dice d = dice_for_deed(t, t->actor->index, twin ? 0 : k);
+    bool stored = key->role <= KEY_LOSSY;
+    dice d = dice_for_deed(t, t->actor->index, k);
     if (!stored && (key->role != KEY_ALLREDUCE || t->plan->ring))
         return;
     mine->weight = one_in(&d, 3) ? below(&d, 4) : 1;
@@ -89,9 +88,9 @@ static bool add_push(trainer *t, batch *b, uint32_t k, bool alone)
     const key_plan *key = &t->plan->keys[k];
     deed *mine = record(t, k, t->actor->index);
     vary(t, k, mine);
-    gkv_op_kind kind = key->role == KEY_ALLREDUCE ? GKV_ALLREDUCE
-                       : one_in(t->dice, 2)       ? GKV_PUSHPULL
-                                                  : GKV_PUSH;
+    gkv_op_kind kind = key->role == KEY_ALLREDUCE             ? GKV_ALLREDUCE
+                       : !key->spec.dim && one_in(t->dice, 2) ? GKV_PUSHPULL
+                                                              : GKV_PUSH;
     uint32_t flags = kind == GKV_PUSH && one_in(t->dice, 2) ? GKV_DETACH : 0;
     gkv_op *op = batch_add(b, kind, k);
     op->options = kind == GKV_ALLREDUCE ? key->options : NULL;
@@ -188,6 +187,8 @@ static void declare(trainer *t, uint32_t all, bool creates)
             uint32_t values = creates ? record(t, k, whose)->values[0] : 0;
             gkv_op *op = batch_add(b, GKV_INIT, k);
             op->options = key->options;
+            if (key->spec.dim)
+                continue;
             op->in =
                 key->role == KEY_TALLY ? tensor_new(key, &(pattern){0}) : tensor_for(t, k, values);
             batch_read(b);
@@ -287,10 +288,12 @@ static bool join(trainer *t)
         return false;
     a->rank = gkv_rank(t->kv);
     judge_opening(a, gkv_resumed(t->kv));
-    if (a->index >= p->ranks)
+    if (a->index >= p->ranks) {
+        census_note("membership", "a newcomer is admitted");
         catch_up(t);
-    else if (p->durable)
+    } else if (p->durable) {
         checkpoint_restore(a, t->kv);
+    }
     if (!goes_on(t) || (a->index >= p->ranks && a->step == 0)) /* all who knew the step have gone */
         return false;
     t->attempt->begun = true;
@@ -329,6 +332,8 @@ static bool follow_script(trainer *t)
         sim_say("STEP %u: %s", a->step, step_name(s->kind));
         if (goes_on(t))
             do_step(t, s);
+        if (goes_on(t))
+            census_note("a rank's step", step_name(s->kind));
     }
     return goes_on(t);
 }
@@ -346,6 +351,8 @@ void *trainer_main(void *arg)
     a->closing = t.kv && goes_on(&t);
     gkv_status status = gkv_close(t.kv);
     a->finished = note_outcome(&t, status, &sim_now_us) && through;
+    if (a->finished && t.plan->elastic && attempt_is_harmed(t.attempt))
+        census_note("membership", "a rank finishes in spite of a mishap");
     LIST_EACH (batch, b, &t.pending, link)
         REQUIRE(b->completed, "a request outlives its connection");
     batches_finish(&t.pending);

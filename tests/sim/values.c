@@ -1,14 +1,15 @@
 /* Promises 1 and 3: every contribution counts once or not at all, and no read is torn.
  *
  * The oracle replays a key's record. Where a failure leaves it open whether something took effect,
- * it follows both ways, and each chunk that was read must match one of the outcomes. */
+ * it follows both ways, and each chunk or row that was read must match one of the outcomes. */
 #include "base/hash.h"
 #include "tests/sim/oracle.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#define MAX_CHUNKS 128
+/* With many ranks lost at once, the ways multiply at each step. Such a read goes unjudged. */
+#define MOST_WAYS 2000
 
 typedef struct search {
     const plan *plan;
@@ -23,20 +24,33 @@ typedef struct search {
     bool forked; /* there was more than one way */
     bool exists;
     uint64_t version;
-    bool matched[MAX_CHUNKS];
+    uint32_t ways;
+    uint64_t unmatched;
+    bool matched[MAX_UNITS];
 } search;
 
-static uint64_t count_chunks(gkv_tensor t)
+static uint64_t count_units(const key_plan *k)
 {
-    return ceil_div(t.len, CODEC_CHUNK_ELEMS);
+    return ceil_div(k->len, k->unit);
 }
 
 static void compare(search *s, const model *m)
 {
+    const key_plan *k = &s->plan->keys[s->key];
+    s->ways++;
     s->exists |= m->exists;
     s->version = m->version;
-    for (uint64_t c = 0; m->exists && c < count_chunks(s->tensor); c++)
-        s->matched[c] = s->matched[c] || chunk_matches(s->tensor, c, &m->value);
+    for (uint64_t u = 0; m->exists && u < count_units(k); u++) {
+        if (!s->matched[u] && (k->role == KEY_LOSSY || unit_matches(k, s->tensor, u, &m->value))) {
+            s->matched[u] = true;
+            s->unmatched--;
+        }
+    }
+}
+
+static bool is_settled(const search *s)
+{
+    return (s->exists && s->unmatched == 0) || s->ways >= MOST_WAYS;
 }
 
 /* The actors whose deeds a step needs before anything of it can take effect. */
@@ -61,15 +75,6 @@ static void take_step(const search *s, const deed *all, uint32_t at, uint32_t ac
     model_apply(m, &s->plan->keys[s->key], &s->plan->steps[at], sorted, count);
 }
 
-/* Then the ranks go one by one, and rounds may close over those that are left. */
-static bool has_lost_server(const attempt *t)
-{
-    for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++)
-        if (m->harmful && m->struck_us && (!m->actor || m->kind == MISHAP_ABORT))
-            return true;
-    return false;
-}
-
 static void follow(search *s, size_t level, uint32_t at, uint32_t dropped, model m);
 
 /* The run failed before this step reached the chunk, but it may have reached others of the part. */
@@ -85,6 +90,8 @@ static void follow_failure(search *s, size_t level, model m)
 /* `dropped` are the actors that the chunk's shard has given up. */
 static void follow(search *s, size_t level, uint32_t at, uint32_t dropped, model m)
 {
+    if (is_settled(s))
+        return;
     for (; level < s->depth; level++, at = dropped = 0) {
         const attempt *t = s->line[level];
         for (; at < s->ends[level]; at++) {
@@ -95,8 +102,7 @@ static void follow(search *s, size_t level, uint32_t at, uint32_t dropped, model
                 const actor *a = &t->actors[i];
                 made |= (uint32_t)deeds[i].made << i;
                 acked |= (uint32_t)(a->acked[s->key] > at) << i;
-                doubtful |= (uint32_t)(s->plan->elastic && (a->troubled || has_lost_server(t)))
-                            << i;
+                doubtful |= (uint32_t)may_be_left_out(a) << i;
             }
             if (!made)
                 continue;
@@ -105,22 +111,27 @@ static void follow(search *s, size_t level, uint32_t at, uint32_t dropped, model
             if (needed_actors(t, next) & ~made)
                 continue;
             doubtful &= made & ~acked & ~dropped;
-            for (uint32_t lost = doubtful; lost; lost = (lost - 1) & doubtful) {
-                model without = m;
-                s->forked = true;
-                take_step(s, deeds, at, made & ~dropped & ~lost, &without);
-                follow(s, level, at + 1, dropped | lost, without);
+            s->forked |= doubtful != 0;
+            for (uint32_t kept = doubtful; kept; kept = (kept - 1) & doubtful) {
+                uint32_t gone = dropped | (doubtful & ~kept);
+                model other = m;
+                take_step(s, deeds, at, made & ~gone, &other);
+                follow(s, level, at + 1, gone, other);
+                if (is_settled(s))
+                    return;
             }
+            dropped |= doubtful;
             take_step(s, deeds, at, made & ~dropped, &m);
         }
     }
     compare(s, &m);
 }
 
-/* Returns the first chunk that cannot have come about by the end of the step, or -1. */
+/* Returns the first unit that cannot have come about by the end of the step, or -1. */
 static int64_t search_history(search *s, const attempt *t, const reading *r, uint32_t at)
 {
     *s = (search){&t->world->plan, r->key, r->tensor};
+    uint64_t units = s->unmatched = count_units(&s->plan->keys[r->key]);
     for (const attempt *each = t; each; each = each->parent)
         s->depth++;
     uint32_t end = at + 1;
@@ -129,9 +140,13 @@ static int64_t search_history(search *s, const attempt *t, const reading *r, uin
         s->ends[i] = end;
     }
     follow(s, 0, 0, 0, (model){0});
-    for (uint64_t c = 0; c < count_chunks(r->tensor); c++)
-        if (!s->matched[c])
-            return (int64_t)c;
+    if (s->ways >= MOST_WAYS) {
+        census_note("not judged", "a read with too many possible histories");
+        return -1;
+    }
+    for (uint64_t u = 0; u < units; u++)
+        if (!s->matched[u])
+            return (int64_t)u;
     return s->exists ? -1 : 0;
 }
 
@@ -166,12 +181,12 @@ static void judge_tally(const actor *a, const reading *r)
     const key_plan *k = &p->keys[r->key];
     int64_t own = count_pushes(t, r->key, a->index, r->step + 1);
     bool bounded = k->spec.staleness != STALENESS_UNBOUNDED && !p->drains && !attempt_is_harmed(t);
-    for (uint64_t c = 0; c < count_chunks(r->tensor); c++) {
+    for (uint64_t c = 0; c < count_units(k); c++) {
         const uint8_t *counts = (const uint8_t *)r->tensor.data + c * CODEC_CHUNK_ELEMS * 8;
         pattern alike;
         for (size_t i = 0; i < PERIOD; i++)
             memcpy(&alike.f64[i], counts, 8);
-        REQUIRE(chunk_matches(r->tensor, c, &alike), "chunk %" PRIu64 " of '%s' is torn", c,
+        REQUIRE(unit_matches(k, r->tensor, c, &alike), "chunk %" PRIu64 " of '%s' is torn", c,
                 k->name);
         for (uint32_t i = 0; i < MAX_ACTORS; i++) {
             int64_t least = r->floor.pushes[i], most = count_pushes(t, r->key, i, p->step_count);
@@ -221,15 +236,18 @@ static void judge_skips(const attempt *t, const reading *r)
 void judge_reading(actor *a, const reading *r)
 {
     const key_plan *k = &a->attempt->world->plan.keys[r->key];
+    static const char *const kinds[] = {"a read of an exact key", "a read of a lossy key",
+                                        "a read of an async key", "an allreduce", "a broadcast"};
+    census_note("judged", k->spec.dim ? "a read of a table" : kinds[k->role]);
     if (k->role == KEY_TALLY) {
         judge_tally(a, r);
         return;
     }
     judge_agreement(a->attempt, r);
     search s;
-    int64_t chunk = search_history(&s, a->attempt, r, r->step);
-    REQUIRE(chunk < 0 || k->role == KEY_LOSSY, "chunk %" PRId64 " of '%s' is wrong after step %u",
-            chunk, k->name, r->step);
+    int64_t unit = search_history(&s, a->attempt, r, r->step);
+    REQUIRE(unit < 0, "%s %" PRId64 " of '%s' is wrong after step %u",
+            k->spec.dim ? "row" : "chunk", unit, k->name, r->step);
     if (s.forked || k->role == KEY_ALLREDUCE || k->role == KEY_BROADCAST)
         return;
     REQUIRE(r->result.version == s.version,
@@ -239,6 +257,15 @@ void judge_reading(actor *a, const reading *r)
         judge_skips(a->attempt, r);
 }
 
+/* A set of rows may race with a round, so there the library can go only by versions. */
+static bool sets_twin_rows(const plan *p)
+{
+    for (const step *s = p->steps; s < p->steps + p->step_count; s++)
+        if (s->kind == STEP_SET && s->keys & TWIN_KEYS)
+            return p->keys[0].spec.dim || p->keys[1].spec.dim;
+    return false;
+}
+
 void judge_observation(const attempt *t, const reading *readings, size_t count)
 {
     const plan *p = &t->world->plan;
@@ -246,6 +273,7 @@ void judge_observation(const attempt *t, const reading *readings, size_t count)
     for (const reading *r = readings; r < readings + count; r++) {
         uint32_t steps = 0;
         search s = {0};
+        census_note("judged", "an observer's read");
         for (uint32_t at = r->step; at <= t->furthest_step && at < p->step_count; at++)
             if (search_history(&s, t, r, at) < 0 && (s.forked || s.version == r->result.version))
                 steps |= 1U << at;
@@ -254,8 +282,9 @@ void judge_observation(const attempt *t, const reading *readings, size_t count)
         /* Until a key has been written, only a read of just its group shows where it belongs. */
         bool grouped = (count == 2 && readings[1].key == 1) ||
                        (!t->parent && !p->elastic && r->result.version > 0);
-        if (p->twins && TWIN_KEYS >> r->key & 1 && grouped && !(p->elastic && attempt_is_harmed(t)))
+        if (p->twins && TWIN_KEYS >> r->key & 1 && grouped)
             twin_steps &= steps;
     }
-    REQUIRE(twin_steps, "keys that are written in one batch are read from different ones");
+    REQUIRE(twin_steps || sets_twin_rows(p),
+            "keys that are written in one batch are read from different ones");
 }

@@ -4,6 +4,7 @@
  * meets its own mishaps. */
 #pragma once
 
+#include "tests/sim/census.h"
 #include "tests/sim/model.h"
 
 #define MAX_ATTEMPTS 4
@@ -103,6 +104,7 @@ void mishaps_start(attempt *t);
 void mishap_strikes(mishap *m);
 bool attempt_is_harmed(const attempt *t);
 bool attempt_has_met(const attempt *t, mishap_kind kind);
+bool may_be_left_out(const actor *a); /* of the rounds that the others go on with */
 
 /* actor.c: the bodies of processes, which take their actor. */
 gkv_status actor_open(actor *a, const char *options, gkv **kv);
