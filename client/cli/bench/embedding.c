@@ -69,21 +69,21 @@ static gkv_status time_step(const workbench *w, gkv_op op, int64_t step, measure
     return GKV_OK;
 }
 
-static measurement begin(const workbench *w, const char *name)
+static measurement begin(const workbench *w, const char *name, uint64_t ids)
 {
     return (measurement){.name = name,
                          .tensors = 1,
-                         .bytes = w->batch * w->dim * sizeof(float),
+                         .bytes = ids * w->dim * sizeof(float),
                          .bus_factor = 1,
                          .times_us = w->times_us,
-                         .ids = w->batch};
+                         .ids = ids};
 }
 
 /* Each rank pushes its share of the ids, once. */
 static gkv_status grow(workbench *w, fault *err)
 {
     bench *b = w->bench;
-    measurement m = begin(w, "grow");
+    measurement m = begin(w, "grow", min_u64(w->batch, ceil_div(w->rows, (uint64_t)b->size)));
     m.steps = w->growing_steps;
     uint64_t index = (uint64_t)b->rank;
     for (size_t step = 0; step < m.steps; step++) {
@@ -119,7 +119,7 @@ static uint64_t count_wrong(const workbench *w, size_t count, const float *expec
 static gkv_status pull(workbench *w, fault *err)
 {
     const bench_settings *s = w->bench->settings;
-    measurement m = begin(w, "pull");
+    measurement m = begin(w, "pull", w->batch);
     for (int64_t step = -s->warmup; step < s->iters; step++) {
         draw_batch(w);
         TRY(time_step(w, pull_op(w, w->batch, GKV_ARRAY_VALUE, w->pulled), step, &m, err));
@@ -152,7 +152,7 @@ static gkv_status check_push(workbench *w, uint64_t *wrong, fault *err)
 static gkv_status push(workbench *w, fault *err)
 {
     const bench_settings *s = w->bench->settings;
-    measurement m = begin(w, "push");
+    measurement m = begin(w, "push", w->batch);
     for (int64_t step = -s->warmup; step < s->iters; step++) {
         draw_batch(w);
         TRY(time_step(w, push_op(w, w->batch), step, &m, err));

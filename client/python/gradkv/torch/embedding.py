@@ -17,7 +17,8 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, anchor: torch.Tensor, module: "_TableModule", ids: torch.Tensor) -> Any:
         ctx.module = module
         ctx.save_for_backward(ids)
-        rows = module.table.pull(ids).to(ids.device)
+        rows = ids.new_empty((*ids.shape, module.embedding_dim), dtype=torch.float32)
+        module.table.pull(ids, out=rows)
         if module.padding_idx is not None:
             rows[ids == module.padding_idx] = 0
         return rows
@@ -61,7 +62,7 @@ class _TableModule(torch.nn.Module):
         if self.padding_idx is not None:
             ids, gradient = ids[ids != self.padding_idx], gradient[ids != self.padding_idx]
         # A copy, since autograd may go on to add to this gradient in place.
-        self._pending.append((ids.long().cpu(), gradient.to("cpu", torch.float32, copy=True)))
+        self._pending.append((ids.long().cpu(), gradient.to(torch.float32, copy=True)))
         if self.auto_step:
             torch.autograd.Variable._execution_engine.queue_callback(self._step_if_pending)
 
