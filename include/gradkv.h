@@ -14,7 +14,8 @@
  *     gkv_close(kv);
  *
  * The same program runs against servers, or with none in allreduce mode. This header reads from the
- * simple to the general: errors, tensors, connections, keys, tables, batches, inspection.
+ * simple to the general: errors, tensors, connections, keys, tables, collectives, batches,
+ * checkpoints, inspection.
  *
  * Threads. Any thread may make any call, at the same time as others, except that nothing may
  * overlap gkv_close() of the same connection or gkv_request_free() of the same request.
@@ -89,8 +90,8 @@ typedef enum gkv_dtype {
 const char *gkv_dtype_name(gkv_dtype dtype); /* "f32"; NULL for what is not a dtype */
 size_t gkv_dtype_size(gkv_dtype dtype);      /* in bytes; 0 for what is not a dtype */
 
-/* A view of your memory: `len` contiguous elements, aligned for their type. Inputs are only read.
- */
+/* A view of your memory: `len` contiguous elements, aligned for their type. An input is only
+ * read. */
 typedef struct gkv_tensor {
     void *data;
     uint64_t len;
@@ -121,7 +122,8 @@ static inline gkv_tensor gkv_tensor_of(gkv_dtype dtype, const void *data, uint64
 #define GKV_MAX_JOB_BYTES 255
 #define GKV_MAX_RANKS 4096
 
-/* An integer key is its decimal spelling. The text lasts until the end of the enclosing block. */
+/* An integer key is its decimal spelling. The text lasts until the end of the enclosing block. In
+ * C++, call the function with an array of your own. */
 #define GKV_INT_KEY(number) gkv_int_key((char[24]){0}, number)
 const char *gkv_int_key(char text[24], int64_t number);
 
@@ -215,8 +217,8 @@ gkv_status gkv_pull(gkv *kv, const char *key, gkv_tensor out);
 gkv_status gkv_pushpull(gkv *kv, const char *key, gkv_tensor gradient, gkv_tensor out);
 
 /* Replaces the key's value exactly and keeps its optimizer state, or creates the key. It involves
- * no other rank, so keep it apart from their sets and pushes of the key, by a barrier if need be.
- */
+ * no other rank, so keep it apart from their sets and pushes of the key, by a barrier if you
+ * must. */
 gkv_status gkv_set(gkv *kv, const char *key, gkv_tensor value);
 
 /* Removes the key. It involves no other rank. */
@@ -232,8 +234,8 @@ gkv_status gkv_configure(gkv *kv, const char *key, const char *options);
  * servers. A row that has not been written is a function of the table's seed and its id, and takes
  * no memory. Rounds, gkv_configure() and gkv_delete() work as for any key.
  *
- * In these calls `ids` may come in any order, repeat or be none, and the tensor has a row for each.
- */
+ * In these calls `ids` may come in any order, repeat or be none, and the tensor has one row for
+ * each. */
 
 #define GKV_MAX_TABLE_DIM 65536
 #define GKV_MAX_IDS (1 << 24) /* in one operation */
@@ -252,8 +254,8 @@ gkv_status gkv_push_rows(gkv *kv, const char *table, const uint64_t *ids, size_t
                          gkv_tensor gradients);
 
 /* Replaces rows exactly and keeps their optimizer state. Of a repeated id, the last row wins. It
- * involves no other rank. If a server refuses it for want of memory, others may have stored theirs.
- */
+ * involves no other rank. If a server refuses it for want of memory, the others may have stored
+ * theirs. */
 gkv_status gkv_set_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
                         gkv_tensor rows);
 
@@ -394,6 +396,12 @@ typedef struct gkv_op {
 
 typedef struct gkv_request gkv_request;
 
+/* The next two calls go through these, which learn the size of gkv_op that you compiled with. */
+gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
+                            gkv_request **submitted);
+gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
+                             gkv_request **completed);
+
 /* Starts `count` operations as one request, and never waits.
  *
  * `ops` and their strings are copied. Their tensors are borrowed until the request completes: do
@@ -404,28 +412,30 @@ typedef struct gkv_request gkv_request;
  * - Several pushes of one key are reduced here and count as one, with the first one's weight.
  * - If a tensor does not fit its key, the request fails before any of it is pushed.
  * - If a gradient for an optimizer is not finite, or is beyond its codec's range, the round of
- * every key that the request pushes is skipped.
+ *   every key that the request pushes is skipped.
  * - Keys that are always written by the same batch of keys, and are pulled in one batch, come from
  *   the same write.
  */
-#define gkv_submit(kv, ops, count, request)                                                        \
-    gkv_submit_sized(kv, ops, count, sizeof(gkv_op), request)
-gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
-                            gkv_request **submitted);
+static inline gkv_status gkv_submit(gkv *kv, const gkv_op *ops, size_t count,
+                                    gkv_request **submitted)
+{
+    return gkv_submit_sized(kv, ops, count, sizeof(gkv_op), submitted);
+}
 
-/* Submits and waits, which is quicker than doing so in two calls. `request` may be NULL; otherwise,
- * on success, it gets the completed request, for its results. */
-#define gkv_execute(kv, ops, count, request)                                                       \
-    gkv_execute_sized(kv, ops, count, sizeof(gkv_op), request)
-gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
-                             gkv_request **completed);
+/* Submits and waits, which is quicker than doing so in two calls. `completed` may be NULL;
+ * otherwise, on success, it gets the request, for its results. */
+static inline gkv_status gkv_execute(gkv *kv, const gkv_op *ops, size_t count,
+                                     gkv_request **completed)
+{
+    return gkv_execute_sized(kv, ops, count, sizeof(gkv_op), completed);
+}
 
 #define GKV_FOREVER (-1.0)
 
 /* Waits for the request and returns its status, with its message in gkv_error(). A timeout of 0
  * polls. After GKV_E_PENDING the request goes on and still owns its tensors: wait again, or take
- * them back with gkv_abort(). A completed request may be waited for again, even after gkv_close().
- */
+ * them back with gkv_abort(). You may wait again for a completed request, even after you have
+ * called gkv_close(). */
 gkv_status gkv_wait(gkv_request *request, double timeout_s);
 
 /* Has `callback` run once, when the request completes: at once on this thread if it has, and
@@ -542,8 +552,7 @@ typedef struct gkv_key_info {
     const char *declared_options; /* before any configure */
     uint64_t steps;               /* that its optimizer has taken */
     uint32_t arrays;              /* bit i: it has gkv_array i */
-    bool is_table; /* then its shape is (stored rows, dim), and its parts are in the order of a scan
-                    */
+    bool is_table; /* then its shape is (stored rows, dim), and its parts are in a scan's order */
 } gkv_key_info;
 
 /* Lists the job's keys that match the shell pattern `glob` (NULL for all), sorted by name. Those

@@ -194,7 +194,7 @@ TEST_RANKS(requests, a_late_callback_runs_at_once_and_a_second_is_refused, 1, NU
 {
     gkv_request *request;
     atomic_int calls = 0;
-    CHECK_OK(gkv_execute(kv, OP(GKV_INIT, .key = "w", .in = ramp(1, 1)), 1, &request));
+    CHECK_OK(gkv_execute(kv, &(gkv_op){GKV_INIT, .key = "w", .in = ramp(1, 1)}, 1, &request));
     CHECK_OK(gkv_on_complete(request, count_call, &calls));
     CHECK(calls == 1);
     CHECK_STATUS(gkv_on_complete(request, count_call, &calls), GKV_E_INVALID);
