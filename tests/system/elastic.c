@@ -358,6 +358,15 @@ static void check_gather(gkv *kv, gkv_tensor own)
     gkv_list_free(parts);
 }
 
+static void check_checkpoint(gkv *kv, int rounds)
+{
+    CHECK_OK(gkv_checkpoint(kv, &rounds, sizeof rounds, 0, NULL));
+    gkv_list *saved;
+    CHECK_OK(gkv_restore(kv, &saved));
+    CHECK(saved && *(int *)gkv_list_tensor(saved, 0)->data == rounds);
+    gkv_list_free(saved);
+}
+
 /* The mean of equal pushes is the same whoever takes part, so every element counts the rounds. */
 static void count_rounds(int rank UNUSED, void *arg)
 {
@@ -373,7 +382,7 @@ static void count_rounds(int rank UNUSED, void *arg)
         if (rounds % 3 == 0)
             check_gather(kv, unit);
         if (rounds % 3 == 1)
-            CHECK_OK(gkv_checkpoint(kv, &rounds, sizeof rounds, 0, NULL));
+            check_checkpoint(kv, rounds);
         CHECK_OK(gkv_regroup(kv));
     }
     CHECK_OK(gkv_close(kv));
@@ -402,15 +411,15 @@ Test(elastic, no_round_is_lost_or_doubled_while_workers_are_killed_and_replaced)
     for (int i = 0; i < 4; i++)
         process_await_line(workers[i] = rank_start(0, 1, count_rounds, c), "training");
     unsigned short random[3] = {1, 2, 3};
-    for (int kill = 0; kill < 40; kill++) {
-        /* One that has trained must stay. The others may be anywhere, even halfway in. */
-        int keeper = kill / 10, victim = (keeper + 1 + (int)(erand48(random) * 3)) % 4;
-        process_await_line(workers[keeper], "training");
-        usleep((useconds_t)(erand48(random) * 10000));
-        process_kill(workers[victim]);
-        workers[victim] = rank_start(0, 1, count_rounds, c);
-        if (kill % 10 == 9)
-            process_await_line(workers[(keeper + 1) % 4], "training");
+    for (int turn = 0; turn < (UNDER_ASAN ? 8 : 24); turn++) {
+        /* The oldest is rank 0, which works for all. Its replacement may be halfway in. */
+        process **oldest = &workers[turn % 4];
+        process_await_line(workers[(turn + 1) % 4], "training");
+        for (int kill = 0; kill < 2; kill++) {
+            usleep((useconds_t)(erand48(random) * 20000));
+            process_kill(*oldest);
+            *oldest = rank_start(0, 1, count_rounds, c);
+        }
     }
     for (int i = 0; i < 4; i++)
         process_await_line(workers[i], "training");
