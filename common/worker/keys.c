@@ -59,7 +59,7 @@ static void learn(op *o, const frame *reply, const part_info *info)
                        : k->has_priority   ? k->spec.priority
                                            : w->config.priority;
     k->has_priority |= o->kind == GKV_INIT && priority != w->config.priority;
-    if (k->birth != info->birth ||
+    if ((k->birth && k->birth != info->birth) ||
         (k->known && (k->spec.len != info->spec.len || k->spec.dtype != info->spec.dtype)))
         key_forget(k);
     k->known = true;
@@ -193,7 +193,8 @@ static void after_commit(op *o)
     if (a->out.dtype && a->out.data != a->in.data && bytes > 0)
         memcpy(a->out.data, a->in.data, bytes);
     if (!a->stream && key_base(worker_of(o), k)) {
-        memcpy(k->base, a->in.data, bytes);
+        if (bytes > 0)
+            memcpy(k->base, a->in.data, bytes);
         k->base_version = 0;
         k->has_base = true;
     }

@@ -10,7 +10,6 @@ void worker_put_residuals(const worker *w, writer *out)
         if (!k->residual)
             continue;
         put_u64(out, k->id);
-        put_u32(out, k->birth);
         put_u64(out, k->residual_len);
         put_bytes(out, k->residual, k->residual_len * sizeof *k->residual);
     }
@@ -20,7 +19,6 @@ gkv_status worker_get_residuals(worker *w, reader *r, fault *err)
 {
     while (r->len > 0) {
         uint64_t id = get_u64(r);
-        uint32_t birth = get_u32(r);
         uint64_t len = min_u64(get_u64(r), MAX_KEY_ELEMS);
         const uint8_t *values = get_bytes(r, len * sizeof(float));
         if (r->failed)
@@ -32,7 +30,7 @@ gkv_status worker_get_residuals(worker *w, reader *r, fault *err)
         key_forget(k);
         k->residual = memcpy(residual, values, len * sizeof *residual);
         k->residual_len = len;
-        k->birth = birth;
+        k->birth = 0; /* any: after a dump and a load, the key is a new one of the same name */
     }
     return GKV_OK;
 }

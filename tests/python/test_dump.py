@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 from cli_support import Terminal, cli, cli_json, fill, refusal
 from conftest import Job
-from durable import DurableJob, bits, flip_bit
+from durable import DurableJob, bits, flip_bit, take_steps, train, unbroken
 
 import gradkv
 
@@ -79,6 +79,37 @@ def test_adam_goes_on_to_the_very_bits_on_another_number_of_servers(servers):
     cli("load", "d", job=after)
     expected, _ = Job().run(2, lambda kv: descend(kv, range(40)))[0]
     assert after.run(2, lambda kv: descend(kv, range(20, 40))) == [(expected, 3)] * 2
+
+
+def test_a_checkpoint_moves_during_a_run_with_the_workers_state_and_residuals(durable):
+    def dump_meanwhile(kv):
+        train(kv, 6, checkpoint_at=[1, 4])
+        if kv.rank == 0:
+            assert "give --checkpoint latest" in refusal("dump", "d", job=before)
+            report = cli_json("dump", "--checkpoint", "latest", "d", job=before)
+            assert (report["checkpoint"], report["keys"]) == (kv.checkpoints()[0].id, 6)
+
+    def resume(kv):
+        assert kv.restore() == b"step 4"
+        assert bits(kv) == unbroken(4)[0]
+        return take_steps(kv, 7)
+
+    before, after = durable("before", 2), durable("after", 3)
+    before.run(2, dump_meanwhile)
+    cli("load", "d", job=after)
+    after.kill()
+    after.start()
+    assert after.run(2, resume) == unbroken(7)
+
+
+def test_the_ranks_directories_of_allreduce_mode_are_dumped_and_loaded_by_daemons(durable):
+    ranks = durable("before", 0)
+    ranks.run(2, lambda kv: train(kv, 4, checkpoint_at=[4]))
+    cli("dump", "d", "--job", ranks.name, job=durable("before", 2))
+    daemons = durable("after", 2)
+    cli("load", "d", "--job", ranks.name, job=daemons)
+    daemons.kill()
+    assert ranks.run(2, lambda kv: train(kv, 7), data_dir=daemons.root) == unbroken(7)
 
 
 def test_tables_move_with_their_optimizer_state(servers):
