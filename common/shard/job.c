@@ -138,13 +138,16 @@ static gkv_status attach(peer *p, const entry *e, grant_role needed, fault *err)
     return GKV_OK;
 }
 
-static gkv_status check_seat(const job *j, const seat *at, fault *err)
+/* A job that is only on disk has its seat too, which a run with the wrong list must not change. */
+static gkv_status check_seat(const job *j, const entry *e, fault *err)
 {
-    if (!j->birth || (j->seat.server == at->server && j->seat.servers == at->servers))
+    const seat *at = &e->seat;
+    bool on_disk = j->has_checkpoints && !e->temporary && e->if_exists != IF_EXISTS_REPLACE;
+    if (!(j->birth || on_disk) || (j->seat.server == at->server && j->seat.servers == at->servers))
         return GKV_OK;
     return fault_set(err, GKV_E_MISMATCH,
                      "job '%s' has this as server %u of %u, but you list it as %u of %u: give the "
-                     "job's servers, in the same order",
+                     "job's servers, in the same order, or move it by dump and load",
                      j->name, j->seat.server + 1, j->seat.servers, at->server + 1, at->servers);
 }
 
@@ -216,7 +219,7 @@ static gkv_status begin_run(job *j, const entry *e, uint64_t timeout_us, fault *
         wipe(j);
     if (!e->regrouped && e->if_exists == IF_EXISTS_FAIL && j->birth)
         return fault_set(err, GKV_E_EXISTS, "job '%s' exists, and if_exists=fail", j->name);
-    TRY(check_seat(j, &e->seat, err));
+    TRY(check_seat(j, e, err));
     run *r = run_new(e, timeout_us, j->shard->now_us);
     if (!r)
         return fault_no_memory(err);
@@ -406,7 +409,7 @@ gkv_status handle_enter(message *m, fault *err)
         state = p->job->at_start;
     } else {
         p->observer = true;
-        TRY(check_seat(p->job, &e.seat, err));
+        TRY(check_seat(p->job, &e, err));
     }
     writer body = {0};
     put_job_state(&body, &state);

@@ -202,6 +202,16 @@ def test_a_checkpoint_needs_a_name_and_a_place(servers, tmp_path):
             assert kv.restore() is None
 
 
+def test_checkpoints_of_other_servers_are_refused(ps):
+    ps.run(1, lambda kv: count_to(kv, 1))
+    ps.kill()
+    ps.start()
+    for servers in ps.daemons[::-1], ps.daemons[:1]:
+        with pytest.raises(gradkv.MismatchError, match="in the same order"):
+            ps.open(servers=servers)
+    assert ps.run(1, lambda kv: kv.restore()) == [b"\1"]
+
+
 def test_checkpoints_of_another_number_of_ranks_are_refused(daemon, tmp_path):
     job = DurableJob(daemon, tmp_path, 0)
     job.run(2, lambda kv: count_to(kv, 1))
