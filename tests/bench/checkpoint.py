@@ -7,23 +7,24 @@ import time
 from pathlib import Path
 
 from . import network
-from .crew import Failed, hire
-from .results import Table
+from .crew import Absent, Failed, hire
+from .results import Table, attempt
 from .systems import Gradkv, Setup, Stage
 from .trials import GIB, MIB
 
-DD, WHOLE, PAUSE = "dd, with a sync", "written", "pause of wait=False"
+DD, DIRECT = "dd, with a sync", "dd, with a sync and O_DIRECT"
+WHOLE, PAUSE = "written", "pause of wait=False"
 
 
-def dd_us(folder: Path, len_bytes: int) -> float:
+def dd_us(folder: Path, len_bytes: int, *flags: str) -> float:
     file = folder / "dd"
     argv = ["dd", "if=/dev/zero", f"of={file}", "bs=1M", f"count={len_bytes // MIB}", "conv=fsync"]
     start = time.perf_counter()
-    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    done = subprocess.run([*argv, *flags], capture_output=True, text=True, check=False)
     elapsed_us = (time.perf_counter() - start) * 1e6
     file.unlink(missing_ok=True)
     if done.returncode:
-        raise Failed(done.stderr.strip())
+        raise (Absent if flags else Failed)(done.stderr.strip())
     return elapsed_us
 
 
@@ -38,6 +39,8 @@ def checkpoint(setup: Setup, table: Table) -> None:
                 hire() as crew,
             ):
                 table.add(DD, WHOLE, dd_us(Path(folder), GIB))
+                with attempt(table, DIRECT):  # not every file system can
+                    table.add(DIRECT, WHOLE, dd_us(Path(folder), GIB, "oflag=direct"))
                 flags = [*setup.daemon_flags, "--data-dir", folder]
                 stage = Stage(dataclasses.replace(setup, daemon_flags=flags), net, crew, 2)
                 options = {"job": "bench"} | ({} if servers else {"data_dir": folder})
@@ -49,4 +52,5 @@ def checkpoint(setup: Setup, table: Table) -> None:
             table.add(row, "the step after the pause", times["next_step_us"])
     for row in systems:
         table.aim(f"{row}, speed over dd", table[DD, WHOLE] / table[row, WHOLE], ">=", 0.7)
+        table.aim(f"{row}, speed over dd with O_DIRECT", table[DIRECT, WHOLE] / table[row, WHOLE])
         table.aim(f"{row}, pause over writing", table[row, PAUSE] / table[row, WHOLE], "<", 0.1)
