@@ -29,7 +29,11 @@ static void reply_with_key(const waiter *w, uint32_t flags)
     part_describe(w->part, &info);
     writer body = {0};
     put_part_info(&body, &info);
-    frame reply = {FRAME_REPLY, .flags = flags, .key = w->asked.key, .call = w->asked.call,
+    frame reply = {FRAME_REPLY,
+                   .flags = flags,
+                   .key = w->asked.key,
+                   .call = w->asked.call,
+                   .version = flags & FLAG_NEW ? w->part->ticket : 0,
                    .round = part_next_round(w->part)};
     outbox_add(&w->peer->out, &reply, &body);
 }
@@ -38,6 +42,7 @@ static void note_declarer(part *p, const peer *from)
 {
     p->declared_run = from->run ? from->run->id : 0;
     p->declared_rank = from->rank;
+    p->ticket = 0;
 }
 
 static gkv_status compare(const waiter *w, fault *err)
@@ -119,6 +124,7 @@ static void consider_creating(waiter *w)
         return;
     } else if (begin_filling(w->part, &w->declared, w->peer, w->asked.flags, &why) == GKV_OK) {
         w->kind = WAIT_CREATE;
+        w->part->ticket = ++w->part->job->next_serial;
         reply_with_key(w, FLAG_NEW);
         return;
     }
@@ -245,14 +251,18 @@ gkv_status handle_create(message *m, fault *err)
         peer_reply(m->from, m->frame, NULL);
         return GKV_OK;
     }
-    /* The home has no such key, so a part that is here is left over from an earlier one. */
     part *p = map_get(&m->job->parts, key_id(info.name));
+    const run *r = m->from->run;
+    if (p && r && p->declared_run == r->id && p->ticket > m->frame->version)
+        return fault_set(err, GKV_E_LOST, "its home has gone on without this rank");
+    /* The home has no such key, so a part that is here is left over from an earlier one. */
     if (p && strcmp(p->name, info.name) == 0 && !p->collective.kind)
         remove_key(p, m->from);
     if (m->from->dismissed)
         return GKV_OK;
     TRY(find_or_add(m, info.name, &p, err));
     gkv_status status = begin_filling(p, &info, m->from, m->frame->flags, err);
+    p->ticket = m->frame->version;
     if (status == GKV_OK && !waiter_new(WAIT_CREATE, m->from, p, m->frame))
         status = fault_no_memory(err);
     if (status == GKV_OK)

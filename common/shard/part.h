@@ -39,6 +39,7 @@ typedef struct part {
     key_spec spec; /* as declared */
     uint64_t declared_run;
     uint32_t declared_rank;
+    uint64_t ticket;       /* its home numbers the attempts to create it in that run */
     collective collective; /* its kind is 0 for a key */
 
     double hyper[HYPER_COUNT];                 /* as configured */

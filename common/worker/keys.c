@@ -91,6 +91,7 @@ gkv_status key_take_description(op *o, const frame *reply, reader *body, fault *
         (moves_value && !(may_create(o) && same_tensor(o->spec, &info.spec))))
         return fault_protocol(err, "a description that does not fit key '%s'", o->args.key);
     learn(o, reply, &info);
+    o->pieces[0].version = reply->version;
     return GKV_OK;
 }
 
@@ -226,8 +227,10 @@ static void after_adoption(op *o)
 
 static void create_other_parts(op *o, uint32_t flags, void (*then)(op *o))
 {
+    frame f = {FRAME_CREATE, .flags = flags,
+               .version = o->pieces[0].version}; /* the home's ticket */
     for (size_t i = 1; i < o->piece_count; i++)
-        ask_about_part(o, &o->pieces[i], (frame){FRAME_CREATE, .flags = flags}, o->key->birth);
+        ask_about_part(o, &o->pieces[i], f, o->key->birth);
     op_wait(o, then);
 }
 
