@@ -91,7 +91,9 @@ static void *mishap_main(void *arg)
         m->actor->orders = m;
         return NULL;
     }
-    if (m->victim->frozen || m->victim->killed)
+    if (m->actor && one_in(d, 3))
+        fiber_wait(&m->victim->sends_bulk, sim_now_us + 4 * step_us);
+    if (t->over || m->victim->frozen || m->victim->killed)
         return NULL;
     mishap_strikes(m);
     if (m->kind == MISHAP_STOP && !m->actor) {

@@ -1,12 +1,29 @@
 /* Promise 2: a call fails only for a cause, soon after it, and names who was lost. */
-#include "tests/sim/oracle.h"
+#include "tests/sim/batch.h"
+#include "wire/placement.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #define MOST_DELAY_US (2 * TIMEOUT_US)
 
-/* Whether the attempt surely left a key behind. */
+/* Whether a server that is still there has seen a round of the key. */
+static bool update_survives(const actor *a, uint32_t k)
+{
+    const world *w = a->attempt->world;
+    const key_plan *key = &w->plan.keys[k];
+    bool pushed = false, survives = false;
+    for (uint32_t at = 0; at < a->acked[k]; at++)
+        pushed |= w->plan.steps[at].kind == STEP_ROUND && a->attempt->deeds[at][k][a->index].made;
+    for (uint32_t i = 0; i < w->plan.servers; i++)
+        survives |= !(w->wiped >> i & 1) &&
+                    place_at(&(seat){i, w->plan.servers, 0, 1}, key_id(key_name(a->attempt, k)),
+                             key->spec.len, &(span){0});
+    return pushed && survives;
+}
+
+/* Whether the attempt surely left a key that the next must either resume or refuse to do without.
+ */
 static bool leaves_keys(const attempt *t)
 {
     const plan *p = &t->world->plan;
@@ -15,7 +32,7 @@ static bool leaves_keys(const attempt *t)
         lasting &= s->kind == STEP_DELETE ? ~s->keys : ~0U;
     for (const actor *a = t->actors; a < t->actors + MAX_ACTORS; a++)
         EACH_BIT (k, lasting)
-            if (a->acked[k] > 0)
+            if (t->world->wiped ? update_survives(a, k) : a->acked[k] > 0)
                 return true;
     return false;
 }
@@ -28,14 +45,14 @@ void judge_opening(actor *a, bool resumed)
     if (t->opened || t->over)
         return;
     const attempt *last = w->plan.servers > 0 && !t->replaces ? w->last_opened : NULL;
-    REQUIRE(resumed || !last || w->wiped_us || !leaves_keys(last), "the job has lost its keys");
+    REQUIRE(resumed || !last || !leaves_keys(last), "the job has lost its keys");
     t->opened = true;
     w->acked = t->replaces ? (bookmark){0} : w->acked;
     t->parent = resumed ? last : NULL;
     t->parent_step = MAX_STEPS;
     w->last_opened = t;
     if (!attempt_is_harmed(t))
-        w->wiped_us = 0;
+        w->wiped = 0;
 }
 
 void judge_barrier(const actor *a)
@@ -102,7 +119,7 @@ void judge_failure(actor *a, gkv_status status, const char *message, uint64_t be
     REQUIRE(status != GKV_E_PROTOCOL, "%s", message);
     bool newcomer = a->index >= t->world->plan.ranks;
     if (a->troubled || a->process.killed || (!a->opened && newcomer && status == GKV_E_TIMEOUT) ||
-        (!a->opened && status == GKV_E_DATA && t->world->wiped_us && !t->world->acked.step))
+        (!a->opened && status == GKV_E_DATA && t->world->wiped && !t->world->acked.step))
         return;
     bool explained = missed_a_failed_rank(a, message);
     for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++) {

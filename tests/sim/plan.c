@@ -22,10 +22,12 @@ uint32_t plan_keys(const plan *p, key_role role)
 }
 
 /* Keys span servers from 4 chunks on, pages from 16, and lanes from 32 for each server. */
-static uint64_t choose_len(dice *d)
+static uint64_t choose_len(const plan *p, dice *d)
 {
     if (one_in(d, 100))
         return between(d, 16, 70) * CHUNK + below(d, 2) * below(d, CHUNK);
+    if (p->elastic && one_in(d, 4)) /* several frames, between which a rank may be lost */
+        return between(d, 4, 12) * CHUNK;
     if (!one_in(d, 3))
         return any_scale(d, 1, CHUNK) - 1;
     return between(d, 1, 6) * CHUNK + below(d, 4) * below(d, CHUNK / 4);
@@ -96,7 +98,7 @@ static void make_key(plan *p, uint32_t index, dice *d)
         choose_codecs(p, k, dtype, d);
     }
     k->unit = CHUNK;
-    k->len = choose_len(d);
+    k->len = choose_len(p, d);
     bool table = k->role == KEY_EXACT && dtype == GKV_DTYPE_F32 && one_in(d, 3);
     if (table)
         choose_rows(k, d);

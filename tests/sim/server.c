@@ -20,6 +20,7 @@ typedef struct lane {
 typedef struct server {
     process process;
     world *world;
+    uint32_t index;
     struct server *predecessor;
     char directory[16];
     bool stopping;
@@ -116,7 +117,7 @@ static void *server_main(void *arg)
     if (!s->process.killed && (!disk || saves_write(&jobs, &why) != GKV_OK)) {
         REQUIRE(!disk || s->process.killed || attempt_has_met(s->world->last_opened, MISHAP_DISK),
                 "%s", why.message);
-        s->world->wiped_us = sim_now_us;
+        s->world->wiped |= 1U << s->index;
     }
     process_kill(&s->process);
     for (lane *l = s->lanes; l < s->lanes + s->welcome.lanes; l++) {
@@ -144,6 +145,7 @@ void server_start(world *w, uint32_t index)
     REQUIRE(s, "out of memory");
     *s = (server){
         .world = w,
+        .index = index,
         .predecessor = old,
         .welcome = {WIRE_VERSION, lanes, index + 1, sim_now_us},
         .memory = {.limit_bytes = GIB, .label = "the limit"},
@@ -166,7 +168,7 @@ void server_kill(world *w, uint32_t index)
     server *s = w->servers[index];
     process_kill(&s->process);
     disk_lose_power(s->directory);
-    w->wiped_us = sim_now_us;
+    w->wiped |= 1U << index;
     fibers_wake(s);
 }
 

@@ -86,8 +86,9 @@ struct world {
     dice dice;
     struct server *servers[MAX_SIM_SERVERS];
     const attempt *last_opened;
-    uint64_t wiped_us; /* when a server last lost its memory, if the job has not begun anew since */
-    bookmark acked;    /* the newest checkpoint that a rank was told of */
+    uint32_t
+        wiped; /* a bit for each server that has lost its memory since the job last began well */
+    bookmark acked; /* the newest checkpoint that a rank was told of */
     attempt attempts[MAX_ATTEMPTS];
 };
 

@@ -14,6 +14,8 @@
 typedef struct process {
     char name[16]; /* also its host's */
     bool frozen, disk_fails;
+    char sends_bulk; /* a topic, woken when much of what it has sent arrives and more is on its way
+                      */
 
     /* A killed process is cut off from the world, but runs on until it has freed its memory. */
     bool killed;

@@ -255,6 +255,8 @@ ssize_t stream_read(stream *s, const struct iovec *iov, int count, fault *err)
             free(LIST_POP(&d->incoming, segment, link));
     }
     d->incoming_bytes -= total;
+    if (total >= 4 * KIB && d->incoming_bytes > 0)
+        fibers_wake(&d->far->owner->sends_bulk);
     if (was_full && total > 0)
         fiber_poke(d->far->watcher, sim_now_us);
     if (total > 0 || !ended)
