@@ -6,8 +6,18 @@
 #include <string.h>
 
 /* Small slabs make a copy on write cheap, and enough rows in each make its header cheap. */
-enum { SLAB_BYTES = 32 * 1024, LEAST_SLAB_SHIFT = 5, MALLOC_BYTES = 16 };
-enum { SEGMENT_BUCKETS = 4096, LINE_BYTES = 64, MOST_PREFETCHED_BYTES = 1024 };
+enum { SLAB_BYTES = 64 * 1024, LEAST_SLAB_SHIFT = 5, MALLOC_BYTES = 16 };
+enum { SEGMENT_SLOTS = 2048, SPLITS_AHEAD = 32, LINE_BYTES = 64, MOST_PREFETCHED_BYTES = 1024 };
+
+typedef struct entry {
+    uint32_t hash;  /* of the slot's id */
+    uint32_t chain; /* the next slot in its bucket, or among the free ones */
+} entry;
+
+typedef struct segment {
+    uint32_t buckets[SEGMENT_SLOTS];
+    entry entries[SEGMENT_SLOTS];
+} segment;
 
 static size_t slab_bytes(const row_slabs *s)
 {
@@ -49,7 +59,7 @@ static void slab_free(buffer *slab)
     free(slab);
 }
 
-/* Not from the pool, whose rounding of sizes could cost a row more than its links do. */
+/* Not from the pool, whose rounding of sizes could cost a row more than its index does. */
 static buffer *slab_new(const row_slabs *s)
 {
     buffer *slab = malloc(sizeof *slab + slab_bytes(s));
@@ -66,14 +76,14 @@ static size_t slabs_for(const rowmap *m, uint64_t more)
 /* There are never more buckets than slots. */
 static size_t segments_for(const rowmap *m, size_t slabs)
 {
-    return ceil_div(slabs << m->rows.slab_shift, SEGMENT_BUCKETS);
+    return ceil_div(slabs << m->rows.slab_shift, SEGMENT_SLOTS);
 }
 
 uint64_t rowmap_bytes(const rowmap *m, uint64_t more)
 {
     size_t slabs = slabs_for(m, more);
     return slabs * (slab_bytes(&m->rows) + sizeof(buffer) + MALLOC_BYTES + sizeof(buffer *)) +
-           segments_for(m, slabs) * SEGMENT_BUCKETS * sizeof(uint32_t);
+           segments_for(m, slabs) * sizeof(segment);
 }
 
 uint64_t rowmap_room(const rowmap *m)
@@ -102,10 +112,11 @@ bool rowmap_make_room(rowmap *m, uint64_t more)
         !grow_directory(&m->segments, &m->segment_capacity, segments))
         return false;
     for (; m->segment_count < segments; m->segment_count++) {
-        uint32_t *segment = malloc(SEGMENT_BUCKETS * sizeof *segment);
-        if (!segment)
+        segment *next = malloc(sizeof *next);
+        if (!next)
             return false;
-        m->segments[m->segment_count] = memset(segment, 0xff, SEGMENT_BUCKETS * sizeof *segment);
+        memset(next->buckets, 0xff, sizeof next->buckets);
+        m->segments[m->segment_count] = next;
     }
     for (; s->slab_count < slabs; s->slab_count++)
         if (!(s->slabs[s->slab_count] = slab_new(s)))
@@ -146,27 +157,32 @@ static bool unshare(rowmap *m, uint32_t slot)
 /* ---- The index ---- */
 
 /* Unlike the hash that places a row, on which all the rows of a shard partly agree. */
-static uint64_t hash_of(uint64_t id)
+static uint32_t hash_of(uint64_t id)
 {
-    return random_mix(~id);
+    return (uint32_t)random_mix(~id);
 }
 
 static uint32_t *bucket_at(const rowmap *m, uint64_t index)
 {
-    return &m->segments[index / SEGMENT_BUCKETS][index % SEGMENT_BUCKETS];
+    return &m->segments[index / SEGMENT_SLOTS]->buckets[index % SEGMENT_SLOTS];
 }
 
-static uint32_t *bucket_of(const rowmap *m, uint64_t id)
+static uint32_t *bucket_of(const rowmap *m, uint32_t hash)
 {
-    uint64_t index = hash_of(id) & m->mask;
+    uint64_t index = hash & m->mask;
     return bucket_at(m, index < m->buckets ? index : index & m->mask >> 1);
+}
+
+static entry *entry_at(const rowmap *m, uint32_t slot)
+{
+    return &m->segments[slot / SEGMENT_SLOTS]->entries[slot % SEGMENT_SLOTS];
 }
 
 uint32_t rowmap_find(const rowmap *m, uint64_t id)
 {
-    uint32_t slot = m->rows.count ? *bucket_of(m, id) : NO_SLOT;
-    while (slot != NO_SLOT && row_at(&m->rows, slot)->id != id)
-        slot = row_at(&m->rows, slot)->chain;
+    uint32_t hash = hash_of(id), slot = m->rows.count ? *bucket_of(m, hash) : NO_SLOT;
+    while (slot != NO_SLOT && (entry_at(m, slot)->hash != hash || row_at(&m->rows, slot)->id != id))
+        slot = entry_at(m, slot)->chain;
     return slot;
 }
 
@@ -180,61 +196,75 @@ static void prefetch(const void *data, size_t bytes)
 /* Takes one step along every id's chain in turn, so that their misses overlap. */
 void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t width)
 {
-    const row_slabs *s = &m->rows;
-    size_t bytes = min_u64(sizeof(row) + width * sizeof(float), MOST_PREFETCHED_BYTES);
-    uint64_t sought[ROWMAP_PREFETCH_IDS];
+    size_t bytes = min_u64(sizeof(row) + width * sizeof(float), MOST_PREFETCHED_BYTES), found = 0;
+    uint32_t sought[ROWMAP_PREFETCH_IDS];
     const uint32_t *links[ROWMAP_PREFETCH_IDS];
     const row *rows[ROWMAP_PREFETCH_IDS];
-    count = s->count ? min_u64(count, ROWMAP_PREFETCH_IDS) : 0;
+    count = m->rows.count ? min_u64(count, ROWMAP_PREFETCH_IDS) : 0;
     for (size_t i = 0; i < count; i++) {
-        sought[i] = ids[i];
-        links[i] = bucket_of(m, ids[i]);
+        sought[i] = hash_of(ids[i]);
+        links[i] = bucket_of(m, sought[i]);
         __builtin_prefetch(links[i]);
     }
     while (count > 0) {
-        for (size_t i = 0; i < count; i++) {
-            rows[i] = *links[i] == NO_SLOT ? NULL : row_at(s, *links[i]);
-            if (rows[i])
-                prefetch(rows[i], sizeof(row));
-        }
+        for (size_t i = 0; i < count; i++)
+            if (*links[i] != NO_SLOT)
+                __builtin_prefetch(entry_at(m, *links[i]));
         size_t left = 0;
         for (size_t i = 0; i < count; i++) {
-            if (rows[i] && rows[i]->id == sought[i]) {
-                prefetch(rows[i], bytes);
-            } else if (rows[i]) {
+            const entry *e = *links[i] == NO_SLOT ? NULL : entry_at(m, *links[i]);
+            if (e && e->hash == sought[i]) {
+                rows[found++] = row_at(&m->rows, *links[i]);
+            } else if (e) {
                 sought[left] = sought[i];
-                links[left++] = &rows[i]->chain;
+                links[left++] = &e->chain;
             }
         }
         count = left;
     }
+    for (size_t i = 0; i < found; i++) /* first one line of each, to overlap the page walks */
+        __builtin_prefetch(rows[i]);
+    for (size_t i = 0; i < found; i++)
+        prefetch(rows[i], bytes);
 }
 
 static void chain_in(rowmap *m, uint32_t slot)
 {
-    row *r = row_at(&m->rows, slot);
-    uint32_t *bucket = bucket_of(m, r->id);
-    r->chain = *bucket;
+    entry *e = entry_at(m, slot);
+    uint32_t *bucket = bucket_of(m, e->hash);
+    e->chain = *bucket;
     *bucket = slot;
+}
+
+/* Brings in the chains of the buckets that are split next, as rowmap_prefetch() does. */
+static void prefetch_chains(const rowmap *m, uint64_t first)
+{
+    uint32_t slots[SPLITS_AHEAD];
+    size_t count = min_u64(SPLITS_AHEAD, m->buckets - first);
+    for (size_t i = 0; i < count; i++)
+        slots[i] = *bucket_at(m, first + i);
+    while (count > 0) {
+        size_t left = 0;
+        for (size_t i = 0; i < count; i++)
+            if (slots[i] != NO_SLOT)
+                __builtin_prefetch(entry_at(m, slots[left++] = slots[i]));
+        for (size_t i = 0; i < left; i++)
+            slots[i] = entry_at(m, slots[i])->chain;
+        count = left;
+    }
 }
 
 static void split_bucket(rowmap *m)
 {
-    enum { LOOKAHEAD = 16 };
     if (m->buckets > m->mask)
         m->mask = 2 * m->mask + 1;
     uint64_t index = m->buckets++ & m->mask >> 1;
-    for (uint64_t step = 1; step <= 2 && index + LOOKAHEAD < m->buckets; step++) {
-        uint32_t ahead = *bucket_at(m, index + LOOKAHEAD / step);
-        if (step == 2 && ahead != NO_SLOT)
-            ahead = row_at(&m->rows, ahead)->chain;
-        if (ahead != NO_SLOT)
-            prefetch(row_at(&m->rows, ahead), sizeof(row));
-    }
+    if (index % SPLITS_AHEAD == 0)
+        prefetch_chains(m, index);
     uint32_t slot = *bucket_at(m, index);
     *bucket_at(m, index) = NO_SLOT;
     for (uint32_t next; slot != NO_SLOT; slot = next) {
-        next = row_at(&m->rows, slot)->chain;
+        next = entry_at(m, slot)->chain;
         chain_in(m, slot);
     }
 }
@@ -279,10 +309,11 @@ row *rowmap_add(rowmap *m, uint64_t id)
     if (slot == s->slots)
         s->slots++;
     else
-        m->first_free = row_at(s, slot)->chain;
+        m->first_free = entry_at(m, slot)->chain;
     if (++s->count > m->buckets)
         split_bucket(m);
     row_at(s, slot)->id = id;
+    entry_at(m, slot)->hash = hash_of(id);
     chain_in(m, slot);
     return become_newest(s, slot);
 }
@@ -329,14 +360,14 @@ bool rowmap_remove(rowmap *m, uint32_t slot)
     row_slabs *s = &m->rows;
     if (!unshare_with_neighbours(m, slot))
         return false;
-    row *r = row_at(s, slot);
-    uint32_t *link = bucket_of(m, r->id);
+    entry *e = entry_at(m, slot);
+    uint32_t *link = bucket_of(m, e->hash);
     while (*link != slot)
-        link = &row_at(s, *link)->chain;
-    *link = r->chain;
+        link = &entry_at(m, *link)->chain;
+    *link = e->chain;
     leave_order(s, slot);
-    r->older = slot;
-    r->chain = m->first_free;
+    row_at(s, slot)->older = slot;
+    e->chain = m->first_free;
     m->first_free = slot;
     s->count--;
     return true;

@@ -1,8 +1,9 @@
 /* Rows of one width, found by id, and optionally kept in the order in which they were written.
  *
  * Rows lie in small slabs and never change their slot. The index is a linear hash table: it splits
- * one bucket for each row that is added, so that growing never takes long. A row costs 20 bytes of
- * links, 4 of the index and under 3 of its slab, over its values.
+ * one bucket for each row that is added, so that growing never takes long. Its chains and hashes
+ * lie apart from the rows, so a split, or the search for an id that is not there, touches no row.
+ * Over its values a row costs 16 bytes of header, 12 of the index and under 3 of its slab.
  *
  * Like a plane's pages, slabs are counted, and one that a checkpoint refers to is copied before it
  * is written. */
@@ -16,7 +17,6 @@
 
 typedef struct __attribute__((packed, aligned(4))) row {
     uint64_t id;
-    uint32_t chain;        /* the next in its bucket, or among the free slots */
     uint32_t older, newer; /* `older` is its own slot while that is free */
 } row;
 
@@ -43,7 +43,7 @@ typedef struct rowmap {
     uint32_t first_free;
     bool lent; /* some slabs may be shared */
 
-    uint32_t **segments; /* of buckets */
+    struct segment **segments; /* of the index */
     size_t segment_count, segment_capacity;
     uint64_t buckets, mask; /* the mask covers the next power of two */
 } rowmap;
@@ -83,7 +83,7 @@ bool rowmap_make_room(rowmap *m, uint64_t more);
 
 uint32_t rowmap_find(const rowmap *m, uint64_t id); /* NO_SLOT if it is not there */
 
-/* Brings these rows' links and first `width` values into the cache, waiting for all at once. */
+/* Brings these rows' headers and first `width` values into the cache, waiting for all at once. */
 #define ROWMAP_PREFETCH_IDS 32
 void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t width);
 
@@ -98,6 +98,6 @@ bool rowmap_remove(rowmap *m, uint32_t slot);
  * before them in the order of writing, and keeps the order within each lot. */
 void rowmap_interleave(rowmap *m, uint32_t first);
 
-/* Takes references to the rows as they are now. Another thread may read them, but for `chain`. */
+/* Takes references to the rows as they are now. Another thread may read them. */
 bool rowmap_lend(rowmap *m, row_slabs *out);
 void row_slabs_fini(row_slabs *s); /* on the map's thread */

@@ -1,5 +1,6 @@
 """Embedding tables through one server on loopback, beside Redis."""
 
+import mmap
 import shutil
 from dataclasses import dataclass
 from typing import Any
@@ -28,9 +29,16 @@ def count_steps(setup: Setup) -> int:
     return 100 if setup.quick else 400
 
 
+def warm_memory(len_bytes: int) -> None:
+    """A virtual machine's first use of a page can cost many times its second. Without this a small
+    table would get used pages, and only a large one would pay for its host's faults."""
+    mmap.mmap(-1, len_bytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
 def run_gradkv(setup: Setup, net: Network, rows: int, dim: int, skew: float) -> Figures:
     flags = ("--rows", rows, "--dim", dim, "--batch", BATCH, "--skew", skew)
     command = ("bench", "--json", "--workload", "embedding", "-n", count_steps(setup), *flags)
+    warm_memory(rows * (2 * 4 * dim + 32))
     with hire() as crew:
         deployment = Gradkv(1).deploy(Stage(setup, net, crew, 1))
         phases = deployment.run_workers(setup.program("gradkv"), *command).json()

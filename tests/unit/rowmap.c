@@ -1,0 +1,51 @@
+#include "shard/rowmap.h"
+
+#include "math/random.h"
+#include "tests/support/support.h"
+
+TestSuite(rowmap, .timeout = 60);
+
+static void add(rowmap *m, uint64_t id)
+{
+    CHECK(rowmap_make_room(m, 1));
+    *row_values(rowmap_add(m, id)) = (float)id;
+}
+
+/* Among so many ids, some have the same 32-bit hash. */
+Test(rowmap, finds_what_was_added_and_not_removed_through_many_splits)
+{
+    enum { IDS = 300000 };
+    static bool present[IDS];
+    rowmap m;
+    rowmap_init(&m, 1, true);
+    for (uint64_t id = 0; id < IDS; id++) {
+        add(&m, id);
+        present[id] = true;
+        uint64_t victim = random_mix(id) % (id + 1);
+        rowmap_prefetch(&m, &victim, 1, 1);
+        if (id % 3 == 0 && present[victim]) {
+            CHECK(rowmap_remove(&m, rowmap_find(&m, victim)));
+            present[victim] = false;
+        }
+    }
+    uint32_t oldest = slot_first(&m.rows);
+    for (uint64_t id = 0; id < IDS; id++) {
+        uint32_t slot = rowmap_find(&m, id);
+        CHECK(slot == (present[id] ? oldest : NO_SLOT));
+        if (present[id]) {
+            CHECK(*row_values(row_at(&m.rows, slot)) == (float)id);
+            oldest = slot_after(&m.rows, slot);
+        }
+    }
+    CHECK(oldest == NO_SLOT && m.rows.slots <= m.rows.count + 1);
+    rowmap_fini(&m);
+}
+
+Test(rowmap, a_row_of_any_width_costs_at_most_32_bytes_more)
+{
+    for (uint32_t width = 1; width <= 4 * GKV_MAX_TABLE_DIM; width += 1 + width / 16) {
+        rowmap m;
+        rowmap_init(&m, width, true);
+        cr_assert_leq(rowmap_bytes(&m, MIB) / MIB, width * sizeof(float) + 31, "width %u", width);
+    }
+}
