@@ -445,16 +445,15 @@ static gkv_status check_role(const worker *w, const op *o, fault *err)
     return GKV_OK;
 }
 
-static op *find_leader(const op *o, const key *k)
+/* Chains a push to an earlier one of its key in the same request, if there is one. */
+static bool merge_push(op *o, key *k)
 {
-    for (const list *node = k->ops.prev; op_pushes(o) && node != &k->ops; node = node->prev) {
-        op *other = CONTAINER_OF(node, op, in_key);
-        if (other->request != o->request)
-            break;
-        if (op_pushes(other))
-            return other;
-    }
-    return NULL;
+    o->merged = k->pushed_by == o->request->serial;
+    if (o->merged)
+        k->last_push->next_merged = o;
+    k->last_push = o;
+    k->pushed_by = o->request->serial;
+    return o->merged;
 }
 
 static bool enqueue(worker *w, op *o)
@@ -463,14 +462,8 @@ static bool enqueue(worker *w, op *o)
     if (!k)
         return o->kind == OP_CALL;
     o->key = k;
-    op *leader = find_leader(o, k);
-    if (leader) {
-        while (leader->next_merged)
-            leader = leader->next_merged;
-        leader->next_merged = o;
-        o->merged = true;
+    if (op_pushes(o) && merge_push(o, k))
         return true;
-    }
     list_append(&k->ops, &o->in_key);
     k->users++;
     k->declarations += o->kind == GKV_INIT || o->kind == GKV_DELETE;

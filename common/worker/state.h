@@ -37,6 +37,8 @@ typedef struct key {
     list ops;
     size_t users;        /* operations that point to it */
     size_t declarations; /* inits and deletes among them */
+    op *last_push;       /* valid while its request, of this serial, is being admitted: */
+    uint64_t pushed_by;
 
     bool has_priority; /* from an init of this worker's, which outlasts a restore */
     bool known;        /* whether what follows is */
