@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "client/lib/launcher.h"
 #include "wire/generation.h"
+#include "wire/hello.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -66,8 +67,8 @@ static const option rows[] = {
      "fail the run when a rank is lost, or continue without it", .choice = on_loss_name},
     {"min_workers", OPTION_INT, AT(min_workers), "1",
      "under on_loss=continue, how many open and regroup wait for", 1, GKV_MAX_RANKS},
-    {"timeout", OPTION_TIME, AT(timeout_us), "10s", "silence after which a peer is dead", 0.05,
-     86400},
+    {"timeout", OPTION_TIME, AT(timeout_us), "10s", "silence after which a peer is dead",
+     MIN_TIMEOUT_S, MAX_TIMEOUT_S},
     {"connect_timeout", OPTION_TIME, AT(connect_timeout_us), NULL,
      "how long servers and ranks have to start: 5m, or 3s for an observer", WAIT_RANGE},
     {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s",

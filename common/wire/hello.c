@@ -80,6 +80,9 @@ gkv_status hello_decode(hello *out, const uint8_t *data, size_t len, fault *err)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "the client speaks protocol version %u, but the server needs at least %d",
                          out->version, WIRE_OLDEST_VERSION);
+    double timeout_s = (double)out->timeout_us / 1e6;
+    if (timeout_s < MIN_TIMEOUT_S || timeout_s > MAX_TIMEOUT_S)
+        return fault_set(err, GKV_E_PROTOCOL, "the hello's timeout is not from 50 ms to a day");
     out->version = (uint32_t)min_u64(out->version, WIRE_VERSION);
     return GKV_OK;
 }

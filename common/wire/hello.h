@@ -15,6 +15,8 @@
 #define WIRE_VERSION 1
 #define WIRE_OLDEST_VERSION 1
 #define MAX_LANES 256
+#define MIN_TIMEOUT_S 0.05
+#define MAX_TIMEOUT_S 86400
 
 /* The line end makes servers of text protocols answer at once, and so give themselves away. */
 #define GREETING_MAGIC "gradkv\r\n"

@@ -136,10 +136,10 @@ Test(net, hello_arrives_whole)
 Test(net, versions_are_negotiated_and_refusals_keep_their_status)
 {
     start(plain);
-    cr_assert_eq(dial_with(plain, (dial_config){0}, (hello){.version = 99}), GKV_OK);
+    cr_assert_eq(dial_with(plain, (dial_config){0}, (hello){99, 0, 5000000}), GKV_OK);
     cr_assert_eq(dial_with(plain, (dial_config){0}, (hello){.version = 0}), GKV_E_UNSUPPORTED);
     CHECK_CONTAINS(err.message, "version 0");
-    cr_assert_eq(dial_with(plain, (dial_config){0}, (hello){1, .lane = 9}), GKV_E_INVALID);
+    cr_assert_eq(dial_with(plain, (dial_config){0}, (hello){1, 9, 5000000}), GKV_E_INVALID);
     CHECK_CONTAINS(err.message, "there is no lane 9");
 }
 
