@@ -152,10 +152,12 @@ static gkv_status plan(gkv *kv, generation *g, gkv_request *cleanups[2], fault *
         int64_t room = succeeded ? kv->settings.keep_checkpoints - 1 : MAX_GENERATIONS;
         if (succeeded)
             put_generation(&body, *g);
-        for (const catalog_entry *e = c.entries; e < c.entries + c.count; e++)
+        for (size_t i = 0; i < c.count; i++) {
+            const catalog_entry *e = &c.entries[i];
             if (e->whole && !(succeeded && generation_within(e->generation, kv->unusable)) &&
                 room-- > 0)
                 put_generation(&body, e->generation);
+        }
         status = request_for_servers(kv, FRAME_PRUNE, &body, &cleanups[succeeded], err);
     }
     catalog_fini(&c);

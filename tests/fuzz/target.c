@@ -11,8 +11,9 @@
 #include <unistd.h>
 
 const fuzz_target *const fuzz_targets[] = {
-    &fuzz_shard,   &fuzz_worker,      &fuzz_library,    &fuzz_checkpoint, &fuzz_codec,
-    &fuzz_options, &fuzz_tensor_file, &fuzz_rank_table, &fuzz_small,      NULL,
+    &fuzz_shard,   &fuzz_worker,      &fuzz_library,  &fuzz_checkpoint, &fuzz_codec,
+    &fuzz_options, &fuzz_tensor_file, &fuzz_manifest, &fuzz_rank_table, &fuzz_small,
+    NULL,
 };
 
 void require_fail(const char *file, int line, const char *format, ...)
@@ -107,7 +108,7 @@ void sow_text(sow_fn *sow, uint8_t choice, const char *text)
     sow_writer(sow, &w);
 }
 
-static void sow_file(sow_fn *sow, const char *path)
+void sow_file(sow_fn *sow, const char *path)
 {
     FILE *in = fopen(path, "re");
     REQUIRE_THAT(in, "cannot read %s", path);

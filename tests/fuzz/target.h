@@ -15,7 +15,7 @@ typedef struct fuzz_target {
 } fuzz_target;
 
 extern const fuzz_target fuzz_shard, fuzz_worker, fuzz_library, fuzz_checkpoint, fuzz_codec,
-    fuzz_options, fuzz_tensor_file, fuzz_rank_table, fuzz_small;
+    fuzz_options, fuzz_tensor_file, fuzz_manifest, fuzz_rank_table, fuzz_small;
 
 extern const fuzz_target *const fuzz_targets[]; /* ends with NULL */
 
@@ -44,6 +44,8 @@ void directory_remove(const char *path);
 
 /* Sows one byte, by which a target chooses among its parsers, and a text. */
 void sow_text(sow_fn *sow, uint8_t choice, const char *text);
+
+void sow_file(sow_fn *sow, const char *path);
 
 /* Sows each file that matches a pattern relative to the source tree, and returns how many did. */
 size_t sow_files(sow_fn *sow, const char *pattern);

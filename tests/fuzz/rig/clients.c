@@ -196,7 +196,7 @@ static void on_admitted(order *o)
     } else if (c->place.run == before.run) {
         c->seated = true;
     } else {
-        worker_enter(c->worker, c->place.rank, c->place.size);
+        worker_enter(c->worker, c->place.run, c->place.rank, c->place.size);
         call_shards(c, rig_shards(c->rig), make_entry, NULL, on_entered);
     }
 }
