@@ -8,6 +8,7 @@
 #include <event2/event.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #define INTERRUPT_PERIOD_US 100000
@@ -58,11 +59,23 @@ static void on_failure(void *arg, const fault *why, uint32_t flags)
     shortcut_close(&kv->shortcut, why, flags);
 }
 
+/* libevent ends the process if it cannot open a base's epoll descriptor and pipe. */
+static bool descriptors_are_left(void)
+{
+    int fds[3];
+    size_t count = 0;
+    while (count < COUNT_OF(fds) && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        count++;
+    for (size_t i = 0; i < count; i++)
+        close(fds[i]);
+    return count == COUNT_OF(fds);
+}
+
 /* Only one thread at a time uses the base, and libevent's own locks are a setting of the process.
  */
 static struct event_base *new_base(void)
 {
-    struct event_config *config = event_config_new();
+    struct event_config *config = descriptors_are_left() ? event_config_new() : NULL;
     if (!config)
         return NULL;
     event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV);

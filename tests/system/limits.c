@@ -1,10 +1,11 @@
-/* Huge tensors, long runs and the daemon's memory. */
+/* Limits: huge tensors, long runs, and running out of memory or descriptors. */
 #include "tests/system/workers.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 TestSuite(limits, .timeout = 300);
@@ -80,6 +81,152 @@ Test(limits, deleted_keys_and_finished_jobs_give_their_memory_back)
         CHECK_OK(gkv_init(kv, "second", w, NULL));
         CHECK_OK(gkv_close(kv));
     }
+}
+
+static char *repeated(const char *text, size_t times)
+{
+    char *all = scratch_alloc(strlen(text) * times + 1);
+    for (char *end = all; times-- > 0;)
+        end = stpcpy(end, text);
+    return all;
+}
+
+#define CHECK_REFUSED(call, limit)                                                                 \
+    do {                                                                                           \
+        CHECK_STATUS(call, GKV_E_INVALID);                                                         \
+        CHECK_CONTAINS(gkv_error(), limit);                                                        \
+    } while (0)
+
+Test(limits, one_past_each_is_refused_with_the_number)
+{
+    use_servers(1);
+    gkv *kv;
+    CHECK_REFUSED(gkv_open(&kv, scratch_text("job=%s", repeated("j", 256))), "255");
+    CHECK_REFUSED(gkv_open(&kv, scratch_text("servers=%s", repeated("127.0.0.1:1,", 4097))),
+                  "4096");
+    CHECK_REFUSED(gkv_open(&kv, "size=4097"), "4096");
+    CHECK_REFUSED(gkv_open(&kv, "keep_checkpoints=4097"), "4096");
+    CHECK_CONTAINS(RUN(GRADKVD, "--check", "--threads=257")->err, "256");
+
+    kv = must_open(scratch_text("job=%s", repeated("j", 255)));
+    gkv_tensor w = ramp(1, 1);
+    uint64_t id = 0;
+    CHECK_REFUSED(gkv_init(kv, repeated("k", 1025), w, NULL), "1024");
+    CHECK_REFUSED(gkv_init(kv, "w", w, scratch_text("shape=%s1", repeated("1x", 16))), "16");
+    CHECK_REFUSED(gkv_init(kv, "w", GKV_U8(w.data, (UINT64_C(1) << 48) + 1), NULL), "2^48");
+    CHECK_REFUSED(gkv_init_table(kv, "t", "dim=65537"), "65536");
+    CHECK_REFUSED(gkv_delete_rows(kv, "t", &id, 16777217), "16777216");
+    CHECK_REFUSED(gkv_execute(kv, OP(GKV_BARRIER), 1048577, NULL), "1048576");
+
+    CHECK_OK(gkv_init(kv, repeated("k", 1024), w, scratch_text("shape=%s1", repeated("1x", 15))));
+    CHECK_OK(gkv_init_table(kv, "t", "dim=65536"));
+    CHECK_OK(gkv_pull_rows(kv, "t", &id, 1, ramp(65536, 0)));
+    CHECK_OK(gkv_close(kv));
+}
+
+/* If the work grew with the square of the batch, this would outlast the suite's timeout. */
+Test(limits, the_largest_batch_may_push_one_key_throughout)
+{
+    const size_t count = UNDER_ASAN ? 1000 : GKV_MAX_BATCH;
+    use_servers(0);
+    gkv *kv = must_open(NULL);
+    gkv_tensor one = ramp(1, 1), sum = ramp(1, 0);
+    CHECK_OK(gkv_init(kv, "w", sum, NULL));
+    gkv_op *ops = scratch_alloc(count * sizeof *ops);
+    for (size_t i = 0; i < count; i++)
+        ops[i] = (gkv_op){GKV_PUSH, .key = "w", .in = one};
+    CHECK_OK(gkv_execute(kv, ops, count, NULL));
+    CHECK_OK(gkv_pull(kv, "w", sum));
+    CHECK_RAMP(sum, count);
+    CHECK_OK(gkv_close(kv));
+}
+
+static int init_until_refused(gkv *kv, gkv_tensor value)
+{
+    int keys = 0;
+    gkv_status status;
+    while ((status = gkv_init(kv, GKV_INT_KEY(keys), value, NULL)) == GKV_OK)
+        CHECK(++keys < 1000);
+    CHECK(status == GKV_E_MEMORY);
+    CHECK_CONTAINS(gkv_error(), "--max-memory");
+    return keys;
+}
+
+Test(limits, a_full_daemon_trains_what_it_holds_and_recovers)
+{
+    use_daemon(daemon_start(ARGV("--threads", "1", "--max-memory", "8M")));
+    gkv_tensor w = ramp(64 * KIB, 1), large = ramp(MIB, 1);
+    gkv *kv = must_open("job=full");
+    int keys = init_until_refused(kv, w);
+    CHECK(keys > 0);
+
+    gkv *other = must_open("log=off");
+    CHECK_STATUS(gkv_allreduce(other, "sum", large, NULL), GKV_E_MEMORY);
+    CHECK_CONTAINS(gkv_error(), "--max-memory");
+    CHECK_STATUS(gkv_close(other), GKV_E_MEMORY);
+
+    for (int i = 0; i < keys; i++) {
+        ramp_fill(w, (float)i);
+        CHECK_OK(gkv_pushpull(kv, GKV_INT_KEY(i), w, w));
+        CHECK_RAMP(w, i);
+    }
+    CHECK_OK(gkv_close(kv));
+
+    kv = must_open("job=full role=observer");
+    CHECK_OK(gkv_drop(kv));
+    CHECK_OK(gkv_close(kv));
+    kv = must_open(NULL);
+    CHECK(init_until_refused(kv, w) == keys);
+    CHECK_OK(gkv_close(kv));
+}
+
+static rlim_t limit_descriptors(pid_t pid, rlim_t most)
+{
+    struct rlimit before;
+    CHECK(prlimit(pid, RLIMIT_NOFILE, NULL, &before) == 0);
+    CHECK(prlimit(pid, RLIMIT_NOFILE, &(struct rlimit){most, before.rlim_max}, NULL) == 0);
+    return before.rlim_cur;
+}
+
+Test(limits, a_daemon_without_descriptors_serves_its_workers_and_recovers)
+{
+    test_daemon daemon = daemon_start(ARGV("--threads", "1", "--data-dir", scratch_path("data")));
+    use_daemon(daemon);
+    gkv *kv = must_open("job=held log=off"), *late;
+    gkv_tensor w = ramp(100, 1);
+    CHECK_OK(gkv_init(kv, "w", w, NULL));
+    rlim_t usual = limit_descriptors(daemon.process->pid, 3);
+
+    CHECK_STATUS(gkv_open(&late, "connect_timeout=0.2 log=off"), GKV_E_TIMEOUT);
+    CHECK_CONTAINS(gkv_error(), "does not answer");
+    process_await_line(daemon.process, "cannot accept a connection: Too many open files");
+    CHECK_OK(gkv_pushpull(kv, "w", w, w));
+    CHECK_RAMP(w, 1);
+    CHECK_STATUS(gkv_checkpoint(kv, NULL, 0, 0, NULL), GKV_E_SYSTEM);
+    CHECK_CONTAINS(gkv_error(), "Too many open files");
+
+    limit_descriptors(daemon.process->pid, usual);
+    CHECK_OK(gkv_checkpoint(kv, NULL, 0, 0, NULL));
+    check_servers_work();
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(limits, a_worker_without_descriptors_says_so_and_recovers)
+{
+    use_servers(2);
+    int before = process_descriptors(getpid());
+    gkv *kv;
+    for (rlim_t most = 3;; most++) {
+        rlim_t usual = limit_descriptors(0, most);
+        gkv_status status = gkv_open(&kv, NULL);
+        limit_descriptors(0, usual);
+        if (status == GKV_OK)
+            break;
+        CHECK_CONTAINS(gkv_error(), "Too many open files");
+        CHECK(process_descriptors(getpid()) == before);
+    }
+    CHECK_OK(gkv_barrier(kv));
+    CHECK_OK(gkv_close(kv));
 }
 
 /* ASan holds freed memory back, and finds leaks by itself. */
