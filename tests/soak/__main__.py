@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import Any
 
 import gradkv
-from tests.soak import jobs
+
+from . import jobs
 
 KILL_PERIOD_S = 4
 STUCK_S = 120

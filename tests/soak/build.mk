@@ -4,5 +4,5 @@ SOAK_MINUTES ?= 20
 
 .PHONY: soak
 soak: python
-	PYTHONPATH='$(abspath $(BUILD))/python' GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' \
-		OPENBLAS_NUM_THREADS=1 $(PYTHON) -m tests.soak $(SOAK_MINUTES)
+	PYTHONPATH='$(abspath $(BUILD))/python':tests GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' \
+		OPENBLAS_NUM_THREADS=1 $(PYTHON) -m soak $(SOAK_MINUTES)
