@@ -92,7 +92,7 @@ static void *mishap_main(void *arg)
         return NULL;
     }
     if (m->actor && one_in(d, 3))
-        fiber_wait(&m->victim->sends_bulk, sim_now_us + 4 * step_us);
+        fiber_wait(&m->victim->sends_bulk, sim_now_us + 16 * step_us);
     if (t->over || m->victim->frozen || m->victim->killed)
         return NULL;
     mishap_strikes(m);

@@ -168,6 +168,7 @@ void plan_make(plan *p, uint64_t seed)
     *p = (plan){.seed = seed};
     p->weather.latency_us = any_scale(&d, 16, 5000);
     p->weather.bytes_per_us = any_scale(&d, 64, 10000);
+    p->weather.small_frames = one_in(&d, 2);
     p->servers = below(&d, MAX_SIM_SERVERS + 1);
     for (uint32_t i = 0; i < p->servers; i++)
         p->lanes[i] = one_in(&d, 2) ? 1 : between(&d, 1, MAX_SIM_LANES);

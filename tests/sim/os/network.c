@@ -139,6 +139,13 @@ static segment *send_segment(descriptor *d, size_t len)
     return s;
 }
 
+size_t real_frame_bytes(const void *pacer) __asm__("__real_pacer_frame_bytes");
+
+STAND_IN(size_t, pacer_frame_bytes, const void *pacer)
+{
+    return climate.small_frames ? any_scale(&sim_dice, 64, 16 * KIB) : real_frame_bytes(pacer);
+}
+
 static void shut(descriptor *d)
 {
     if (!d->shut && d->far->open)

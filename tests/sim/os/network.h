@@ -6,6 +6,7 @@
 typedef struct weather {
     uint32_t latency_us;   /* of the slowest connections */
     uint32_t bytes_per_us; /* of the fastest */
+    bool small_frames;     /* as on a slow link, so that even a small key takes several */
 } weather;
 
 void network_start(weather typical);
