@@ -380,7 +380,7 @@ static gkv_status install_with_ranks(gkv *kv, generation *g, fault *err)
         status = share_generation(kv, leader, g, status, err);
     }
     gkv_list_free(ranks);
-    return status;
+    return kv->failed ? client_health(kv, err) : status;
 }
 
 gkv_status gkv_restore(gkv *kv, gkv_list **state)
