@@ -29,8 +29,7 @@ $(BUILD)/tests/system: $(call objects,$(wildcard tests/system/*.c)) $(TEST_SUPPO
 test:
 	deploy/install-deps build test
 	$(MAKE) $(PARALLEL) all test-programs
-	$(MAKE) -j1 test-canary test-unit test-system test-fuzz $(if $(wildcard tests/sim/build.mk),test-sim) \
-		$(if $(wildcard tests/python),test-python)
+	$(MAKE) -j1 test-canary test-unit test-system test-fuzz test-sim test-python
 
 .PHONY: test-programs
 test-programs: $(BUILD)/tests/unit $(BUILD)/tests/system $(BUILD)/tests/canary
