@@ -105,6 +105,12 @@ def test_the_manual_has_every_flag_of_the_daemon():
         assert mentions(settings, f"(`|--){flag.removeprefix('--')}"), flag
 
 
+def anchors(path):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", path.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def links(path):
     """Each relative link of a page, as the file and the heading that it leads to."""
     prose = re.sub(r"`[^`]*`", "", FENCE.sub("", path.read_text()))
@@ -112,6 +118,16 @@ def links(path):
         if "://" not in target:
             file, _, anchor = target.partition("#")
             yield (path.parent / file).resolve() if file else path, anchor
+
+
+def test_every_relative_link_resolves():
+    broken = [
+        f"{path.name}: {os.path.relpath(file, path.parent)}#{anchor}"
+        for path in PAGES
+        for file, anchor in links(path)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert not broken, "\n".join(broken)
 
 
 def test_every_page_is_linked_from_another():
