@@ -10,7 +10,9 @@ CFLAGS ?= -O2 -g
 VERSION := $(shell sed -n 's/^.define GKV_VERSION "\(.*\)"/\1/p' include/gradkv.h)
 
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2 \
-	-Wno-missing-field-initializers $(if $(findstring clang,$(shell $(CC) --version)),,-Wno-format-truncation) $(if $(WERROR),-Werror)
+	-Wno-missing-field-initializers $(if $(WERROR),-Werror)
+# Messages are cut to fit on purpose, which only GCC objects to.
+WARNINGS += $(if $(findstring clang,$(shell $(CC) --version)),,-Wno-format-truncation)
 SANITIZER := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 
 # Without contraction into FMA, sums have the same bits on every CPU.
