@@ -82,7 +82,7 @@ void get_fault(reader *r, fault *why)
 {
     uint32_t status = get_u32(r);
     const char *message = get_text(r, FAULT_MESSAGE_BYTES);
-    if (r->failed || status == GKV_OK || status == GKV_E_PENDING || status > UINT8_MAX)
+    if (r->failed || !*message || status == GKV_OK || status == GKV_E_PENDING || status > UINT8_MAX)
         fault_format(why, GKV_E_PROTOCOL, "the peer failed, and garbled the reason");
     else
         fault_format(why, (gkv_status)status, "%s", message);

@@ -91,7 +91,7 @@ static gkv_status refusal_decode(reader *r, fault *err)
 {
     uint32_t status = get_u32(r);
     const char *message = get_text(r, GREETING_MAX_BYTES);
-    if (r->failed || status == GKV_OK || status > UINT8_MAX)
+    if (r->failed || !*message || status == GKV_OK || status > UINT8_MAX)
         return fault_set(err, GKV_E_PROTOCOL, "its refusal is malformed");
     return fault_set(err, (gkv_status)status, "%s", message);
 }
