@@ -11,17 +11,22 @@ cut *cut_new(void)
     return c;
 }
 
+static void image_free(image *im)
+{
+    for (int i = 0; i < PLANE_COUNT; i++)
+        plane_clear(&im->planes[i]);
+    for (int i = 0; i < ROW_SET_COUNT; i++)
+        rowmap_fini(&im->rows[i]);
+    list_remove(&im->link);
+    free(im);
+}
+
 void cut_free(cut *c)
 {
     if (!c)
         return;
-    LIST_EACH (image, im, &c->images, link) {
-        for (int i = 0; i < PLANE_COUNT; i++)
-            plane_clear(&im->planes[i]);
-        for (int i = 0; i < ROW_SET_COUNT; i++)
-            rowmap_fini(&im->rows[i]);
-        free(im);
-    }
+    LIST_EACH (image, im, &c->images, link)
+        image_free(im);
     map_fini(&c->by_id);
     pool_free(c->pool);
     free(c);
@@ -88,6 +93,7 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
                          const collective *call, image **out, fault *err)
 {
     span here = {0};
+    uint64_t described = info->spec.dim ? 1 : info->len;
     *out = map_get(&c->by_id, id);
     if (*out &&
         ((*out)->info.spec.len != info->spec.len || (*out)->info.birth != info->birth ||
@@ -98,6 +104,7 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
         merged->torn |= info->torn || info->version != merged->version;
         merged->version = max_u64(merged->version, info->version);
         merged->steps = max_u64(merged->steps, info->steps);
+        (*out)->described += described;
         finish_file(*out);
         return GKV_OK;
     }
@@ -113,6 +120,7 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
     im->info.len = im->collective.len = here.len;
     for (int i = 0; i < PLANE_COUNT; i++)
         im->planes[i] = (plane){.len = here.len, .dtype = plane_dtype(i, info->spec.dtype)};
+    im->described = described;
     im->home = placed && here.first == 0;
     if (info->spec.dim)
         table_init_rows(&info->spec, &im->rows[ROWS_STORED], &im->rows[ROWS_CANDIDATE]);
@@ -156,9 +164,25 @@ static bool is_whole(const image *im, plane_id id)
     return im->filled[id] == im->info.len && plane_is_whole(&im->planes[id]);
 }
 
-gkv_status cut_check(cut *c, fault *err)
+/* A key is committed after all its parts are made, and deleted at its home first. So if some lanes
+ * had no part, it did not exist. */
+static bool is_remnant(const image *im, const seat *writers)
+{
+    span whole = {.len = writers->lanes};
+    if (!im->info.spec.dim)
+        place_at(&(seat){writers->server, writers->servers, 0, 1}, im->id, im->info.spec.len,
+                 &whole);
+    return !im->collective.kind && im->described < whole.len;
+}
+
+gkv_status cut_check(cut *c, const seat *writers, fault *err)
 {
     LIST_EACH (image, im, &c->images, link) {
+        if (is_remnant(im, writers)) {
+            map_remove(&c->by_id, im->id);
+            image_free(im);
+            continue;
+        }
         finish_file(im);
         if (im->info.len == 0 && !plane_provide(&im->planes[PLANE_VALUE], c->pool, 0))
             return fault_no_memory(err);

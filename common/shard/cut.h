@@ -23,6 +23,7 @@ typedef struct image {
     collective collective; /* its kind is 0 for a key */
     plane planes[PLANE_COUNT];
     uint64_t filled[PLANE_COUNT]; /* elements that have been read back */
+    uint64_t described;           /* by the files of all lanes: elements, or of a table parts */
     bool home;
     _Atomic bool written;       /* whoever writes the cut has no more use for its planes */
     rowmap rows[ROW_SET_COUNT]; /* of a table; they have an index only when read back */
@@ -60,8 +61,9 @@ bool image_fill(cut *c, image *im, plane_id id, uint64_t first, size_t len, cons
 /* Adds a row that has been read back, which is the newest of its file so far. */
 gkv_status image_add_row(image *im, row_set set, uint64_t id, const void *values, fault *err);
 
-/* Fails if an image lacks some of its values. */
-gkv_status cut_check(cut *c, fault *err);
+/* Leaves out the keys that were half made or half deleted when the lanes of `writers` wrote their
+ * files. Fails if an image lacks some of its values. */
+gkv_status cut_check(cut *c, const seat *writers, fault *err);
 
 typedef enum errand_kind {
     ERRAND_WRITE,   /* `cut`, for good */

@@ -263,7 +263,7 @@ static gkv_status read_cut(const store *s, errand *e)
         return fault_no_memory(&e->error);
     for (at.lane = 0; at.lane < at.lanes; at.lane++)
         TRY(cutfile_read(file_path(directory.text, at).text, e, &e->error));
-    if (e->cut && cut_check(e->cut, &e->error) != GKV_OK)
+    if (e->cut && cut_check(e->cut, &at, &e->error) != GKV_OK)
         return fault_prefix(&e->error, "%s", directory.text);
     return GKV_OK;
 }

@@ -109,11 +109,10 @@ static void ask_about_part(op *o, piece *p, frame f, uint32_t birth)
     op_ask(o, p, f, &body);
 }
 
-static void ask_every_part(op *o, frame f)
+static void ask_to_delete(op *o, size_t first_piece, size_t end)
 {
-    f.birth = o->key->birth;
-    for (size_t i = 0; i < o->piece_count; i++)
-        op_ask(o, &o->pieces[i], f, NULL);
+    for (size_t i = first_piece; i < end; i++)
+        op_ask(o, &o->pieces[i], (frame){FRAME_DELETE, .birth = o->key->birth}, NULL);
 }
 
 /* ---- Sending a value ---- */
@@ -179,7 +178,7 @@ static bool undone(op *o)
     if (!o->failed)
         return false;
     if (o->kind != GKV_INIT || worker_of(o)->size <= 1)
-        ask_every_part(o, (frame){FRAME_DELETE});
+        ask_to_delete(o, 0, o->piece_count);
     op_wait(o, conclude_declaration);
     return true;
 }
@@ -317,13 +316,21 @@ static void after_delete(op *o)
     op_finish(o);
 }
 
+static void delete_other_parts(op *o)
+{
+    if (!o->failed)
+        ask_to_delete(o, 1, o->piece_count);
+    op_wait(o, after_delete);
+}
+
+/* The home goes first, so that a crash cannot leave a key that lacks parts. */
 static void delete_parts(op *o)
 {
     if (!o->failed && !op_place(o, o->key->spec.len))
         return;
     if (!o->failed)
-        ask_every_part(o, (frame){FRAME_DELETE});
-    op_wait(o, after_delete);
+        ask_to_delete(o, 0, 1);
+    op_wait(o, delete_other_parts);
 }
 
 /* A member deletes the key that it knew. If another rank has already done so and declared the name

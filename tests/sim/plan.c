@@ -24,7 +24,7 @@ uint32_t plan_keys(const plan *p, key_role role)
 /* Keys span servers from 4 chunks on, pages from 16, and lanes from 32 for each server. */
 static uint64_t choose_len(const plan *p, dice *d)
 {
-    if (one_in(d, 100))
+    if (one_in(d, 50))
         return between(d, 16, 70) * CHUNK + below(d, 2) * below(d, CHUNK);
     if (p->elastic && one_in(d, 4)) /* several frames, between which a rank may be lost */
         return between(d, 4, 12) * CHUNK;

@@ -1,5 +1,9 @@
 /* Corners into which the simulator has run, set up so that they need no luck. */
 #include "tests/system/workers.h"
+#include "wire/hello.h"
+#include "wire/messages.h"
+
+#include <unistd.h>
 
 TestSuite(corners, .timeout = 120);
 
@@ -78,6 +82,102 @@ Test(corners, a_failure_on_any_lane_outlasts_a_restart)
         CHECK_RAMP(w, 1);
         CHECK_OK(gkv_close(kv));
     }
+}
+
+/* Sends a frame, and waits for a REPLY. */
+static void ask(int fd, frame f, writer *body)
+{
+    uint8_t bytes[1024];
+    f.len_bytes = (uint32_t)body->len;
+    frame_encode(&f, bytes);
+    CHECK(socket_send(fd, bytes, FRAME_HEADER_BYTES) && socket_send(fd, body->data, body->len));
+    writer_fini(body);
+    *body = (writer){0};
+    do
+        CHECK(socket_receive(fd, bytes, FRAME_HEADER_BYTES) &&
+              frame_decode(bytes, &f, &(fault){0}) == GKV_OK && f.len_bytes <= sizeof bytes &&
+              socket_receive(fd, bytes, f.len_bytes));
+    while (f.type == FRAME_PING);
+    CHECK(f.type == FRAME_REPLY);
+}
+
+/* Of a key on a server of two lanes, makes only the part that is not at home. */
+static void make_half_a_key(int port, const char *name, uint64_t len, const char *options)
+{
+    uint64_t id = key_id(name);
+    seat at = {0, 1, !(id >> 32 & 1), 2};
+    int fd = socket_connect(port);
+    writer w = {0};
+    hello_encode(&w, &(hello){WIRE_VERSION, at.lane, 60000000});
+    CHECK(socket_send(fd, w.data, w.len));
+    w.len = 0;
+    welcome_encode(&w, &(welcome){0});
+    CHECK(socket_receive(fd, w.data, w.len));
+    w.len = 0;
+    put_entry(&w, &(entry){"j", .seat = at});
+    ask(fd, (frame){FRAME_ENTER, .call = 1}, &w);
+
+    part_info info = {name, len / 2, len / 2, .birth = 1};
+    spec_draft draft = {0};
+    fault err;
+    CHECK(spec_draft_parse(&draft, options, &err) == GKV_OK &&
+          spec_resolve(&info.spec, GKV_DTYPE_F32, len, &draft, NULL, &err) == GKV_OK);
+    put_part_info(&w, &info);
+    ask(fd, (frame){FRAME_CREATE, .key = id}, &w);
+    put_bytes(&w, ramp(info.len + 1, 1).data, info.len * sizeof(float));
+    ask(fd,
+        (frame){FRAME_SET, GKV_DTYPE_F32, .flags = FLAG_FIRST, .len_elems = (uint32_t)info.len,
+                .key = id, .offset = info.first},
+        &w);
+    close(fd);
+}
+
+Test(corners, half_made_keys_do_not_spoil_a_save)
+{
+    const char *const *flags = ARGV("--threads", "2", "--data-dir", scratch_path("data"));
+    test_daemon first = daemon_start(flags);
+    use_daemon(first);
+    gkv *kv = must_open("job=j");
+    CHECK_OK(gkv_init(kv, "whole", ramp(10, 1), NULL));
+    CHECK_OK(gkv_close(kv));
+    make_half_a_key(first.port, "dense", (uint64_t)2 * PAGE_ELEMS, "");
+    make_half_a_key(first.port, "table", 0, "dim=10");
+    process_stop(first.process);
+
+    use_daemon(daemon_start(flags));
+    kv = must_open("job=j role=observer");
+    gkv_tensor out = ramp(10, 0);
+    CHECK_OK(gkv_pull(kv, "whole", out));
+    CHECK_RAMP(out, 1);
+    CHECK_STATUS(gkv_pull(kv, "dense", out), GKV_E_NOT_FOUND);
+    CHECK_STATUS(gkv_pull_rows(kv, "table", NULL, 0, GKV_F32(NULL, 0)), GKV_E_NOT_FOUND);
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(corners, a_key_keeps_its_parts_until_its_home_has_deleted_it)
+{
+    test_daemon servers[] = {daemon_start(ARGV("--threads", "1")),
+                             daemon_start(ARGV("--threads", "1"))};
+    const char *options =
+        scratch_text("job=j servers=%s,%s", servers[0].address, servers[1].address);
+    CHECK(key_id("z") % 2 == 0 && key_id("t") % 2 == 1); /* their homes */
+    gkv *kv = must_open(options);
+    gkv_tensor some = ramp(10, 1);
+    CHECK_OK(gkv_init(kv, "z", ramp(SPANS_SERVERS, 1), NULL));
+    CHECK_OK(gkv_init(kv, "t", some, NULL));
+    gkv *observer = must_open(scratch_text("%s role=observer", options));
+    gkv_op read_end = {GKV_PULL, GKV_RANGE, "z", .out = some, .first = SPANS_SERVERS - 10};
+    CHECK_OK(gkv_execute(observer, &read_end, 1, NULL));
+
+    process_freeze(servers[0].process);
+    gkv_request *deletion = must_submit(kv, OP(GKV_DELETE, .key = "z"));
+    CHECK_OK(gkv_pull(kv, "t", some)); /* behind whatever went to the other server */
+    CHECK_OK(gkv_execute(observer, &read_end, 1, NULL));
+    process_thaw(servers[0].process);
+    CHECK_OK(finish(deletion));
+    CHECK_STATUS(gkv_execute(observer, &read_end, 1, NULL), GKV_E_NOT_FOUND);
+    CHECK_OK(gkv_close(observer));
+    CHECK_OK(gkv_close(kv));
 }
 
 static void broadcast_from_one_who_leaves(int rank, void *arg UNUSED)

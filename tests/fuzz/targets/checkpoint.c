@@ -67,7 +67,8 @@ static void run(reader input)
     accepted(cutfile_read(path, &e, &err), &err);
 
     e.cut = cut_new();
-    if (accepted(cutfile_read(path, &e, &err), &err) && accepted(cut_check(e.cut, &err), &err)) {
+    if (accepted(cutfile_read(path, &e, &err), &err) &&
+        accepted(cut_check(e.cut, &e.seat, &err), &err)) {
         rig *r = rig_new();
         play_one(r, DO_RESTART, ONE_SHARD, 0, 0);
         if (accepted(shard_revive(r->shards[0], JOB_NAME, e.cut, &err), &err))
