@@ -28,9 +28,9 @@ KILL_PERIOD_S = 4
 STUCK_S = 120
 STEP_PAUSE_S = 0.1
 
-# What the last quarter may have over the second, by their medians.
-MEMORY_SLACK_MIB = 2
-DESCRIPTOR_SLACK = 8
+# What the last quarter may have over the third, by their medians.
+MEMORY_SLACK_MIB = 1
+DESCRIPTOR_SLACK = 4
 
 # A killed process is noticed at once. These only have to outlast a pause of the whole soak.
 PATIENT = {"timeout": "30m", "connect_timeout": "30m", "log": "error"}
@@ -97,8 +97,8 @@ class Gauge:
         """Prints the medians of each quarter, and says whether they are flat."""
         memory, descriptors = by_quarter(self.memory_mib), by_quarter(self.descriptors)
         flat = (
-            memory[3] <= memory[1] + MEMORY_SLACK_MIB
-            and descriptors[3] <= descriptors[1] + DESCRIPTOR_SLACK
+            memory[3] <= memory[2] + MEMORY_SLACK_MIB
+            and descriptors[3] <= descriptors[2] + DESCRIPTOR_SLACK
         )
         print(
             f"{self.name:16}",
