@@ -42,11 +42,17 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
 static gkv_status refuse_lost_part(const gkv *kv, uint32_t index, uint32_t other, fault *err)
 {
     const address *servers = kv->settings.addresses;
+    /* A worker gets this only if it has no checkpoint to go back to. */
+    const char *remedy = is_observer(kv)
+                             ? "if the job has a checkpoint, the next run goes back to that, and "
+                               "checkpoint=latest reads it now"
+                             : "if the servers and their --data-dir are right, if_exists=replace "
+                               "deletes the job and starts afresh";
     return fault_set(err, GKV_E_DATA,
                      "server %s has lost its part of job '%s', or never had the one that server %s "
-                     "holds: to start afresh, open it with if_exists=replace",
+                     "holds: %s",
                      address_format(&servers[seat_of(kv, index).server]).text, kv->settings.job,
-                     address_format(&servers[seat_of(kv, other).server]).text);
+                     address_format(&servers[seat_of(kv, other).server]).text, remedy);
 }
 
 /* Sums up the shards' answers, which must all be of the same job. */

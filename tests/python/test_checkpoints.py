@@ -76,6 +76,17 @@ def test_restore_after_a_crash_and_a_change_of_threads(ps, threads):
     assert ps.run(2, lambda kv: train(kv, 7)) == unbroken(7)
 
 
+def test_an_observer_of_a_crashed_server_is_sent_to_the_checkpoint(ps):
+    ps.run(1, lambda kv: count_to(kv, 1))
+    ps.kill(1)
+    ps.start(1)
+    with ps.observe() as kv, pytest.raises(gradkv.DataError, match="checkpoint=latest") as refusal:
+        kv.pull("w")
+    assert "replace" not in str(refusal.value)
+    with ps.observe(checkpoint="latest") as kv:
+        assert (kv.pull("w") == 1).all()
+
+
 def test_residuals_of_a_stateless_allreduce_are_kept(job):
     def average(kv):
         values = np.random.default_rng(kv.rank).standard_normal(5000, np.float32)
