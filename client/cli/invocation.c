@@ -53,7 +53,13 @@ static gkv_status find_flag(const command *cmd, const char *word, const flag **f
         if (text_distance(typed, name.text) < text_distance(typed, nearest.text))
             nearest = name;
     }
-    if (text_distance(typed, nearest.text) > strlen(typed) / 2)
+    for (size_t i = 0; gkv_option(i); i++) {
+        const char *name = gkv_option(i)->name;
+        if (strcmp(flag_spell(&(flag){.option.name = name}).text, typed) == 0)
+            return fault_set(err, GKV_E_INVALID, "unknown flag '%s': write -o %s=VALUE", typed,
+                             name);
+    }
+    if (text_distance(typed, nearest.text) > strlen(typed + strspn(typed, "-")) / 2)
         return fault_set(err, GKV_E_INVALID, "unknown flag '%s'", typed);
     return fault_set(err, GKV_E_INVALID, "unknown flag '%s': did you mean '%s'?", typed,
                      nearest.text);
@@ -83,8 +89,7 @@ static gkv_status parse_assignment(invocation *call, const char *text, fault *er
         if (text_distance(name, gkv_option(i)->name) < text_distance(name, nearest))
             nearest = gkv_option(i)->name;
     if (strcmp(name, nearest) != 0)
-        return fault_set(err, GKV_E_INVALID, "unknown option '%s': did you mean '%s'?", name,
-                         nearest);
+        return option_refuse_name(name, nearest, err);
     set_option(call, nearest, equals + 1);
     return GKV_OK;
 }

@@ -14,6 +14,7 @@ typedef struct attempt {
     gkv *kv;
     char label[sizeof(address_text) + 32];
     uint64_t began_us, warn_us;
+    const fault *last_try; /* with no message until one has failed */
 } attempt;
 
 static bool give_up(void *arg)
@@ -21,8 +22,9 @@ static bool give_up(void *arg)
     attempt *a = arg;
     uint64_t now_us = clock_now_us();
     if (now_us >= a->warn_us) {
-        log_warn(&a->kv->log, "waiting %s for %s", text_duration(now_us - a->began_us).text,
-                 a->label);
+        const char *why = a->last_try->message;
+        log_warn(&a->kv->log, "waiting %s for %s%s%s", text_duration(now_us - a->began_us).text,
+                 a->label, *why ? ": " : "", why);
         a->warn_us = now_us + a->kv->settings.stall_warning_us;
     }
     return a->kv->failed || client_interrupted(a->kv);
@@ -69,6 +71,8 @@ static gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_con
     greeting.lane = lane;
     a->began_us = clock_now_us();
     a->warn_us = a->began_us + min_u64(FIRST_WARNING_US, kv->settings.stall_warning_us);
+    a->last_try = err;
+    *err->message = '\0';
     how.security = kv->security;
     how.give_up = give_up;
     how.arg = a;

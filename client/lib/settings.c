@@ -11,7 +11,10 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
+
+#define VARIABLE_PREFIX "GRADKV_"
 
 const char *mode_name(int id)
 {
@@ -237,7 +240,7 @@ gkv_status settings_init(settings *s, const char *options, fault *err)
     TRY(option_set_defaults(&sets[0], err));
     TRY(option_parse(sets, COUNT_OF(sets), options, err));
     for (size_t i = 0; i < COUNT_OF(sets); i++)
-        TRY(option_read_environment(&sets[i], "GRADKV_", err));
+        TRY(option_read_environment(&sets[i], VARIABLE_PREFIX, err));
     s->key_defaults.given = sets[1].given;
     if (option_given(&sets[1], "shape"))
         return fault_set(err, GKV_E_INVALID, "shape is an option of one key: give it to init");
@@ -281,4 +284,35 @@ const gkv_option_info *gkv_option(size_t index)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, fill_catalogue);
     return index < COUNT_OF(catalogue) && catalogue[index].name ? &catalogue[index] : NULL;
+}
+
+/* `name` is a variable's, without the prefix. */
+static void warn_of_typo(const logger *log, const char *name)
+{
+    char nearest[64] = "";
+    size_t least = SIZE_MAX;
+    for (size_t i = 0; gkv_option(i); i++) {
+        char known[sizeof nearest];
+        text_copy(known, sizeof known, gkv_option(i)->name);
+        for (char *c = known; *c; c++)
+            if (*c >= 'a' && *c <= 'z')
+                *c = (char)(*c - 'a' + 'A');
+        size_t distance = text_distance(name, known);
+        if (distance < least) {
+            least = distance;
+            text_copy(nearest, sizeof nearest, known);
+        }
+    }
+    if (least > 0 && least <= strlen(name) / 3)
+        log_warn(log, "%s%s is no option, and is ignored: did you mean %s%s?", VARIABLE_PREFIX,
+                 name, VARIABLE_PREFIX, nearest);
+}
+
+void settings_warn_of_typos(const logger *log)
+{
+    for (char **pair = environ; pair && *pair; pair++) {
+        char name[64];
+        if (sscanf(*pair, VARIABLE_PREFIX "%63[A-Z0-9_]", name) == 1)
+            warn_of_typo(log, name);
+    }
 }

@@ -1,6 +1,7 @@
 /* A connection's options, from the caller, the environment and the launcher. */
 #pragma once
 
+#include "base/log.h"
 #include "net/address.h"
 #include "wire/messages.h"
 
@@ -30,6 +31,9 @@ typedef struct settings {
 
 gkv_status settings_init(settings *s, const char *options, fault *err);
 void settings_fini(settings *s); /* also after a failure */
+
+/* Names each GRADKV_ variable that is nearly an option's. Others may be the user's own. */
+void settings_warn_of_typos(const logger *log);
 
 /* Spells one option as "name=value". */
 void settings_format(const settings *s, const char *name, char *out, size_t out_bytes);

@@ -229,6 +229,13 @@ static const char *nearest_name(const option_set *sets, size_t set_count, const 
     return nearest;
 }
 
+gkv_status option_refuse_name(const char *name, const char *nearest, fault *err)
+{
+    if (text_distance(name, nearest) > strlen(name) * 2 / 3)
+        return fault_set(err, GKV_E_INVALID, "unknown option '%s'", name);
+    return fault_set(err, GKV_E_INVALID, "unknown option '%s': did you mean '%s'?", name, nearest);
+}
+
 gkv_status option_assign(option_set *sets, size_t set_count, const char *name, const char *value,
                          fault *err)
 {
@@ -240,8 +247,7 @@ gkv_status option_assign(option_set *sets, size_t set_count, const char *name, c
             }
         }
     }
-    return fault_set(err, GKV_E_INVALID, "unknown option '%s': did you mean '%s'?", name,
-                     nearest_name(sets, set_count, name));
+    return option_refuse_name(name, nearest_name(sets, set_count, name), err);
 }
 
 /* Strips the quotes of the value at `at`, in place. Returns what follows it, or NULL if a quote is

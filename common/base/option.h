@@ -48,6 +48,9 @@ bool option_given(const option_set *set, const char *name);
 gkv_status option_assign(option_set *sets, size_t set_count, const char *name, const char *value,
                          fault *err);
 
+/* The error for an unknown name. It suggests `nearest` only if that resembles it. */
+gkv_status option_refuse_name(const char *name, const char *nearest, fault *err);
+
 /* Sets each `name=value` of a text, quoted as gkv_open() describes. NULL is an empty text. */
 gkv_status option_parse(option_set *sets, size_t set_count, const char *text, fault *err);
 

@@ -74,6 +74,9 @@ def test_every_command_has_help_and_a_version():
         ("ls --jsno", "did you mean '--json'?"),
         ("ls --sort sise", "did you mean 'size'?"),
         ("ls -o timout=1", "did you mean 'timeout'?"),
+        ("ls -o learning_rate=1", "unknown option 'learning_rate'\n"),
+        ("ls --key-file k", "write -o key_file=VALUE"),
+        ("ls --keys k", "unknown flag '--keys'\n"),
         ("ls -o timeout=soon", "expected a time"),
         ("ls --job", "--job needs a value"),
         ("ls a b", "put a pattern in quotes"),
@@ -90,6 +93,12 @@ def test_wrong_usage_exits_with_2(words, message):
         closed.bind(("127.0.0.1", 0))
         servers = f"127.0.0.1:{closed.getsockname()[1]}"
         assert message in refusal(*words.split(), status=2, env={"GRADKV_SERVERS": servers})
+
+
+def test_status_says_if_it_sees_only_part_of_a_job(ps, servers):
+    ps.run(1, lambda kv: kv.init("w", ones(3)))
+    assert cli("status", job=ps).stderr == ""
+    assert "but you list it as 1 of 1" in cli("status", "--servers", servers[0], job=ps).stderr
 
 
 def test_an_absent_server_is_named():

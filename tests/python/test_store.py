@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from conftest import ROOT, Job, in_threads, until
+from conftest import ROOT, Job, free_port, in_threads, until
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradkv
@@ -273,6 +273,8 @@ def test_options_are_quoted_and_checked(ps):
             kv.init("w", f32(0), optimizer="sgd", momentun=0.9)
         with pytest.raises(gradkv.InvalidError, match="did you mean 'adam'"):
             kv.init("w", f32(0), optimizer="adan")
+        with pytest.raises(gradkv.InvalidError, match=r"unknown option 'learning_rate'$"):
+            kv.init("w", f32(0), optimizer="sgd", learning_rate=0.1)
         for key in "a\0b", "\ud800", "", "k" * 1025:
             with pytest.raises(gradkv.InvalidError):
                 kv.init(key, f32(0))
@@ -282,6 +284,22 @@ def test_options_are_quoted_and_checked(ps):
         gradkv.open(server="127.0.0.1:1")
     of_key = {option.name: option.of_key for option in gradkv.options()}
     assert of_key["lr"] and not of_key["servers"]
+
+
+def test_only_a_misspelled_variable_is_warned_of(monkeypatch, caplog):
+    for name in "SERVER", "LR", "RUN_ID", "RESTART_COUNT", "HOME", "PORT":
+        monkeypatch.setenv(f"GRADKV_{name}", "1")
+    gradkv.open().close()
+    assert caplog.messages == [
+        "GRADKV_SERVER is no option, and is ignored: did you mean GRADKV_SERVERS?"
+    ]
+
+
+def test_a_wait_for_a_server_is_logged_with_its_cause(caplog):
+    address = f"127.0.0.1:{free_port()}"
+    with pytest.raises(gradkv.TimedOutError):
+        gradkv.open(servers=address, stall_warning="50ms", connect_timeout="1s")
+    assert f"for server {address}: Connection refused" in caplog.text
 
 
 @pytest.mark.parametrize("option", [{"on_loss": "continue"}, {"role": "observer"}])
