@@ -73,7 +73,11 @@ static bool within_f64(const double *data, double limit, size_t len)
         V_READ(bits, double, data, at, n);
         beyond |= WHERE((bits & INT64_MAX) > BITS_AS(int64_t, bound));
     });
-    return memcmp(&beyond, &(vi64){0}, sizeof beyond) == 0;
+    int64_t lanes[LANES_OF(double)], any = 0;
+    memcpy(lanes, &beyond, sizeof lanes);
+    for (size_t i = 0; i < LANES_OF(double); i++)
+        any |= lanes[i];
+    return !any;
 }
 
 bool ISA_NAME(within)(gkv_dtype dtype, const void *data, double limit, size_t len)

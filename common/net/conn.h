@@ -19,8 +19,8 @@ void conn_attach(conn *c, endpoint end);
 
 int conn_descriptor(const conn *c);
 
-/* An endpoint's `wake`. */
-void conn_wake(void *c);
+/* An endpoint's `wake`, whose `arg` is the conn. */
+void conn_wake(void *arg);
 
 /* Ends the connection, from anywhere, and lets go of every slice at once. With `flags` of a FAIL
  * frame it tells the other end why, and with CONN_QUIET it does not. The socket lingers on the

@@ -12,8 +12,8 @@ typedef struct shortcut {
 
 void shortcut_init(shortcut *s, loop *l);
 
-/* Either endpoint's `wake`. */
-void shortcut_wake(void *s);
+/* Either endpoint's `wake`, whose `arg` is the shortcut. */
+void shortcut_wake(void *arg);
 
 /* As conn_close(), from the side of ends[0]. Harmless if it is closed. */
 void shortcut_close(shortcut *s, const fault *why, uint32_t flags);
