@@ -110,7 +110,7 @@ static gkv_status put_right(gkv *kv, bool regrouped, job_state *state, const fau
                                                : recover(kv, state, lost, err);
         status = share_verdict(kv, leader, status, &state->keys, 1, err);
         if (!needs_another_try(kv, status) || leader + 1 == kv->size)
-            return status;
+            return kv->failed ? client_health(kv, err) : status;
     }
 }
 

@@ -172,8 +172,7 @@ static bool is_hopeless(request *r, const op *torn)
            w->now_us - r->seen_since_us >= w->config.stall_warning_us;
 }
 
-/* No round closes without a rank that takes part, so it can meet only another's set. Otherwise a
- * second attempt would gain nothing, and might come after the rank's own next push. */
+/* No round closes without a rank that takes part, so it can meet only another's set. */
 static bool may_have_met_write(const request *r)
 {
     const worker *w = r->worker;
@@ -186,12 +185,21 @@ static bool may_have_met_write(const request *r)
     return false;
 }
 
+/* Whether a second attempt would come after the rank's own next push, and see a later round. */
+static bool is_overtaken(const request *r)
+{
+    for (const op *o = r->ops; o < r->ops + r->count; o++)
+        if (o->aim && o->key->pushed_serial > r->serial)
+            return true;
+    return false;
+}
+
 static void check_reads(request *r)
 {
     op *torn = r->error.status == GKV_OK ? find_torn(r) : NULL;
     /* A rank that was lost in mid-write can leave parts out of step until the next regroup. */
-    bool tolerated =
-        torn && r->worker->config.survives_loss && (r->attempts >= 3 || !may_have_met_write(r));
+    bool tolerated = torn && r->worker->config.survives_loss &&
+                     (r->attempts >= 3 || !may_have_met_write(r) || is_overtaken(r));
     if (torn && !tolerated && !is_hopeless(r, torn)) {
         r->attempts++;
         for (op *o = r->ops; o < r->ops + r->count; o++) {

@@ -462,6 +462,7 @@ static bool enqueue(worker *w, op *o)
     if (!k)
         return o->kind == OP_CALL;
     o->key = k;
+    k->pushed_serial = op_pushes(o) ? o->request->serial : k->pushed_serial;
     if (op_pushes(o) && merge_push(o, k))
         return true;
     list_append(&k->ops, &o->in_key);

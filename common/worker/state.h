@@ -35,9 +35,10 @@ typedef struct key {
     uint64_t id;
     list link, in_ready;
     list ops;
-    size_t users;        /* operations that point to it */
-    size_t declarations; /* inits and deletes among them */
-    op *last_push;       /* valid while its request, of this serial, is being admitted: */
+    size_t users;           /* operations that point to it */
+    size_t declarations;    /* inits and deletes among them */
+    uint64_t pushed_serial; /* of the last request that pushes it */
+    op *last_push;          /* valid while its request, of this serial, is being admitted: */
     uint64_t pushed_by;
 
     bool has_priority; /* from an init of this worker's, which outlasts a restore */

@@ -110,6 +110,7 @@ static void *mishap_main(void *arg)
         m->victim->frozen = true;
         last(m, d);
         m->victim->frozen = false;
+        m->thawed_us = sim_now_us;
     } else {
         network_cut(m->victim, m->other);
         last(m, d);

@@ -124,7 +124,8 @@ void judge_failure(actor *a, gkv_status status, const char *message, uint64_t be
     bool explained = missed_a_failed_rank(a, message);
     for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++) {
         explained |= m->harmful && m->struck_us && explains(m, a, status, message);
-        began_us = max_u64(began_us, m->struck_us);
+        /* While a server is frozen, it notices nobody's silence. */
+        began_us = max_u64(began_us, max_u64(m->struck_us, m->actor ? 0 : m->thawed_us));
     }
     census_note("judged", "a survivor's error");
     REQUIRE(explained, "no mishap explains %s: %s", gkv_status_name(status), message);

@@ -48,7 +48,7 @@ typedef struct mishap {
     attempt *attempt;
     mishap_kind kind;
     uint32_t step; /* it comes soon after the first rank gets there */
-    uint64_t struck_us;
+    uint64_t struck_us, thawed_us;
     bool harmful; /* otherwise no run may fail of it */
     process *victim, *other;
     actor *actor; /* the victim, unless that is a server */

@@ -58,6 +58,39 @@ Test(corners, equal_versions_do_not_hide_half_a_batch)
     ranks_run(2, write_half_a_batch, NULL);
 }
 
+/* Rank 0's set reaches 'a' but waits for 'b', which to rank 1 is as if it had died half way. */
+static void pull_half_a_batch_and_push(int rank, void *arg UNUSED)
+{
+    gkv *kv = must_open("on_loss=continue");
+    gkv_tensor a = ramp(10, 1), b = ramp(10, 1);
+    CHECK_OK(gkv_init(kv, "a", a, NULL));
+    CHECK_OK(gkv_init(kv, "b", b, NULL));
+    gkv_op sets[] = {{GKV_SET, .key = "a", .in = ramp(10, 7)},
+                     {GKV_SET, .key = "b", .in = ramp(10, 7)}};
+    gkv_op pulls[] = {{GKV_PULL, .key = "a", .out = a}, {GKV_PULL, .key = "b", .out = b}};
+    gkv_request *batch;
+    if (rank == 0) {
+        CHECK_OK(gkv_push(kv, "b", b));
+        CHECK_OK(gkv_submit(kv, sets, 2, &batch));
+        CHECK_OK(gkv_push(kv, "a", ramp(10, 1)));
+        CHECK_OK(finish(batch));
+    } else {
+        CHECK_OK(gkv_execute(kv, OP(GKV_PULL, GKV_NEWER, "a", .out = a), 1, NULL));
+        CHECK_OK(gkv_submit(kv, pulls, 2, &batch));
+        CHECK_OK(gkv_push(kv, "a", ramp(10, 1)));
+        CHECK_OK(finish(batch));
+        CHECK_RAMP(a, 7);
+        CHECK_OK(gkv_push(kv, "b", b));
+    }
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(corners, a_repeated_pull_does_not_fall_behind_the_next_push)
+{
+    use_servers(1);
+    ranks_run(2, pull_half_a_batch_and_push, NULL);
+}
+
 Test(corners, a_failure_on_any_lane_outlasts_a_restart)
 {
     static const char *const keys[] = {"a", "b", "c", "d"}; /* each in a job of its name */
