@@ -103,6 +103,15 @@ static gkv_status set_defaults(settings *s, fault *err)
     return address_parse(&s->listen_address, s->listen, err);
 }
 
+static gkv_status refuse_flag(const char *name, fault *err)
+{
+    const option *nearest = rows;
+    for (const option *row = rows; row < rows + COUNT_OF(rows); row++)
+        if (text_distance(name, row->name) < text_distance(name, nearest->name))
+            nearest = row;
+    return option_refuse_name(name, spelled(nearest->name).text, err);
+}
+
 gkv_status config_from_flags(settings *s, int argc, char **argv, fault *err)
 {
     TRY(set_defaults(s, err));
@@ -113,12 +122,14 @@ gkv_status config_from_flags(settings *s, int argc, char **argv, fault *err)
         char name[64];
         text_copy(name, min_u64(sizeof name, strcspn(word + 2, "=") + 1), word + 2);
         const option *row = find_row(name, COUNT_OF(rows));
+        if (!row)
+            return refuse_flag(name, err);
         const char *equals = strchr(word, '=');
-        bool is_switch = !row || row->type == OPTION_BOOL;
+        bool is_switch = row->type == OPTION_BOOL;
         const char *value = equals ? equals + 1 : is_switch ? "true" : argv[++i];
 
         /* An unset shell variable must not quietly turn `--keys "$KEYS"` off. */
-        if (!value || (row && !*value))
+        if (!value || !*value)
             return fault_set(err, GKV_E_INVALID, "--%s needs a value", name);
         TRY(assign(s, COUNT_OF(rows), name, value, err));
         s->flags_given |= (uint64_t)1 << (row - rows);

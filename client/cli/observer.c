@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "client/cli/invocation.h"
 #include "client/cli/must.h"
+#include "client/cli/terminal.h"
 
 #include <string.h>
 
@@ -68,6 +69,16 @@ gkv_status observe_servers(invocation *call, gkv **kv, fault *err)
     TRY(observer_connect(call, NULL, NULL, kv, err));
     invocation_own(call, *kv, close_connection);
     return GKV_OK;
+}
+
+void observer_note_wrong_servers(gkv *kv)
+{
+    gkv_list *list;
+    gkv_status status = gkv_keys(kv, ".gradkv/sets", &list); /* any look at a key would do */
+    if (status == GKV_OK)
+        gkv_list_free(list);
+    else if (status == GKV_E_MISMATCH)
+        notice("%s", gkv_error());
 }
 
 gkv_status observer_list_jobs(invocation *call, gkv *kv, const gkv_list **jobs, fault *err)

@@ -28,6 +28,10 @@ const char *observer_servers(const invocation *call);
 gkv_status observer_describe_job(invocation *call, gkv *kv, const gkv_job_info **job, fault *err);
 gkv_status observer_list_jobs(invocation *call, gkv *kv, const gkv_list **jobs, fault *err);
 
+/* Warns if the observer's job has other servers than those given. Its totals are then too small,
+ * and to drop it is to drop a part. */
+void observer_note_wrong_servers(gkv *kv);
+
 typedef struct key_list {
     const gkv_key_info **at; /* sorted by name */
     size_t count;

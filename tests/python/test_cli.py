@@ -95,10 +95,12 @@ def test_wrong_usage_exits_with_2(words, message):
         assert message in refusal(*words.split(), status=2, env={"GRADKV_SERVERS": servers})
 
 
-def test_status_says_if_it_sees_only_part_of_a_job(ps, servers):
+def test_a_command_says_if_it_sees_only_part_of_a_job(ps, servers):
     ps.run(1, lambda kv: kv.init("w", ones(3)))
     assert cli("status", job=ps).stderr == ""
-    assert "but you list it as 1 of 1" in cli("status", "--servers", servers[0], job=ps).stderr
+    for words, status in ((["status"], 0), (["jobs"], 0), (["drop", ps.name], 1)):
+        said = cli(*words, "--servers", servers[0], job=ps, status=status).stderr
+        assert "but you list it as 1 of 1" in said
 
 
 def test_an_absent_server_is_named():

@@ -29,9 +29,9 @@ static void train_a_step(test_daemon daemon)
 
 Test(gradkvd, wrong_usage_exits_2_and_a_bad_file_1)
 {
-    process *p = RUN(GRADKVD, "--lisen", "x");
+    process *p = RUN(GRADKVD, "--datadir", "x");
     cr_assert_eq(p->status, 2);
-    CHECK_CONTAINS(p->err, "did you mean 'listen'");
+    CHECK_CONTAINS(p->err, "did you mean 'data-dir'");
     p = RUN(GRADKVD, "--check", "--config", scratch_write("d.conf", "\n\nport = 1\n"));
     cr_assert_eq(p->status, 1);
     CHECK_CONTAINS(p->err, "d.conf, line 3: unknown option 'port'");

@@ -27,6 +27,7 @@ static gkv_status run(invocation *call, fault *err)
     TRY(observe_named_job(call, name, NULL, &kv, err));
     TRY(observer_describe_job(call, kv, &job, err));
     TRY(job_check_idle(job, err));
+    observer_note_wrong_servers(kv);
     long_text keys = spell_count(job->keys, "key");
     short_text size = text_size(job->bytes);
     TRY(confirm(s->force, err, "drop job '%s' and its %s (%s)", name, keys.text, size.text));

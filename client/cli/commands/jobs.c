@@ -30,6 +30,7 @@ static gkv_status run(invocation *call, fault *err)
     gkv *kv;
     const gkv_list *jobs;
     TRY(observe_servers(call, &kv, err));
+    observer_note_wrong_servers(kv);
     TRY(observer_list_jobs(call, kv, &jobs, err));
     if (call->json) {
         json_t *list = must(json_array());

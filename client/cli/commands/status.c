@@ -1,7 +1,6 @@
 #include "client/cli/job_report.h"
 #include "client/cli/must.h"
 #include "client/cli/observer.h"
-#include "client/cli/terminal.h"
 
 #define MOST_WAITS 8
 #define MOST_RANKS 32
@@ -44,22 +43,11 @@ static void print_jobs(const invocation *call, const gkv_job_info *const *jobs, 
     }
 }
 
-/* With only some of a job's servers, its totals are too small. Any look at a key tells that. */
-static void note_wrong_servers(gkv *kv)
-{
-    gkv_list *list;
-    gkv_status status = gkv_keys(kv, ".gradkv/sets", &list);
-    if (status == GKV_OK)
-        gkv_list_free(list);
-    else if (status == GKV_E_MISMATCH)
-        notice("%s", gkv_error());
-}
-
 static gkv_status run(invocation *call, fault *err)
 {
     gkv *kv;
     TRY(observe_servers(call, &kv, err));
-    note_wrong_servers(kv);
+    observer_note_wrong_servers(kv);
     if (observer_named_job(call)) {
         const gkv_job_info *job;
         TRY(observer_describe_job(call, kv, &job, err));

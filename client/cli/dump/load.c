@@ -249,6 +249,7 @@ static gkv_status clear_the_way(loader *l, fault *err)
         return manifest_check_files(m, l->bytes, err);
     TRY(status);
     TRY(job_check_idle(job, err));
+    observer_note_wrong_servers(l->kv);
     TRY(confirm(s->force, err, "replace job '%s', its %s and its checkpoints", m->job,
                 spell_count(job->keys, "key").text));
     TRY(manifest_check_files(m, l->bytes, err));
