@@ -89,16 +89,21 @@ static void finish_file(image *im)
     }
 }
 
+static bool is_same_key(const part_info *a, const part_info *b)
+{
+    return a->birth == b->birth && a->spec.len == b->spec.len && a->spec.dtype == b->spec.dtype &&
+           a->spec.dim == b->spec.dim;
+}
+
 gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *info,
                          const collective *call, image **out, fault *err)
 {
     span here = {0};
     uint64_t described = info->spec.dim ? 1 : info->len;
-    *out = map_get(&c->by_id, id);
-    if (*out &&
-        ((*out)->info.spec.len != info->spec.len || (*out)->info.birth != info->birth ||
-         (*out)->info.spec.dtype != info->spec.dtype || (*out)->info.spec.dim != info->spec.dim))
-        return fault_set(err, GKV_E_DATA, "its files disagree about '%s'", info->name);
+    image *last = NULL;
+    for (*out = map_get(&c->by_id, id); *out && !is_same_key(&(*out)->info, info);
+         *out = last->namesake)
+        last = *out;
     if (*out) {
         part_info *merged = &(*out)->info;
         merged->torn |= info->torn || info->version != merged->version;
@@ -114,8 +119,10 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
     if (!c->pool)
         c->pool = pool_new();
     image *im = c->pool ? image_new(c, id, info, call) : NULL;
-    if (!im || !map_put(&c->by_id, id, im))
+    if (!im || (!last && !map_put(&c->by_id, id, im)))
         return fault_no_memory(err);
+    if (last)
+        last->namesake = im;
     im->info.first = im->collective.first = here.first;
     im->info.len = im->collective.len = here.len;
     for (int i = 0; i < PLANE_COUNT; i++)
@@ -177,12 +184,16 @@ static bool is_remnant(const image *im, const seat *writers)
 
 gkv_status cut_check(cut *c, const seat *writers, fault *err)
 {
+    map_fini(&c->by_id);
     LIST_EACH (image, im, &c->images, link) {
         if (is_remnant(im, writers)) {
-            map_remove(&c->by_id, im->id);
             image_free(im);
             continue;
         }
+        if (map_get(&c->by_id, im->id))
+            return fault_set(err, GKV_E_DATA, "its files disagree about '%s'", im->name);
+        if (!map_put(&c->by_id, im->id, im))
+            return fault_no_memory(err);
         finish_file(im);
         if (im->info.len == 0 && !plane_provide(&im->planes[PLANE_VALUE], c->pool, 0))
             return fault_no_memory(err);

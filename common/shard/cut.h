@@ -24,6 +24,7 @@ typedef struct image {
     plane planes[PLANE_COUNT];
     uint64_t filled[PLANE_COUNT]; /* elements that have been read back */
     uint64_t described;           /* by the files of all lanes: elements, or of a table parts */
+    struct image *namesake;       /* until cut_check(): a key and the remnant of its forerunner */
     bool home;
     _Atomic bool written;       /* whoever writes the cut has no more use for its planes */
     rowmap rows[ROW_SET_COUNT]; /* of a table; they have an index only when read back */

@@ -175,6 +175,10 @@ Test(corners, half_made_keys_do_not_spoil_a_save)
     CHECK_OK(gkv_close(kv));
     make_half_a_key(first.port, "dense", (uint64_t)2 * PAGE_ELEMS, "");
     make_half_a_key(first.port, "table", 0, "dim=10");
+    make_half_a_key(first.port, "shrunk", (uint64_t)2 * PAGE_ELEMS, "");
+    kv = must_open("job=j");
+    CHECK_OK(gkv_init(kv, "shrunk", ramp(10, 2), NULL)); /* fits its home, and leaves the half */
+    CHECK_OK(gkv_close(kv));
     process_stop(first.process);
 
     use_daemon(daemon_start(flags));
@@ -182,6 +186,8 @@ Test(corners, half_made_keys_do_not_spoil_a_save)
     gkv_tensor out = ramp(10, 0);
     CHECK_OK(gkv_pull(kv, "whole", out));
     CHECK_RAMP(out, 1);
+    CHECK_OK(gkv_pull(kv, "shrunk", out));
+    CHECK_RAMP(out, 2);
     CHECK_STATUS(gkv_pull(kv, "dense", out), GKV_E_NOT_FOUND);
     CHECK_STATUS(gkv_pull_rows(kv, "table", NULL, 0, GKV_F32(NULL, 0)), GKV_E_NOT_FOUND);
     CHECK_OK(gkv_close(kv));
