@@ -132,7 +132,7 @@ static void expect(int fd, const utterance *u)
 Test(compatibility, the_daemon_still_holds_the_recorded_conversation)
 {
     test_daemon server = daemon_start(ARGV("--threads", "1", "--data-dir", scratch_path("data")));
-    FILE *script = fopen(SOURCE_DIR "/tests/fixtures/wire-1.txt", "r");
+    FILE *script = fopen(SOURCE_DIR "/tests/data/wire-1.txt", "r");
     CHECK(script);
     bool seen[UINT8_MAX + 1] = {0};
     int fd = -1, types = 0;

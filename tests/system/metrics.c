@@ -1,5 +1,6 @@
 #include "tests/support/support.h"
 
+#include <stdio.h>
 #include <unistd.h>
 
 /* One name as gkv_open() takes it, and as Prometheus's format spells it. */
@@ -39,7 +40,9 @@ static double value_of(const char *page, const char *series)
 static void check_with_promtool(const char *page)
 {
     if (RUN("sh", "-c", "command -v promtool")->status != 0) {
-        cr_log_warn("promtool is missing, so the format is not checked: deploy/install-deps lint");
+        /* Not cr_log_warn(), which Criterion counts as a failed assertion. */
+        fputs("promtool is missing, so the format is not checked: deploy/install-deps lint\n",
+              stderr);
         return;
     }
     (void)RUN_OK("sh", "-c", "promtool check metrics <\"$0\"", scratch_write("page", page));
