@@ -59,6 +59,7 @@ uninstall:
 
 DEB_ROOT := $(abspath $(BUILD))/deb/debian/gradkv
 deb:
+	deploy/install-deps build deb
 	rm -rf $(BUILD)/deb
 	$(MAKE) install DESTDIR=$(DEB_ROOT) PREFIX=/usr UNITDIR=/lib/systemd/system \
 		LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH)

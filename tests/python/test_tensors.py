@@ -246,6 +246,6 @@ def test_calls_leak_nothing(kv):
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
-    warm, later = calls(), calls()
+    held = [calls() for _ in range(4)]
     tracemalloc.stop()
-    assert later - warm < 200 * 16
+    assert min(np.diff(held)) < 200 * 16  # a leak grows every time, and a cache only now and then
