@@ -202,10 +202,10 @@ static void start_handshake(acceptor *a, int fd)
         close(fd);
         return;
     }
-    socket_tune(fd);
     h->owner = a;
     h->since_us = clock_now_us();
     h->client.stream.fd = fd;
+    socket_tune(&h->client.stream);
     h->client.peer = address_peer(fd);
     list_append(&a->handshakes, &h->node);
     a->stats.pending++;

@@ -54,6 +54,13 @@ struct conn {
     _Alignas(8) uint8_t inbox[INBOX_BYTES];
 };
 
+/* Within a host and without a cipher, nothing waits long behind more bytes, and each switch of
+ * process is costly. */
+static size_t allowance(const conn *c, size_t bytes)
+{
+    return c->stream.within_host && !c->stream.tls ? 4 * bytes : bytes;
+}
+
 static void set_stuck(conn *c, uint64_t since_us)
 {
     c->loop->stuck += (size_t)((since_us != 0) - (c->stuck_us != 0));
@@ -257,7 +264,7 @@ static void read_some(conn *c)
 {
     for (size_t total = 0, n; (n = read_once(c)) > 0;) {
         total += n;
-        if (total >= TURN_BYTES) {
+        if (total >= allowance(c, TURN_BYTES)) {
             /* TLS may hold bytes that the socket's readiness does not show. */
             loop_defer(c->loop, &c->reading);
             return;
@@ -287,7 +294,8 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 /* False if the endpoint had no more. */
 static bool fill_batch(conn *c, uint64_t now_us)
 {
-    while (c->batch_count < BATCH_FRAMES && c->batch_bytes - c->written < BATCH_BYTES) {
+    while (c->batch_count < BATCH_FRAMES &&
+           c->batch_bytes - c->written < allowance(c, BATCH_BYTES)) {
         frame f;
         f.type = 0;
         slice payload = {0};
@@ -369,7 +377,7 @@ static void write_some(conn *c)
     ssize_t n = 0;
     size_t total = 0;
     for (bool more = true; more && n >= 0 && !c->closed_us;) {
-        if (total >= TURN_BYTES) {
+        if (total >= allowance(c, TURN_BYTES)) {
             loop_defer(c->loop, &c->writing);
             break;
         }

@@ -89,7 +89,7 @@ static gkv_status connect_to(dialler *d, const struct addrinfo *candidate, fault
     }
     if (failure)
         return lost(failure, err);
-    socket_tune(fd);
+    socket_tune(&d->stream);
     return GKV_OK;
 }
 

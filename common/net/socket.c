@@ -16,17 +16,19 @@ static bool stays_on_this_host(int fd)
     return address_is_loopback(&peer) || strcmp(local.host, peer.host) == 0;
 }
 
-void socket_tune(int fd)
+/* Buffer sizes are left alone: setting one turns the kernel's own tuning off. */
+void socket_tune(stream *s)
 {
-    /* Little may wait unsent in the kernel, or urgent frames could not overtake bulk. Buffer sizes
-     * are left alone: setting one turns the kernel's own tuning off. */
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){128 * KIB}, sizeof(int));
-
-    /* Within a host there is no congestion to control, and the timers by which BBR paces packets
-     * take a fifth of the CPU. Reno is the one algorithm that every process may choose. */
-    if (stays_on_this_host(fd))
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+    setsockopt(s->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    s->within_host = stays_on_this_host(s->fd);
+    if (s->within_host) {
+        /* There is no congestion to control, and the timers by which BBR paces packets take a fifth
+         * of the CPU. Reno is the one algorithm that every process may choose. */
+        setsockopt(s->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+    } else {
+        /* Little may wait unsent in the kernel, or urgent frames could not overtake bulk. */
+        setsockopt(s->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){128 * KIB}, sizeof(int));
+    }
 }
 
 static ssize_t failure(fault *err)

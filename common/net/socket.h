@@ -6,7 +6,7 @@
 struct addrinfo;
 
 /* Sets the options of every connection, once it is made. */
-void socket_tune(int fd);
+void socket_tune(stream *s);
 
 ssize_t socket_read(int fd, const struct iovec *iov, int count, fault *err);
 ssize_t socket_write(int fd, const struct iovec *iov, int count, fault *err);

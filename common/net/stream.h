@@ -12,6 +12,7 @@ typedef struct tls_session tls_session;
 typedef struct stream {
     int fd;           /* -1 when closed */
     tls_session *tls; /* NULL for plain text */
+    bool within_host;
 } stream;
 
 enum {

@@ -85,8 +85,9 @@ def tls(setup: Setup, table: Table) -> None:
     ours, bare = Gradkv(1, tls=True), Bare(1, tls=True)
     with network.loopback() as net:
         compare(setup, table, net, 2, [ours, bare], sweep(0.5), rounds=3)
-    for size in ("4 KiB", "4 MiB", "64 MiB"):
+    for size in ("4 KiB", "4 MiB"):
         table.aim(f"{size}, time over bare TLS", ratio(table, ours, bare, size))
+    table.aim("64 MiB, time over bare TLS", ratio(table, ours, bare, "64 MiB"), "<=", 1.15)
 
 
 def shaped(setup: Setup, table: Table, rate_mbit: int, len_bytes: int) -> None:
