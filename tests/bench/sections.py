@@ -216,7 +216,7 @@ def growth(setup: Setup, table: Table) -> None:
     """the time per unit of work through one server, as the work grows"""
     flat = 1.25  # the noise of loopback
     with network.loopback() as net:
-        for count in (10_000, 100_000):
+        for count in (10_000, 100_000) * (1 if setup.quick else 3):
             with hire() as crew:
                 deployment = PS.deploy(Stage(setup, net, crew, 2))
                 argv = (setup.helper("scenario"), "keys", count, 256, 500_000 // count)
