@@ -94,7 +94,8 @@ def test_an_observer_sees_who_waits_for_whom_and_ends_it(ps, remedy):
             return [(j, w) for j in jobs for w in j.waits if w.key == "w" and w.missing == [1]]
 
         with ps.observe() as observer:
-            job, wait = until(stuck)[0]
+            until(stuck)  # shards answer one by one, so this first report may be partly older
+            job, wait = stuck()[0]
             assert (job.size, job.keys, job.bytes) == (2, 1, 12)
             assert [(r.name, r.pid) for r in job.ranks] == [(n, os.getpid()) for n in ("w0", "w1")]
             assert "rank 1" in wait.text
