@@ -23,7 +23,7 @@ struct lane {
     /* The thread's, once it has started. */
     struct event_base *base;
     struct event *on_doorbell;
-    host *host;
+    shard_host *host;
     bool has_mail;
 
     /* The mailbox. */
@@ -32,7 +32,7 @@ struct lane {
     pthread_cond_t visited;
     list letters;
     bool stop, visit_wanted;
-    void (*visit)(void *arg, host *h);
+    void (*visit)(void *arg, shard_host *h);
     void *visit_arg;
 };
 
@@ -120,7 +120,7 @@ gkv_status lane_start(lane *l, unsigned index, fault *err)
     return GKV_OK;
 }
 
-host *lane_host(lane *l)
+shard_host *lane_host(lane *l)
 {
     return l->host;
 }
@@ -189,7 +189,7 @@ void lane_adopt(lane *l, arrival *client)
     eventfd_write(l->doorbell, 1);
 }
 
-bool lane_visit(lane *l, void (*visit)(void *arg, host *h), void *arg)
+bool lane_visit(lane *l, void (*visit)(void *arg, shard_host *h), void *arg)
 {
     struct timespec deadline;
     clock_gettime(CLOCK_MONOTONIC, &deadline);

@@ -12,7 +12,7 @@ gkv_status lane_new(lane **out, const shard_config *config, const welcome *answe
 gkv_status lane_start(lane *l, unsigned index, fault *err);
 
 /* For use while the thread is not running. */
-host *lane_host(lane *l);
+shard_host *lane_host(lane *l);
 
 /* Fails its live runs with `why`, closes its connections and waits for the thread. */
 void lane_stop(lane *l, const char *why);
@@ -23,4 +23,4 @@ void lane_adopt(lane *l, arrival *client);
 
 /* Runs `visit` on the lane's thread between two turns, and waits for it. Returns false, and will
  * not run it, if the lane does not get to it within a second. NULL only asks whether it would. */
-bool lane_visit(lane *l, void (*visit)(void *arg, host *h), void *arg);
+bool lane_visit(lane *l, void (*visit)(void *arg, shard_host *h), void *arg);

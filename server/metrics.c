@@ -99,7 +99,7 @@ static void add_job(void *arg, const job_view *job)
     snprintf(sample->name, sizeof sample->name, "%s", job->name);
 }
 
-void metrics_add_host(void *arg, host *h)
+void metrics_add_host(void *arg, shard_host *h)
 {
     metrics *m = arg;
     host_stats stats = host_get_stats(h);

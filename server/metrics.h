@@ -25,7 +25,7 @@ typedef struct metrics {
 } metrics;
 
 /* For lane_visit(), with the metrics as `arg`. */
-void metrics_add_host(void *arg, host *h);
+void metrics_add_host(void *arg, shard_host *h);
 
 /* Adds up the lanes' samples of each job, and writes everything. */
 void metrics_write(metrics *m, FILE *out);

@@ -44,19 +44,19 @@ static gkv_status with_reports(const saves *s, const char *state,
  */
 static gkv_status load_save(const saves *s, const char *job, fault *err)
 {
-    cut *cuts[MAX_LANES] = {0};
+    snapshot *snapshots[MAX_LANES] = {0};
     gkv_status status = GKV_OK;
     for (uint32_t lane = 0; status == GKV_OK && lane < s->count; lane++) {
-        errand e = {.kind = ERRAND_READ, .seat = {.lane = lane, .lanes = s->count}};
+        disk_request e = {.kind = DISK_READ, .seat = {.lane = lane, .lanes = s->count}};
         text_copy(e.job, sizeof e.job, job);
         status = store_run(s->store, &e);
-        cuts[lane] = e.cut;
+        snapshots[lane] = e.snapshot;
         *err = e.error;
     }
     for (uint32_t lane = 0; lane < s->count; lane++) {
         if (status == GKV_OK)
-            status = shard_revive(host_shard(s->hosts[lane]), job, cuts[lane], err);
-        cut_free(cuts[lane]);
+            status = shard_revive(host_shard(s->hosts[lane]), job, snapshots[lane], err);
+        snapshot_free(snapshots[lane]);
     }
     return status;
 }
@@ -97,7 +97,7 @@ gkv_status saves_load(const saves *s, fault *err)
     return with_reports(s, "STATUS=loading jobs\nEXTEND_TIMEOUT_USEC=30000000", load_all, err);
 }
 
-static gkv_status write_one(void *arg, errand *e)
+static gkv_status write_one(void *arg, disk_request *e)
 {
     const saves *s = arg;
     gkv_status status = store_run(s->store, e);

@@ -8,7 +8,7 @@
 /* Both use hosts that no thread is running, and keep systemd from giving up meanwhile. */
 typedef struct saves {
     const store *store;
-    host *const *hosts;
+    shard_host *const *hosts;
     uint32_t count;
     const logger *log;
     const notifier *notifier;

@@ -50,7 +50,8 @@ static void on_arrival(void *arg, arrival *client)
     acceptor_refuse(&client->stream, &why);
 }
 
-static gkv_status visit_lanes(server *s, void (*visit)(void *arg, host *h), void *arg, fault *err)
+static gkv_status visit_lanes(server *s, void (*visit)(void *arg, shard_host *h), void *arg,
+                              fault *err)
 {
     for (unsigned i = 0; i < s->lane_count; i++)
         if (!lane_visit(s->lanes[i], visit, arg))
@@ -222,7 +223,7 @@ static gkv_status start_events(server *s, fault *err)
 
 static gkv_status with_saves(server *s, gkv_status (*use)(const saves *s, fault *err), fault *err)
 {
-    host *hosts[MAX_LANES];
+    shard_host *hosts[MAX_LANES];
     for (unsigned i = 0; i < s->lane_count; i++)
         hosts[i] = lane_host(s->lanes[i]);
     return s->store ? use(&(saves){s->store, hosts, s->lane_count, &s->log, &s->notifier}, err)

@@ -59,7 +59,7 @@ static gkv_status add_holdings(gkv *kv, catalog *c, uint32_t server, reader repl
                 err, GKV_E_MISMATCH,
                 "the checkpoints of job '%s' are from %s %u of %u, which is now %u of %u: "
                 "give the same ones in the same order, or move the job by dump and load",
-                kv->settings.job, kv->host ? "rank number" : "server", h.server + 1, h.servers,
+                kv->settings.job, kv->own_shard ? "rank number" : "server", h.server + 1, h.servers,
                 server + 1, servers);
         TRY(add_holding(c, &h, err));
     }

@@ -259,7 +259,7 @@ static gkv_status check_durable(gkv *kv, fault *err)
     if (!kv->durable)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "there is nowhere to keep checkpoints: give every %s",
-                         kv->host ? "rank data_dir" : "gradkvd --data-dir");
+                         kv->own_shard ? "rank data_dir" : "gradkvd --data-dir");
     return GKV_OK;
 }
 

@@ -23,8 +23,8 @@ static void work(void *arg)
 static void turn(void *arg)
 {
     gkv *kv = arg;
-    if (kv->host)
-        host_turn(kv->host);
+    if (kv->own_shard)
+        host_turn(kv->own_shard);
     else
         loop_turn(kv->loop);
     requests_complete(kv);
@@ -56,7 +56,7 @@ static void on_failure(void *arg, const fault *why, uint32_t flags)
         if (c)
             conn_close(c, why, flags);
     }
-    shortcut_close(&kv->shortcut, why, flags);
+    local_link_close(&kv->to_own_shard, why, flags);
 }
 
 /* libevent ends the process if it cannot open a base's epoll descriptor and pipe. */
@@ -116,7 +116,7 @@ static gkv_status open_store(gkv *kv, fault *err)
         return fault_no_memory(err);
     gkv_status status = store_open(&kv->store, path, err);
     free(path);
-    return status == GKV_OK ? host_use_store(kv->host, kv->store, err) : status;
+    return status == GKV_OK ? host_use_store(kv->own_shard, kv->store, err) : status;
 }
 
 gkv_status client_start(gkv *kv, fault *err)
@@ -129,14 +129,15 @@ gkv_status client_start(gkv *kv, fault *err)
     loop_init(&kv->own_loop, kv->base);
     kv->loop = &kv->own_loop;
     if (kv->settings.mode == MODE_ALLREDUCE) {
-        kv->host = host_new(kv->base, &(shard_config){.kernels = kernels_best(), .log = &silent});
-        if (!kv->host)
+        kv->own_shard =
+            host_new(kv->base, &(shard_config){.kernels = kernels_best(), .log = &silent});
+        if (!kv->own_shard)
             return fault_no_memory(err);
-        kv->loop = host_loop(kv->host);
+        kv->loop = host_loop(kv->own_shard);
         if (kv->settings.data_dir && !kv->settings.temporary)
             TRY(open_store(kv, err));
     }
-    shortcut_init(&kv->shortcut, kv->loop);
+    local_link_init(&kv->to_own_shard, kv->loop);
     if (!start_worker(kv))
         return fault_no_memory(err);
     return driver_init(&kv->driver, kv->base, &(driver_hooks){request_accept, work, turn, busy, kv},
@@ -151,7 +152,7 @@ void client_free(gkv *kv)
     if (kv->worker)
         worker_fail(kv->worker, &closed, 0);
     acceptor_free(kv->acceptor);
-    host_free(kv->host, kv->failed ? kv->failure.message : closed.message);
+    host_free(kv->own_shard, kv->failed ? kv->failure.message : closed.message);
     if (kv->base) {
         conns_free(&kv->own_loop, &closed);
         requests_complete(kv);

@@ -7,7 +7,7 @@
 #include "host/host.h"
 #include "net/acceptor.h"
 #include "net/conn.h"
-#include "net/shortcut.h"
+#include "net/local_link.h"
 #include "wire/generation.h"
 #include "worker/worker.h"
 
@@ -49,9 +49,9 @@ struct gkv {
     generation_range unusable; /* those that it had to pass over, which are not worth keeping */
 
     /* In allreduce mode. */
-    host *host;
+    shard_host *own_shard;
     struct store *store;
-    shortcut shortcut;
+    local_link to_own_shard;
     acceptor *acceptor;
 };
 
@@ -166,5 +166,5 @@ gkv_status list_parts(gkv *kv, const char *glob, uint32_t flags, part_visitor vi
 gkv_status check_job(const gkv *kv, fault *err);
 gkv_status look_up_key(gkv *kv, const char *name, part_info *info, fault *err);
 
-/* tables.c: for each shard, a table's rows, and its slots as the elements that SUMMARIZE covers. */
-gkv_status count_rows(gkv *kv, const part_info *info, span *slots, uint64_t *rows, fault *err);
+/* tables.c: for each shard, a table's rows, and its cells as the elements that SUMMARIZE covers. */
+gkv_status count_rows(gkv *kv, const part_info *info, span *cells, uint64_t *rows, fault *err);

@@ -72,7 +72,7 @@ static gkv_status describer_init(describer *d, gkv *kv, gkv_list **out, fault *e
     d->servers = listing_alloc(d->list, servers * sizeof *d->servers);
     for (uint32_t i = 0; d->servers && i < servers; i++) {
         address_text name;
-        if (kv->host)
+        if (kv->own_shard)
             snprintf(name.text, sizeof name.text, "rank %u", i);
         else
             name = address_format(&kv->settings.addresses[i]);
@@ -257,6 +257,6 @@ gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t s
     if (!is_observer(kv))
         return fault_set(thread_fault(), GKV_E_UNSUPPORTED,
                          "only role=observer can set a key's counts");
-    frame f = {FRAME_MEND, .key = key_id(key), .offset = steps, .version = version};
+    frame f = {FRAME_MEND, .key = key_id(key), .steps = steps, .version = version};
     return call_shards(kv, 0, f, NULL, NULL, thread_fault());
 }

@@ -126,14 +126,14 @@ gkv_status connect_servers(gkv *kv, fault *err)
 
 static gkv_status attach_own_shard(gkv *kv, fault *err)
 {
-    shortcut *s = &kv->shortcut;
+    local_link *s = &kv->to_own_shard;
     TRY(prepare_link(kv, err));
     endpoint near, far;
-    if (!shard_connect(host_shard(kv->host),
-                       &(visitor){&kv->greeting, &GRANT_ALL, "local", true, shortcut_wake, s},
+    if (!shard_connect(host_shard(kv->own_shard),
+                       &(visitor){&kv->greeting, &GRANT_ALL, "local", true, local_link_wake, s},
                        &far))
         return fault_no_memory(err);
-    if (!worker_add_link(kv->worker, &(link_config){"this rank", true, true, shortcut_wake, s},
+    if (!worker_add_link(kv->worker, &(link_config){"this rank", true, true, local_link_wake, s},
                          &near)) {
         fault_format(err, GKV_E_MEMORY, "out of memory");
         far.ops->closed(far.self, err, clock_now_us());
@@ -160,14 +160,14 @@ static void note_if_running(void *arg, const job_view *job)
 bool hosts_live_run(gkv *kv)
 {
     bool running = false;
-    shard_each_job(host_shard(kv->host), note_if_running, &running);
+    shard_each_job(host_shard(kv->own_shard), note_if_running, &running);
     return running;
 }
 
 static bool is_full(gkv *kv)
 {
     return hosts_live_run(kv) &&
-           shard_peer_count(host_shard(kv->host)) >= (size_t)kv->settings.size;
+           shard_peer_count(host_shard(kv->own_shard)) >= (size_t)kv->settings.size;
 }
 
 /* That frees the root's port for the program's next connection. */
@@ -189,7 +189,7 @@ static void on_arrival(void *arg, arrival *client)
         stream_close(&client->stream);
     else if (acceptor_welcome(&client->stream, &(welcome){client->greeting.version, 1}, &ignored) ==
              GKV_OK)
-        host_adopt(kv->host, client->stream, &client->greeting, &client->rights,
+        host_adopt(kv->own_shard, client->stream, &client->greeting, &client->rights,
                    address_format(&client->peer).text, &ignored);
 }
 

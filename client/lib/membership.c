@@ -15,7 +15,7 @@ seat seat_of(const gkv *kv, uint32_t index)
     while (index >= l->first_shard[server + 1])
         server++;
     const uint32_t *first = &l->first_shard[server];
-    uint32_t servers = kv->host ? (uint32_t)kv->settings.size : l->servers;
+    uint32_t servers = kv->own_shard ? (uint32_t)kv->settings.size : l->servers;
     return (seat){server, servers, index - first[0], first[1] - first[0]};
 }
 
@@ -33,7 +33,7 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
         .temporary = s->temporary,
         .deterministic = s->deterministic,
         .regrouped = place->regrouped,
-        .scratch = s->checkpoint != NULL,
+        .is_view = s->checkpoint != NULL,
     };
 }
 
@@ -70,7 +70,7 @@ static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_st
         }
         /* A run makes the job wherever it is missing, so the younger one is the stand-in. */
         bool stand_in = all->birth != 0 && (one.birth == 0 || one.birth > all->birth);
-        if (one.birth != all->birth && !kv->host && status == GKV_OK)
+        if (one.birth != all->birth && !kv->own_shard && status == GKV_OK)
             status = refuse_lost_part(kv, stand_in ? i : 0, stand_in ? 0 : i, err);
         all->clean &= one.clean;
         all->touched |= one.touched;
@@ -156,7 +156,8 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
     /* Servers are known by what they say they are, since ranks may reach them by different names.
      */
     form.terms[0].value =
-        kv->host ? 0 : hash_bytes(kv->server_ids, s->address_count * sizeof *kv->server_ids, 0);
+        kv->own_shard ? 0
+                      : hash_bytes(kv->server_ids, s->address_count * sizeof *kv->server_ids, 0);
     put_application(w, &form);
 }
 
@@ -189,13 +190,13 @@ gkv_status join_run(gkv *kv, fault *err)
 {
     const settings *s = &kv->settings;
     address_text own = {""};
-    TRY(kv->host ? connect_root(kv, &own, err) : connect_servers(kv, err));
+    TRY(kv->own_shard ? connect_root(kv, &own, err) : connect_servers(kv, err));
 
     admission place = {.rank = s->rank, .size = (uint32_t)s->size};
     gkv_request *r;
     reader addresses;
     TRY(apply(kv, &place, own.text, &r, &addresses, err));
-    gkv_status status = kv->host ? connect_ranks(kv, &addresses, err) : GKV_OK;
+    gkv_status status = kv->own_shard ? connect_ranks(kv, &addresses, err) : GKV_OK;
     gkv_request_free(r);
     TRY(status);
 
@@ -237,7 +238,7 @@ gkv_status gkv_regroup(gkv *kv)
 {
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
-    if (kv->host)
+    if (kv->own_shard)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "mode=allreduce cannot do regroup: its ranks hold the keys");
     TRY(finish_rounds(kv, err));
@@ -305,7 +306,7 @@ static bool all_have_left(gkv *kv)
 
 static bool all_have_hung_up(gkv *kv)
 {
-    return shard_peer_count(host_shard(kv->host)) == 0;
+    return shard_peer_count(host_shard(kv->own_shard)) == 0;
 }
 
 /* This rank holds part of every key, so it stays for as long as anyone may need it. */
@@ -337,7 +338,7 @@ gkv_status leave_run(gkv *kv, fault *err)
     if (!is_observer(kv))
         TRY(take_leave(kv, err));
     TRY(client_run_until(kv, is_idle, UINT64_MAX, err));
-    if (kv->host)
+    if (kv->own_shard)
         TRY(serve_the_others(kv, err));
     TRY(client_health(kv, err));
 
@@ -347,7 +348,7 @@ gkv_status leave_run(gkv *kv, fault *err)
     kv->leaving = true;
     worker_fail(kv->worker, &closed, 0);
     driver_release(&kv->driver);
-    if (kv->host)
+    if (kv->own_shard)
         client_run_until(kv, all_have_hung_up, clock_now_us() + kv->settings.stall_timeout_us,
                          &closed);
     return GKV_OK;

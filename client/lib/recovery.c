@@ -53,7 +53,7 @@ static gkv_status mend(gkv *kv, const survey *s, fault *err)
         if (!f->torn)
             continue;
         TRY(call_shards(kv, 0,
-                        (frame){FRAME_MEND, .key = f->id, .offset = f->steps, .version = f->newest},
+                        (frame){FRAME_MEND, .key = f->id, .steps = f->steps, .version = f->newest},
                         NULL, NULL, err));
         if (count++ < MOST_NAMED)
             text_append(names, sizeof names, "%s'%s'", *names ? ", " : "", f->name);

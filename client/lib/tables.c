@@ -42,7 +42,7 @@ gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size
 
 /* ---- Scanning ---- */
 
-/* A cursor is a shard in its upper half, and a slot of that shard in its lower half. */
+/* A cursor is a shard in its upper half, and a cell of that shard in its lower half. */
 typedef struct scan {
     uint64_t cursor;
     uint64_t *ids;
@@ -56,8 +56,8 @@ static gkv_status take_page(scan *s, reader *reply, fault *err)
     get_scan_page(reply, &page);
     size_t id_bytes = page.count * sizeof *s->ids, row_bytes = page.count * s->dim * sizeof(float);
     const void *ids = get_bytes(reply, id_bytes), *rows = get_bytes(reply, s->rows ? row_bytes : 0);
-    bool ended = page.next >= page.slots;
-    reply->failed |= page.count > s->capacity - s->count || page.slots > UINT32_MAX ||
+    bool ended = page.next >= page.cells;
+    reply->failed |= page.count > s->capacity - s->count || page.cells > UINT32_MAX ||
                      (!ended && page.next <= (uint32_t)s->cursor);
     TRY(check_read(reply, "page of rows", err));
     memcpy(s->ids + s->count, ids, id_bytes);
@@ -115,7 +115,7 @@ gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t 
     return GKV_OK;
 }
 
-gkv_status count_rows(gkv *kv, const part_info *info, span *slots, uint64_t *rows, fault *err)
+gkv_status count_rows(gkv *kv, const part_info *info, span *cells, uint64_t *rows, fault *err)
 {
     gkv_request *r;
     frame f = {FRAME_SCAN, .key = key_id(info->name), .birth = info->birth};
@@ -126,7 +126,7 @@ gkv_status count_rows(gkv *kv, const part_info *info, span *slots, uint64_t *row
         scan_page page;
         get_scan_page(&reply, &page);
         rows[i] = page.rows;
-        slots[i] = (span){.shard = i, .len = page.slots * (uint64_t)info->spec.dim};
+        cells[i] = (span){.shard = i, .len = page.cells * (uint64_t)info->spec.dim};
         status = check_read(&reply, "count of rows", err);
     }
     gkv_request_free(r);

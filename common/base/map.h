@@ -5,13 +5,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef struct map_slot {
+typedef struct map_cell {
     uint64_t key;
-    void *value; /* NULL when the slot is free */
-} map_slot;
+    void *value; /* NULL when the cell is free */
+} map_cell;
 
 typedef struct map {
-    map_slot *slots;
+    map_cell *cells;
     size_t capacity, count;
 } map;
 

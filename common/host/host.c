@@ -1,21 +1,21 @@
 #include "host/host.h"
 
 #include "base/clock.h"
-#include "host/courier.h"
+#include "host/disk_thread.h"
 #include "net/conn.h"
 
 #include <event2/event.h>
 #include <stdlib.h>
 
-struct host {
+struct shard_host {
     loop loop;
     shard *shard;
-    courier *courier;
+    disk_thread *disk_thread;
     struct event *timer;
     uint64_t tick_us; /* the period that the timer has */
 };
 
-static void keep_time(host *h)
+static void keep_time(shard_host *h)
 {
     uint64_t period_us = shard_tick_period_us(h->shard);
     if (period_us < h->tick_us) {
@@ -28,15 +28,15 @@ static void keep_time(host *h)
 static void on_timer(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
-    host *h = arg;
+    shard_host *h = arg;
     shard_tick(h->shard, clock_now_us());
     h->tick_us = UINT64_MAX;
     keep_time(h);
 }
 
-host *host_new(struct event_base *base, const shard_config *config)
+shard_host *host_new(struct event_base *base, const shard_config *config)
 {
-    host *h = calloc(1, sizeof *h);
+    shard_host *h = calloc(1, sizeof *h);
     if (!h)
         return NULL;
     loop_init(&h->loop, base);
@@ -51,14 +51,14 @@ host *host_new(struct event_base *base, const shard_config *config)
     return h;
 }
 
-gkv_status host_use_store(host *h, const store *s, fault *err)
+gkv_status host_use_store(shard_host *h, const store *s, fault *err)
 {
-    TRY(courier_new(&h->courier, h->loop.base, s, err));
-    shard_use_archive(h->shard, courier_archive(h->courier));
+    TRY(disk_thread_new(&h->disk_thread, h->loop.base, s, err));
+    shard_use_disk(h->shard, disk_thread_disk(h->disk_thread));
     return GKV_OK;
 }
 
-void host_stop(host *h, const char *why)
+void host_stop(shard_host *h, const char *why)
 {
     fault reason;
     fault_format(&reason, GKV_E_LOST, "%s", why);
@@ -66,11 +66,11 @@ void host_stop(host *h, const char *why)
         shard_fail(h->shard, &reason);
     loop_run_tasks(&h->loop);
     conns_free(&h->loop, &reason);
-    courier_free(h->courier);
-    h->courier = NULL;
+    disk_thread_free(h->disk_thread);
+    h->disk_thread = NULL;
 }
 
-void host_free(host *h, const char *why)
+void host_free(shard_host *h, const char *why)
 {
     if (!h)
         return;
@@ -81,7 +81,7 @@ void host_free(host *h, const char *why)
     free(h);
 }
 
-gkv_status host_adopt(host *h, stream s, const hello *greeting, const grant *rights,
+gkv_status host_adopt(shard_host *h, stream s, const hello *greeting, const grant *rights,
                       const char *address, fault *err)
 {
     conn *c = conn_new(&h->loop, s, shard_pool(h->shard), greeting->timeout_us);
@@ -97,23 +97,23 @@ gkv_status host_adopt(host *h, stream s, const hello *greeting, const grant *rig
     return err->status;
 }
 
-void host_turn(host *h)
+void host_turn(shard_host *h)
 {
     keep_time(h);
     loop_turn(&h->loop);
 }
 
-shard *host_shard(host *h)
+shard *host_shard(shard_host *h)
 {
     return h->shard;
 }
 
-loop *host_loop(host *h)
+loop *host_loop(shard_host *h)
 {
     return &h->loop;
 }
 
-host_stats host_get_stats(const host *h)
+host_stats host_get_stats(const shard_host *h)
 {
     return (host_stats){
         .connections = shard_peer_count(h->shard),

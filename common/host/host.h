@@ -9,27 +9,27 @@
 
 struct store;
 
-typedef struct host host;
+typedef struct shard_host shard_host;
 
 /* NULL when out of memory. What `config` points to must outlive the host. */
-host *host_new(struct event_base *base, const shard_config *config);
+shard_host *host_new(struct event_base *base, const shard_config *config);
 
 /* Lets its jobs keep checkpoints. The store must outlive the host. */
-gkv_status host_use_store(host *h, const struct store *s, fault *err);
+gkv_status host_use_store(shard_host *h, const struct store *s, fault *err);
 
 /* Fails the live runs with `why`, tries once to tell their ranks, and closes every connection. */
-void host_stop(host *h, const char *why);
-void host_free(host *h, const char *why); /* stops it first */
+void host_stop(shard_host *h, const char *why);
+void host_free(shard_host *h, const char *why); /* stops it first */
 
 /* Serves a client that has been welcomed. Takes the stream over, even on failure. */
-gkv_status host_adopt(host *h, stream s, const hello *greeting, const grant *rights,
+gkv_status host_adopt(shard_host *h, stream s, const hello *greeting, const grant *rights,
                       const char *address, fault *err);
 
 /* Runs the loop once, blocking until something happens. */
-void host_turn(host *h);
+void host_turn(shard_host *h);
 
-shard *host_shard(host *h);
-loop *host_loop(host *h); /* for a worker in the same thread to share */
+shard *host_shard(shard_host *h);
+loop *host_loop(shard_host *h); /* for a worker in the same thread to share */
 
 typedef struct host_stats {
     uint64_t connections;
@@ -39,4 +39,4 @@ typedef struct host_stats {
     uint64_t timeouts;        /* and for silence */
 } host_stats;
 
-host_stats host_get_stats(const host *h);
+host_stats host_get_stats(const shard_host *h);

@@ -35,7 +35,7 @@ struct conn {
     endpoint end; /* its ops are NULL once it has been told of the end */
     struct event *readable, *writable, *timer;
     task reading, writing;
-    pulse pulse;
+    heartbeat heartbeat;
     uint64_t closed_us; /* 0 until it lingers */
     bool dead;          /* the socket is of no more use */
 
@@ -250,7 +250,7 @@ static size_t read_once(conn *c)
         hang_up(c, &why);
     if (n < 0)
         return 0;
-    uint64_t now_us = c->pulse.heard_us = clock_now_us();
+    uint64_t now_us = c->heartbeat.heard_us = clock_now_us();
     atomic_fetch_add_explicit(&c->loop->bytes_in, (size_t)n, memory_order_relaxed);
     c->loop->waiting_since_us = 0;
     c->payload_read += min_u64((size_t)n, of_payload);
@@ -389,7 +389,7 @@ static void write_some(conn *c)
         if (n < 0)
             break;
         total += (size_t)n;
-        c->pulse.spoke_us = now_us;
+        c->heartbeat.spoke_us = now_us;
         atomic_fetch_add_explicit(&c->loop->bytes_out, (size_t)n, memory_order_relaxed);
         consume(c, (size_t)n);
         n = c->batch_count > 0 ? STREAM_AGAIN : 0;
@@ -441,21 +441,21 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
     }
     /* If it is this process that was held up, what it has missed is waiting in the socket. */
     uint64_t now_us = clock_now_us();
-    if (pulse_silent(&c->pulse, now_us))
+    if (heartbeat_silent(&c->heartbeat, now_us))
         read_some(c);
-    if (!c->closed_us && c->stuck_us && now_us - c->stuck_us > c->pulse.timeout_us)
+    if (!c->closed_us && c->stuck_us && now_us - c->stuck_us > c->heartbeat.timeout_us)
         write_some(c);
     if (c->closed_us)
         return;
     now_us = clock_now_us();
-    bool silent = pulse_silent(&c->pulse, now_us);
-    if (silent || (c->stuck_us && now_us - c->stuck_us > c->pulse.timeout_us)) {
+    bool silent = heartbeat_silent(&c->heartbeat, now_us);
+    if (silent || (c->stuck_us && now_us - c->stuck_us > c->heartbeat.timeout_us)) {
         fault why;
         fault_format(&why, GKV_E_TIMEOUT, "it %s for %s (timeout)",
                      silent ? "was silent" : "read nothing",
-                     text_duration(c->pulse.timeout_us).text);
+                     text_duration(c->heartbeat.timeout_us).text);
         expel(c, &why);
-    } else if (pulse_ping_due(&c->pulse, now_us)) {
+    } else if (heartbeat_ping_due(&c->heartbeat, now_us)) {
         c->ping_due = true;
         conn_wake(c);
     }
@@ -472,7 +472,7 @@ conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us)
     c->loop = l;
     c->stream = s;
     c->buffers = buffers;
-    c->pulse = (pulse){timeout_us, now_us, now_us};
+    c->heartbeat = (heartbeat){timeout_us, now_us, now_us};
     c->reading.run = run_reading;
     c->writing.run = run_writing;
     list_init(&c->reading.link);
@@ -481,7 +481,7 @@ conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us)
     c->readable = event_new(l->base, s.fd, EV_READ | EV_PERSIST, on_readable, c);
     c->writable = event_new(l->base, s.fd, EV_WRITE, on_writable, c);
     c->timer = event_new(l->base, -1, EV_PERSIST, on_timer, c);
-    struct timeval period = timeval_from_us(max_u64(pulse_period_us(&c->pulse), 1000));
+    struct timeval period = timeval_from_us(max_u64(heartbeat_period_us(&c->heartbeat), 1000));
     if (c->readable && c->writable && c->timer && event_add(c->readable, NULL) == 0 &&
         event_add(c->timer, &period) == 0)
         return c;

@@ -19,8 +19,8 @@ typedef struct peer {
     struct job *job; /* NULL until it joins or enters one */
     seat seat;
     bool observer;
-    uint32_t errands; /* to the disk, that it has caused */
-    struct run *run;  /* NULL unless it is a member of the live run */
+    uint32_t disk_requests; /* to the disk, that it has caused */
+    struct run *run;        /* NULL unless it is a member of the live run */
     uint32_t rank;
     bool dismissed; /* it has been told of a failure, and what it still sends is ignored */
 } peer;

@@ -8,9 +8,9 @@ static gkv_status begin_set(message *m, waiter **out, fault *err)
         p = part_find(m, err);
     if (!p)
         return err->status;
-    if (m->frame->round >= PLANE_COUNT ||
-        (m->frame->round != PLANE_VALUE && p->state != PART_READY))
-        return fault_protocol(err, "a set of array %u of '%s'", m->frame->round, p->name);
+    if (m->frame->array >= ARRAY_COUNT ||
+        (m->frame->array != GKV_ARRAY_VALUE && p->state != PART_READY))
+        return fault_protocol(err, "a set of array %u of '%s'", m->frame->array, p->name);
     /* One value on its way fits into what is reserved for the accumulator. */
     uint64_t extra_bytes = waiter_find(p, WAIT_SET, NULL) ? p->len * dtype_size(p->spec.dtype) : 0;
     TRY(job_reserve(m->job, extra_bytes, err));
@@ -19,7 +19,7 @@ static gkv_status begin_set(message *m, waiter **out, fault *err)
         job_release(m->job, extra_bytes);
         return fault_no_memory(err);
     }
-    w->set.value = (plane){.len = p->len, .dtype = p->planes[m->frame->round].dtype};
+    w->set.value = (array){.len = p->len, .dtype = p->arrays[m->frame->array].dtype};
     w->set.reserved_bytes = extra_bytes;
     *out = w;
     return GKV_OK;
@@ -36,7 +36,7 @@ static gkv_status continue_set(message *m, waiter *w, fault *err)
     TRY(message_values(m, &values, err));
     m->job->stats.plain_bytes_in += values.len;
     bool stored =
-        plane_store(&w->set.value, m->job->shard->shop.pool, w->set.cursor, f->len_elems, values);
+        array_store(&w->set.value, m->job->shard->tools.pool, w->set.cursor, f->len_elems, values);
     slice_drop(&values);
     w->set.cursor += f->len_elems;
     w->set.whole = w->set.cursor == p->len;
@@ -63,8 +63,8 @@ gkv_status handle_set(message *m, fault *err)
 
 static void note_new_value(part *p, const frame *asked)
 {
-    plane_clear(&p->planes[PLANE_MASTER]);
-    plane_clear(&p->planes[PLANE_RESIDUAL]);
+    array_clear(&p->arrays[GKV_ARRAY_MASTER]);
+    array_clear(&p->arrays[GKV_ARRAY_RESIDUAL]);
     part_drop_packets(p);
     p->version += p->state == PART_READY;
     p->batch = p->state == PART_READY ? asked->batch : p->batch;
@@ -79,10 +79,10 @@ static void note_new_value(part *p, const frame *asked)
 static void install(waiter *w)
 {
     part *p = w->part;
-    plane_clear(&p->planes[w->asked.round]);
-    p->planes[w->asked.round] = w->set.value;
+    array_clear(&p->arrays[w->asked.array]);
+    p->arrays[w->asked.array] = w->set.value;
     w->set.value.pages = NULL;
-    if (w->asked.round == PLANE_VALUE)
+    if (w->asked.array == GKV_ARRAY_VALUE)
         note_new_value(p, &w->asked);
     outbox_add(&w->peer->out, &(frame){FRAME_REPLY, .key = p->id, .version = p->version}, NULL);
     waiter_free(w);
@@ -102,7 +102,7 @@ static bool can_use_packets(const waiter *w)
 {
     const part *p = w->part;
     bool has_base = w->asked.flags & FLAG_BASE && w->asked.version + 1 == p->version;
-    return w->asked.round == PLANE_VALUE && !list_empty(&p->packets) && !w->peer->local &&
+    return w->asked.array == GKV_ARRAY_VALUE && !list_empty(&p->packets) && !w->peer->local &&
            w->asked.offset == p->first && w->pull.end == p->first + p->len &&
            (has_base || !spec_pulls_deltas(&p->spec));
 }
@@ -121,8 +121,8 @@ static void send_packets(const waiter *w)
 static void send_pages(const waiter *w)
 {
     part *p = w->part;
-    const plane *source = &p->planes[w->asked.round];
-    bool cast = w->asked.round == PLANE_VALUE && p->spec.consistency == CONSISTENCY_ASYNC &&
+    const array *source = &p->arrays[w->asked.array];
+    bool cast = w->asked.array == GKV_ARRAY_VALUE && p->spec.consistency == CONSISTENCY_ASYNC &&
                 !p->exact && !w->peer->observer;
     packing how = {cast ? p->spec.pull_codec : CODEC_NONE, p->spec.zstd};
     uint64_t at = w->asked.offset - p->first, end = w->pull.end - p->first;
@@ -131,7 +131,7 @@ static void send_pages(const waiter *w)
         f.dtype = (uint8_t)source->dtype;
         f.offset = p->first + at;
         f.len_elems = (uint32_t)(page_end(at, end) - at);
-        slice values = f.len_elems ? plane_slice(source, at, f.len_elems) : (slice){0};
+        slice values = f.len_elems ? array_slice(source, at, f.len_elems) : (slice){0};
         at += f.len_elems;
         f.flags |= at == end ? FLAG_LAST : 0;
         part_send(p, w->peer, &f, values, how);
@@ -151,9 +151,9 @@ static void consider_pull(waiter *w)
         outbox_add(&w->peer->out, &f, NULL);
     } else if (p->table) {
         table_answer_pull(w, result_header(w));
-    } else if (w->asked.round != PLANE_VALUE && !plane_is_whole(&p->planes[w->asked.round])) {
+    } else if (w->asked.array != GKV_ARRAY_VALUE && !array_is_whole(&p->arrays[w->asked.array])) {
         fault why;
-        fault_format(&why, GKV_E_DATA, "it has no array %u", w->asked.round);
+        fault_format(&why, GKV_E_DATA, "it has no array %u", w->asked.array);
         peer_refuse(w->peer, &w->asked, &why);
     } else if (can_use_packets(w)) {
         send_packets(w);
@@ -208,7 +208,7 @@ gkv_status handle_pull(message *m, fault *err)
     if (!p)
         return err->status;
     uint64_t first = m->frame->offset;
-    if (m->frame->round >= PLANE_COUNT || first < p->first || first > request.end ||
+    if (m->frame->array >= ARRAY_COUNT || first < p->first || first > request.end ||
         request.end > p->first + p->len)
         return fault_protocol(err, "a pull beyond this part of '%s'", p->name);
     return pull_begin(m->from, p, m->frame, &request, err);

@@ -1,5 +1,5 @@
 /* The frames that take, list, restore and remove checkpoints. The disk's part is sent off as
- * errands, so the shard goes on serving while it is done. */
+ * requests, so the shard goes on serving while it is done. */
 #include "shard/round.h"
 
 #include <stdlib.h>
@@ -9,31 +9,32 @@ static bool same_generation(generation a, generation b)
     return generation_compare(a, b) == 0;
 }
 
-void shard_use_archive(shard *s, archive a)
+void shard_use_disk(shard *s, disk a)
 {
-    s->archive = a;
+    s->disk = a;
 }
 
-static void address_errand(errand *e, errand_kind kind, const job *j, const seat *at, generation g)
+static void address_request(disk_request *e, disk_task kind, const job *j, const seat *at,
+                            generation g)
 {
-    *e = (errand){.kind = kind, .seat = *at, .generation = g};
+    *e = (disk_request){.kind = kind, .seat = *at, .generation = g};
     memcpy(e->job, j->name, sizeof e->job);
 }
 
-static gkv_status errand_new(const message *m, errand_kind kind, generation g, errand **out,
-                             fault *err)
+static gkv_status request_new(const message *m, disk_task kind, generation g, disk_request **out,
+                              fault *err)
 {
     job *j = m->job;
-    if (!j->shard->archive.send)
+    if (!j->shard->disk.send)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "a server has nowhere to keep checkpoints: give gradkvd --data-dir, or in "
                          "allreduce mode every rank data_dir");
-    if (m->from->errands == MOST_ERRANDS)
+    if (m->from->disk_requests == MOST_DISK_REQUESTS)
         return fault_protocol(err, "too many requests for the disk at once");
-    errand *e = malloc(sizeof *e);
+    disk_request *e = malloc(sizeof *e);
     if (!e)
         return fault_no_memory(err);
-    address_errand(e, kind, j, &m->from->seat, g);
+    address_request(e, kind, j, &m->from->seat, g);
     e->owner = j;
     e->asker = m->from;
     e->asked = *m->frame;
@@ -41,20 +42,20 @@ static gkv_status errand_new(const message *m, errand_kind kind, generation g, e
     return GKV_OK;
 }
 
-static void errand_send(errand *e)
+static void request_send(disk_request *e)
 {
     job *j = e->owner;
-    e->asker->errands++;
+    e->asker->disk_requests++;
     j->users++;
-    list_append(&j->errands, &e->in_job);
-    j->shard->archive.send(j->shard->archive.arg, e);
+    list_append(&j->disk_requests, &e->in_job);
+    j->shard->disk.send(j->shard->disk.arg, e);
 }
 
-static gkv_status send_simple(message *m, errand_kind kind, generation g, fault *err)
+static gkv_status send_simple(message *m, disk_task kind, generation g, fault *err)
 {
-    errand *e;
-    TRY(errand_new(m, kind, g, &e, err));
-    errand_send(e);
+    disk_request *e;
+    TRY(request_new(m, kind, g, &e, err));
+    request_send(e);
     return GKV_OK;
 }
 
@@ -88,30 +89,30 @@ gkv_status handle_cut(message *m, fault *err)
 {
     job *j = m->job;
     generation g;
-    errand *e;
+    disk_request *e;
     TRY(read_generation(m, &g, err));
     TRY(check_at_rest(j, err));
-    TRY(errand_new(m, ERRAND_WRITE, g, &e, err));
-    e->cut = job_cut(j);
-    if (!e->cut) {
+    TRY(request_new(m, DISK_WRITE, g, &e, err));
+    e->snapshot = job_snapshot(j);
+    if (!e->snapshot) {
         free(e);
         return fault_no_memory(err);
     }
-    e->cut->held = LIST_HEAD_OF(&e->cut->images, image, link);
+    e->snapshot->held = LIST_HEAD_OF(&e->snapshot->images, image, link);
     job_drop_state_keys(j);
-    errand_send(e);
+    request_send(e);
     peer_reply(m->from, m->frame, NULL);
     return GKV_OK;
 }
 
 void job_release_written(job *j)
 {
-    LIST_EACH (errand, e, &j->errands, in_job) {
-        cut *c = e->kind == ERRAND_WRITE ? e->cut : NULL;
+    LIST_EACH (disk_request, e, &j->disk_requests, in_job) {
+        snapshot *c = e->kind == DISK_WRITE ? e->snapshot : NULL;
         for (; c && c->held && c->held->written;
              c->held = LIST_AFTER(&c->images, c->held, image, link))
-            for (int i = 0; i < PLANE_COUNT; i++)
-                plane_clear(&c->held->planes[i]);
+            for (int i = 0; i < ARRAY_COUNT; i++)
+                array_clear(&c->held->arrays[i]);
     }
 }
 
@@ -119,45 +120,45 @@ gkv_status handle_await(message *m, fault *err)
 {
     generation g;
     TRY(read_generation(m, &g, err));
-    return send_simple(m, ERRAND_WAIT, g, err);
+    return send_simple(m, DISK_WAIT, g, err);
 }
 
 gkv_status handle_catalog(message *m, fault *err)
 {
-    return send_simple(m, ERRAND_CATALOG, (generation){0}, err);
+    return send_simple(m, DISK_CATALOG, (generation){0}, err);
 }
 
 gkv_status handle_verify(message *m, fault *err)
 {
     generation g;
     TRY(read_generation(m, &g, err));
-    return send_simple(m, ERRAND_VERIFY, g, err);
+    return send_simple(m, DISK_VERIFY, g, err);
 }
 
 gkv_status handle_prune(message *m, fault *err)
 {
     generation g;
-    errand *e;
+    disk_request *e;
     TRY(read_generation(m, &g, err));
-    TRY(errand_new(m, ERRAND_PRUNE, g, &e, err));
+    TRY(request_new(m, DISK_PRUNE, g, &e, err));
     put_bytes(&e->data, m->body.data, m->body.len);
     if (e->data.failed) {
         free(e);
         return fault_no_memory(err);
     }
-    errand_send(e);
+    request_send(e);
     return GKV_OK;
 }
 
 gkv_status job_erase_checkpoints(message *m, fault *err)
 {
     m->job->has_checkpoints = false;
-    return send_simple(m, ERRAND_PRUNE, (generation){UINT64_MAX, UINT32_MAX}, err);
+    return send_simple(m, DISK_PRUNE, (generation){UINT64_MAX, UINT32_MAX}, err);
 }
 
 void job_unstage(job *j)
 {
-    cut_free(j->staged);
+    snapshot_free(j->staged);
     j->staged = NULL;
     j->staged_as = (generation){0};
 }
@@ -171,15 +172,15 @@ gkv_status handle_load(message *m, fault *err)
     TRY(check_read(&m->body, "name of a checkpoint", err));
     job_unstage(j);
     if (g.sequence == 0) { /* the empty job that comes before all checkpoints */
-        j->staged = cut_new();
+        j->staged = snapshot_new();
         if (!j->staged)
             return fault_no_memory(err);
         peer_reply(m->from, m->frame, NULL);
         return GKV_OK;
     }
-    j->clean = j->scratch; /* some shards may install it and others not */
+    j->clean = j->is_view; /* some shards may install it and others not */
     if (!same_generation(g, j->restored))
-        return send_simple(m, ERRAND_READ, g, err);
+        return send_simple(m, DISK_READ, g, err);
     j->staged_as = g; /* nothing has changed since it was last installed */
     peer_reply(m->from, m->frame, NULL);
     return GKV_OK;
@@ -209,27 +210,27 @@ gkv_status handle_install(message *m, fault *err)
     return GKV_OK;
 }
 
-static void conclude_errand(job *j, errand *e)
+static void conclude_request(job *j, disk_request *e)
 {
     switch (e->kind) {
-    case ERRAND_WRITE:
+    case DISK_WRITE:
         j->written = e->generation;
         j->write_failure = e->error;
         j->has_checkpoints |= e->error.status == GKV_OK;
         if (e->error.status != GKV_OK)
             log_error(j->shard->config.log, "job '%s': %s", j->name, e->error.message);
         break;
-    case ERRAND_WAIT:
+    case DISK_WAIT:
         e->error = j->write_failure;
         if (!same_generation(e->generation, j->written))
             fault_format(&e->error, GKV_E_LOST, "the checkpoint was not taken on every server");
         break;
-    case ERRAND_READ:
+    case DISK_READ:
         if (e->asker && !e->asker->dismissed && e->error.status == GKV_OK) {
             job_unstage(j);
-            j->staged = e->cut;
+            j->staged = e->snapshot;
             j->staged_as = e->generation;
-            e->cut = NULL;
+            e->snapshot = NULL;
         }
         break;
     default:
@@ -237,40 +238,41 @@ static void conclude_errand(job *j, errand *e)
     }
 }
 
-void shard_errand_done(errand *e, uint64_t now_us)
+void shard_disk_done(disk_request *e, uint64_t now_us)
 {
     job *j = e->owner;
     j->shard->now_us = now_us;
-    conclude_errand(j, e);
+    conclude_request(j, e);
     if (e->asker)
-        e->asker->errands--;
-    if (e->asker && !e->asker->dismissed && e->kind != ERRAND_WRITE) {
+        e->asker->disk_requests--;
+    if (e->asker && !e->asker->dismissed && e->kind != DISK_WRITE) {
         if (e->error.status != GKV_OK)
             peer_refuse(e->asker, &e->asked, &e->error);
         else
-            peer_reply(e->asker, &e->asked, e->kind == ERRAND_CATALOG ? &e->data : NULL);
+            peer_reply(e->asker, &e->asked, e->kind == DISK_CATALOG ? &e->data : NULL);
     }
     list_remove(&e->in_job);
     writer_fini(&e->data);
-    cut_free(e->cut);
+    snapshot_free(e->snapshot);
     free(e);
     job_unuse(j);
 }
 
-gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, errand *e), void *arg, fault *err)
+gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e), void *arg,
+                      fault *err)
 {
     gkv_status status = GKV_OK;
     LIST_EACH (job, j, &s->jobs, link) {
-        if (!j->birth || j->temporary || j->scratch)
+        if (!j->birth || j->temporary || j->is_view)
             continue;
-        errand e;
-        address_errand(&e, ERRAND_WRITE, j, &j->seat, (generation){0});
-        e.cut = job_cut(j);
-        if ((e.cut ? write(arg, &e) : fault_no_memory(&e.error)) != GKV_OK) {
+        disk_request e;
+        address_request(&e, DISK_WRITE, j, &j->seat, (generation){0});
+        e.snapshot = job_snapshot(j);
+        if ((e.snapshot ? write(arg, &e) : fault_no_memory(&e.error)) != GKV_OK) {
             *err = e.error;
             status = fault_prefix(err, "job '%s'", j->name);
         }
-        cut_free(e.cut);
+        snapshot_free(e.snapshot);
     }
     return status;
 }
@@ -284,7 +286,7 @@ gkv_status shard_recall(shard *s, const char *job_name, seat at, fault *err)
     return GKV_OK;
 }
 
-gkv_status shard_revive(shard *s, const char *job_name, cut *saved, fault *err)
+gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *err)
 {
     job *j;
     TRY(job_obtain(s, job_name, false, &j, err));

@@ -65,7 +65,7 @@ static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *fron
     bool anyone = false, everyone = true;
     *frontier = r->part->len;
     for (uint32_t rank = 0; rank < r->size; rank++) {
-        const share *s = &r->shares[rank];
+        const contribution *s = &r->contributions[rank];
         const member *m = &team->members[rank];
         anyone |= s->begun && m->state != MEMBER_LOST;
         if (s->done || !round_includes(r, rank))
@@ -94,12 +94,12 @@ void round_send_skipped(const open_round *r, peer *to, const writer *ranks)
 /* The peer that waits for this share's answer, if any. */
 static peer *listener(const open_round *r, uint32_t rank)
 {
-    return r->shares[rank].begun ? run_of(r)->members[rank].peer : NULL;
+    return r->contributions[rank].begun ? run_of(r)->members[rank].peer : NULL;
 }
 
 static bool counts_in(const open_round *r, uint32_t rank)
 {
-    return r->shares[rank].begun && run_of(r)->members[rank].state != MEMBER_LOST;
+    return r->contributions[rank].begun && run_of(r)->members[rank].state != MEMBER_LOST;
 }
 
 /* Settles what the first frames of all shares decide. */
@@ -109,7 +109,7 @@ static void seal(open_round *r)
     writer skippers = {0};
     bool first = true;
     for (uint32_t rank = 0; rank < r->size; rank++) {
-        const share *s = &r->shares[rank];
+        const contribution *s = &r->contributions[rank];
         if (!counts_in(r, rank))
             continue;
         if (s->flags & FLAG_SKIP) {
@@ -128,7 +128,7 @@ static void seal(open_round *r)
 
     unsigned states = optimizer_states(p->spec.optimizer, p->hyper);
     for (int i = 0; i < OPTIMIZER_MAX_STATES; i++)
-        r->new_states |= states >> i & 1 && !p->planes[PLANE_STATE + i].pages;
+        r->new_states |= states >> i & 1 && !p->arrays[GKV_ARRAY_STATE_0 + i].pages;
     r->base_version = p->version;
     r->sealed = true;
     run_blame(run_of(r), r->last_rank, r->next_to_last_began_us, r->last_began_us);
@@ -149,9 +149,9 @@ static range next_range(open_round *r, uint64_t frontier)
     range next = {.at = r->closed, .end = page_end(r->closed, frontier)};
     if (next.at < r->summed) {
         next.end = min_u64(next.end, r->summed);
-        inputs[next.input_count++] = (reduce_input){plane_at(&r->sums, next.at), r->sums.dtype, 1};
+        inputs[next.input_count++] = (reduce_input){array_at(&r->sums, next.at), r->sums.dtype, 1};
     }
-    for (const share *s = r->shares; s < r->shares + r->size; s++) {
+    for (const contribution *s = r->contributions; s < r->contributions + r->size; s++) {
         if (s->weight == 0 || (s->cursor <= next.at && !s->done))
             continue;
         const held *h = s->first_held;
@@ -184,17 +184,17 @@ static bool reduce_and_update(open_round *r, const range *next, update *u)
         u->plain.len = u->len * dtype_size(p->spec.dtype);
         return true;
     }
-    if (!plane_provide(&r->sums, s->shop.pool, u->at))
+    if (!array_provide(&r->sums, s->tools.pool, u->at))
         return false;
-    u->gradient = plane_slice(&r->sums, u->at, u->len);
+    u->gradient = array_slice(&r->sums, u->at, u->len);
     u->step = p->steps;
     u->new_states = r->new_states;
     u->continues_page = u->at != page_start(u->at);
     if (next->input_count > 1 || next->only)
-        s->shop.kernels->reduce(p->spec.reduce, r->sums.dtype, u->gradient.data, s->inputs,
-                                next->input_count, u->len);
+        s->tools.kernels->reduce(p->spec.reduce, r->sums.dtype, u->gradient.data, s->inputs,
+                                 next->input_count, u->len);
     if (p->spec.reduce == REDUCE_MEAN && next->weight != 1)
-        s->shop.kernels->divide(r->sums.dtype, u->gradient.data, next->weight, u->len);
+        s->tools.kernels->divide(r->sums.dtype, u->gradient.data, next->weight, u->len);
     bool ok = update_apply(p, u);
     slice_drop(&u->gradient);
     r->overflowed |= u->overflowed;
@@ -208,10 +208,10 @@ static bool leave_unchanged(const open_round *r, update *u)
     if (u->len == 0)
         return true;
     if (!p->collective.kind) {
-        u->plain = plane_slice(&p->planes[PLANE_VALUE], u->at, u->len);
+        u->plain = array_slice(&p->arrays[GKV_ARRAY_VALUE], u->at, u->len);
         return true;
     }
-    if (!slice_new(shard_of(r)->shop.pool, u->len * dtype_size(p->spec.dtype), &u->plain))
+    if (!slice_new(shard_of(r)->tools.pool, u->len * dtype_size(p->spec.dtype), &u->plain))
         return false;
     memset(u->plain.data, 0, u->plain.len);
     return true;
@@ -219,7 +219,7 @@ static bool leave_unchanged(const open_round *r, update *u)
 
 static bool keep_packet(part *p, const frame *f, slice payload)
 {
-    packet *kept = pool_alloc(p->job->shard->shop.pool, sizeof *kept);
+    packet *kept = pool_alloc(p->job->shard->tools.pool, sizeof *kept);
     if (!kept)
         return false;
     kept->frame = *f;
@@ -250,10 +250,10 @@ static bool answer(open_round *r, update *u)
         shared.flags |= u->packed_as.flags;
     }
     if (p->spec.zstd)
-        payload_compress(&shard_of(r)->shop, &shared, &payload);
+        payload_compress(&shard_of(r)->tools, &shared, &payload);
 
     for (uint32_t rank = 0; rank < r->size; rank++) {
-        const share *s = &r->shares[rank];
+        const contribution *s = &r->contributions[rank];
         peer *to = listener(r, rank);
         bool has_base = s->flags & FLAG_BASE && s->base_version == r->base_version;
         plain.priority = shared.priority = s->priority;
@@ -277,7 +277,7 @@ static bool answer(open_round *r, update *u)
 
 static void release_closed(open_round *r)
 {
-    for (share *s = r->shares; s < r->shares + r->size; s++) {
+    for (contribution *s = r->contributions; s < r->contributions + r->size; s++) {
         held *h = s->first_held;
         if (h && h->end == r->closed) {
             s->first_held = h->next;
@@ -286,7 +286,7 @@ static void release_closed(open_round *r)
         }
     }
     if (r->closed > 0 && r->sums.pages && r->closed == page_end(r->closed - 1, r->part->len))
-        plane_put(&r->sums, shard_of(r)->shop.pool, r->closed - 1, NULL);
+        array_put(&r->sums, shard_of(r)->tools.pool, r->closed - 1, NULL);
 }
 
 static bool close_range(open_round *r, uint64_t frontier)
@@ -294,7 +294,7 @@ static bool close_range(open_round *r, uint64_t frontier)
     range next = next_range(r, frontier);
     update u = {.at = next.at, .len = next.end - next.at};
     const collective *c = &r->part->collective;
-    r->orphaned = c->kind == COLLECTIVE_BROADCAST && !r->shares[c->root].done &&
+    r->orphaned = c->kind == COLLECTIVE_BROADCAST && !r->contributions[c->root].done &&
                   member_gone(&run_of(r)->members[c->root]);
     bool ok =
         r->skipped || next.weight == 0 ? leave_unchanged(r, &u) : reduce_and_update(r, &next, &u);
@@ -331,7 +331,7 @@ static void finish(open_round *r)
         p->rounds = part_next_round(p) + 1;
         memset(p->configured_by, 0, sizeof p->configured_by);
         access_settle(p);
-    } else if (!p->planes[PLANE_RESIDUAL].pages) {
+    } else if (!p->arrays[GKV_ARRAY_RESIDUAL].pages) {
         part_remove(p, NULL);
     }
 }
@@ -346,7 +346,8 @@ gkv_status round_advance(open_round *r, fault *err)
     if (!r->sealed)
         seal(r);
     if (r->part->table && !r->skipped)
-        TRY(table_update(r->part, r->shares, r->size, r->part->steps + 1, &r->overflowed, err));
+        TRY(table_update(r->part, r->contributions, r->size, r->part->steps + 1, &r->overflowed,
+                         err));
     do {
         if (!close_range(r, frontier))
             return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'",
@@ -386,9 +387,9 @@ static bool is_missing(const open_round *r, uint32_t rank, uint64_t most_pushes)
     if (!member_counts(&run_of(r)->members[rank]) || !round_includes(r, rank))
         return false;
     if (spec->consistency == CONSISTENCY_SYNC)
-        return !r->shares[rank].done;
+        return !r->contributions[rank].done;
     return spec->staleness != STALENESS_UNBOUNDED &&
-           r->shares[rank].pushes + (uint64_t)spec->staleness < most_pushes;
+           r->contributions[rank].pushes + (uint64_t)spec->staleness < most_pushes;
 }
 
 bool round_explain(const open_round *r, stall *out)
@@ -401,14 +402,14 @@ bool round_explain(const open_round *r, stall *out)
     uint64_t most_pushes = 0;
     bool all_begun = true;
     for (uint32_t rank = 0; rank < r->size; rank++) {
-        most_pushes = max_u64(most_pushes, r->shares[rank].pushes);
-        all_begun &= !sync || !is_missing(r, rank, 0) || r->shares[rank].begun;
+        most_pushes = max_u64(most_pushes, r->contributions[rank].pushes);
+        all_begun &= !sync || !is_missing(r, rank, 0) || r->contributions[rank].begun;
     }
     const char *key = p->collective.kind == COLLECTIVE_BARRIER ? "barrier" : p->name;
     uint64_t number = p->collective.kind ? 0 : sync ? part_next_round(p) + 1 : most_pushes;
     stall_init(out, key, number, sync ? r->opened_us : puller->since_us);
     for (uint32_t rank = 0; rank < r->size; rank++)
-        if (is_missing(r, rank, most_pushes) && (all_begun || !r->shares[rank].begun))
+        if (is_missing(r, rank, most_pushes) && (all_begun || !r->contributions[rank].begun))
             out->missing[out->missing_count++] = rank;
     char name[GKV_MAX_KEY_BYTES + 64];
     round_name(r, name, sizeof name);

@@ -14,8 +14,8 @@ void part_describe(const part *p, part_info *out)
     memcpy(out->declared.values, p->spec.hyper, sizeof p->hyper);
     for (int i = 0; i < HYPER_FIRST_FIXED; i++)
         out->declared.mask |= (uint32_t)(p->hyper[i] != p->spec.hyper[i]) << i;
-    for (int i = 0; i < PLANE_COUNT; i++)
-        out->arrays |= (uint8_t)((p->planes[i].pages != NULL) << i);
+    for (int i = 0; i < ARRAY_COUNT; i++)
+        out->arrays |= (uint8_t)((p->arrays[i].pages != NULL) << i);
     out->steps = p->steps;
     out->loose = p->loose;
     out->adopted = p->adopted;
@@ -278,7 +278,7 @@ gkv_status handle_commit(message *m, fault *err)
     waiter *creating = p ? waiter_find(p, WAIT_CREATE, m->from) : NULL;
     if (!creating)
         return fault_set(err, GKV_E_NOT_FOUND, "it was removed while it was being created");
-    if (!p->planes[PLANE_VALUE].pages)
+    if (!p->arrays[GKV_ARRAY_VALUE].pages)
         return fault_protocol(err, "a commit of '%s' before its value", p->name);
     waiter_free(creating);
     part_set_state(p, PART_READY);

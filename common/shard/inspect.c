@@ -83,7 +83,7 @@ gkv_status handle_summarize(message *m, fault *err)
     if (p->table)
         table_visit(p->table, at, f->len_elems, tally_values, &t);
     for (uint64_t end = at + f->len_elems; !p->table && at < end; at = page_end(at, end))
-        tally_values(&t, plane_at(&p->planes[PLANE_VALUE], at), page_end(at, end) - at);
+        tally_values(&t, array_at(&p->arrays[GKV_ARRAY_VALUE], at), page_end(at, end) - at);
     writer body = {0};
     put_summary(&body, &t.summary, t.bins);
     peer_reply(m->from, f, &body);
@@ -186,7 +186,7 @@ gkv_status handle_jobs(message *m, fault *err)
     LIST_EACH (job, j, &m->from->shard->jobs, link) {
         if (body.len > 32 * KIB)
             break;
-        if (strcmp(j->name, after) > 0 && !j->scratch &&
+        if (strcmp(j->name, after) > 0 && !j->is_view &&
             (j->birth || j->has_checkpoints || gathering_waits(&j->gathering)) &&
             peer_may_see(m->from, j->name))
             put_job(&body, j);
@@ -213,7 +213,7 @@ gkv_status handle_why(message *m, fault *err)
 void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job), void *arg)
 {
     LIST_EACH (job, j, &s->jobs, link)
-        if (j->birth && !j->scratch)
+        if (j->birth && !j->is_view)
             visit(arg,
                   &(job_view){j->name, job_live_run(j) != NULL, &j->stats,
                               j->run ? j->run->size : 0, j->run ? j->run->kept_waiting_us : NULL});

@@ -57,7 +57,7 @@ static gkv_status job_new(shard *s, const char *name, list *before, job **out, f
     list_init(&j->collectives);
     list_init(&j->rounds);
     list_init(&j->waiters);
-    list_init(&j->errands);
+    list_init(&j->disk_requests);
     gathering_init(&j->gathering);
     list_append(before, &j->link);
     s->job_count++;
@@ -95,12 +95,12 @@ void job_free(job *j)
     free(j);
 }
 
-gkv_status job_obtain(shard *s, const char *name, bool scratch, job **out, fault *err)
+gkv_status job_obtain(shard *s, const char *name, bool is_view, job **out, fault *err)
 {
     list *before = &s->jobs;
     LIST_EACH (job, j, &s->jobs, link) {
         int order = strcmp(j->name, name);
-        if (order == 0 && !scratch && !j->scratch) {
+        if (order == 0 && !is_view && !j->is_view) {
             *out = j;
             return GKV_OK;
         }
@@ -110,13 +110,13 @@ gkv_status job_obtain(shard *s, const char *name, bool scratch, job **out, fault
         }
     }
     TRY(job_new(s, name, before, out, err));
-    (*out)->scratch = scratch;
+    (*out)->is_view = is_view;
     return GKV_OK;
 }
 
 void job_unuse(job *j)
 {
-    if (--j->users == 0 && (j->scratch || (!j->birth && !j->has_checkpoints)))
+    if (--j->users == 0 && (j->is_view || (!j->birth && !j->has_checkpoints)))
         job_free(j);
 }
 
@@ -132,7 +132,7 @@ static gkv_status attach(peer *p, const entry *e, grant_role needed, fault *err)
         return fault_set(err, GKV_E_DENIED,
                          "credential '%s' may only read: open job '%s' with role=observer",
                          p->rights.name, e->job);
-    TRY(job_obtain(p->shard, e->job, e->scratch && needed == GRANT_READ, &p->job, err));
+    TRY(job_obtain(p->shard, e->job, e->is_view && needed == GRANT_READ, &p->job, err));
     p->job->users++;
     p->seat = e->seat;
     return GKV_OK;
@@ -153,8 +153,7 @@ static gkv_status check_seat(const job *j, const entry *e, fault *err)
 
 static job_state state_of(const job *j)
 {
-    return (job_state){j->birth, j->stats.keys, j->clean, j->touched,
-                       j->shard->archive.send != NULL};
+    return (job_state){j->birth, j->stats.keys, j->clean, j->touched, j->shard->disk.send != NULL};
 }
 
 /* ---- Runs ---- */
@@ -319,7 +318,7 @@ void job_detach(peer *p, const fault *why)
         if (m->state != MEMBER_LEFT)
             lose_member(j, p->rank, &loss);
     }
-    LIST_EACH (errand, e, &j->errands, in_job)
+    LIST_EACH (disk_request, e, &j->disk_requests, in_job)
         if (e->asker == p)
             e->asker = NULL;
     job_unuse(j);
@@ -374,7 +373,7 @@ static gkv_status enter_run(peer *p, const entry *e, fault *err)
 {
     job *j = p->job;
     gathering_remove(&j->gathering, p);
-    if (e->rank >= e->size || p->observer || j->scratch)
+    if (e->rank >= e->size || p->observer || j->is_view)
         return fault_protocol(err, "an entry as rank %u of %u", e->rank, e->size);
     if (e->run > j->last_run_id)
         TRY(begin_run(j, e, p->timeout_us, err));
@@ -464,12 +463,12 @@ gkv_status handle_drop(message *m, fault *err)
     if (job_live_run(j))
         return fault_set(err, GKV_E_BUSY, "job '%s' has a live run: end it first, or abort it",
                          j->name);
-    if (j->scratch || (!j->birth && !j->has_checkpoints))
+    if (j->is_view || (!j->birth && !j->has_checkpoints))
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", j->name);
     if (speaks_for_server(j))
         log_info(log_of(j), "job '%s' is dropped by %s", j->name, m->from->who.name);
     wipe(j);
-    if (j->shard->archive.send && m->from->seat.lane == 0)
+    if (j->shard->disk.send && m->from->seat.lane == 0)
         return job_erase_checkpoints(m, err);
     j->has_checkpoints = false;
     peer_reply(m->from, m->frame, NULL);

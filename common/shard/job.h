@@ -3,15 +3,15 @@
 
 #include "base/map.h"
 #include "roster/gathering.h"
-#include "shard/cut.h"
+#include "shard/snapshot.h"
 
 #define MAX_JOBS 4096
-#define MOST_ERRANDS 16 /* of one peer */
+#define MOST_DISK_REQUESTS 16 /* of one peer */
 
 struct shard {
     shard_config config;
-    workshop shop;
-    archive archive; /* its `send` is NULL if there is none */
+    scratch tools;
+    disk disk; /* its `send` is NULL if there is none */
     uint64_t clock_origin_us;
     uint64_t now_us; /* of the event in hand */
     uint64_t trimmed_us;
@@ -28,8 +28,8 @@ typedef struct job {
     shard *shard;
     list link;
     char name[GKV_MAX_JOB_BYTES + 1];
-    size_t users; /* peers and errands */
-    bool scratch; /* it is one observer's own, for reading a checkpoint */
+    size_t users; /* peers and requests */
+    bool is_view; /* it is one observer's own, for reading a checkpoint */
     budget *budget;
 
     uint64_t birth;
@@ -52,11 +52,11 @@ typedef struct job {
     uint64_t era;        /* grows whenever the count of rounds starts again */
     job_stats stats;
 
-    list errands;
+    list disk_requests;
     bool has_checkpoints;
     generation written; /* last, with this outcome: */
     fault write_failure;
-    cut *staged; /* loaded and yet to be installed; NULL if it is the one restored */
+    snapshot *staged; /* loaded and yet to be installed; NULL if it is the one restored */
     generation staged_as;
     generation restored; /* if nothing has changed since */
 } job;
@@ -91,7 +91,7 @@ void job_fail(job *j, const fault *why);
 void job_detach(peer *p, const fault *why);
 
 /* Finds the job or makes it. It lasts while it has data or users. */
-gkv_status job_obtain(shard *s, const char *name, bool scratch, job **out, fault *err);
+gkv_status job_obtain(shard *s, const char *name, bool is_view, job **out, fault *err);
 void job_unuse(job *j);
 
 void job_tick(job *j);

@@ -6,7 +6,7 @@
 
 static pool *pool_of(const job *j)
 {
-    return j->shard->shop.pool;
+    return j->shard->tools.pool;
 }
 
 part *part_new(job *j, uint64_t id, const char *name, bool is_key)
@@ -50,7 +50,7 @@ static uint64_t bytes_needed(const part *p)
     uint64_t bytes_per_elem = wide_arrays * dtype_size(part_accumulator(p));
     if (!p->collective.kind)
         bytes_per_elem += dtype_size(spec->dtype) + (spec->pull_codec != CODEC_NONE ? 2 : 0);
-    return p->len * bytes_per_elem + sizeof *p + strlen(p->name) + ranks * sizeof(share);
+    return p->len * bytes_per_elem + sizeof *p + strlen(p->name) + ranks * sizeof(contribution);
 }
 
 gkv_status part_reserve(part *p, fault *err)
@@ -78,9 +78,9 @@ gkv_status part_define(part *p, const key_spec *spec, uint64_t first, uint64_t l
         memcpy(p->hyper, previous.hyper, sizeof p->hyper);
         return err->status;
     }
-    for (int i = 0; i < PLANE_COUNT; i++) {
-        p->planes[i].len = len;
-        p->planes[i].dtype = i == PLANE_VALUE ? spec->dtype : part_accumulator(p);
+    for (int i = 0; i < ARRAY_COUNT; i++) {
+        p->arrays[i].len = len;
+        p->arrays[i].dtype = i == GKV_ARRAY_VALUE ? spec->dtype : part_accumulator(p);
     }
     return GKV_OK;
 }
@@ -109,8 +109,8 @@ void part_empty(part *p)
     round_free(p->round);
     table_free(p->table);
     part_drop_packets(p);
-    for (int i = 0; i < PLANE_COUNT; i++)
-        plane_clear(&p->planes[i]);
+    for (int i = 0; i < ARRAY_COUNT; i++)
+        array_clear(&p->arrays[i]);
     job_release(p->job, p->reserved_bytes);
     p->reserved_bytes = 0;
 }
@@ -174,7 +174,7 @@ gkv_status message_values(message *m, slice *values, fault *err)
     const frame *f = m->frame;
     m->job->stats.wire_bytes_in += m->payload->len;
     if (f->codec != CODEC_NONE || f->flags & FLAG_ZSTD)
-        return payload_decode(&m->job->shard->shop, f, *m->payload, NULL, values, err);
+        return payload_decode(&m->job->shard->tools, f, *m->payload, NULL, values, err);
     *values = *m->payload;
     *m->payload = (slice){0};
     return GKV_OK;
@@ -215,10 +215,10 @@ void waiter_free(waiter *w)
 {
     job *j = w->part->job;
     if (w->kind == WAIT_SET) {
-        plane_clear(&w->set.value);
+        array_clear(&w->set.value);
         job_release(j, w->set.reserved_bytes);
     }
-    parcels_drop(&w->rows, j);
+    row_frames_drop(&w->rows, j);
     j->shard->waiting_pulls -= w->kind == WAIT_PULL;
     list_remove(&w->in_part);
     list_remove(&w->in_job);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "shard/job.h"
-#include "shard/plane.h"
+#include "slot/array.h"
 
 typedef enum part_state {
     PART_WANTED,  /* only a name: ranks wait here for the one that is to create it */
@@ -19,10 +19,10 @@ typedef struct packet {
 } packet;
 
 /* The frames of rows that one operation on a table has brought so far. */
-typedef struct parcels {
-    struct parcel *first, *last;
+typedef struct row_frames {
+    struct row_frame *first, *last;
     size_t count; /* of rows */
-} parcels;
+} row_frames;
 
 typedef struct part {
     job *job;
@@ -45,7 +45,7 @@ typedef struct part {
     double hyper[HYPER_COUNT];                 /* as configured */
     uint16_t configured_by[HYPER_FIRST_FIXED]; /* for the next round: 1 + the rank, or 0 */
 
-    plane planes[PLANE_COUNT];
+    array arrays[ARRAY_COUNT];
     struct table *table; /* NULL unless it is a table's */
     uint64_t version, steps, batch;
     bool torn;
@@ -114,12 +114,12 @@ typedef struct waiter {
     list in_part, in_job;
     frame asked;
     uint64_t since_us;
-    parcels rows;
+    row_frames rows;
     union {
         part_info declared; /* its name is not kept */
         pull_request pull;
         struct {
-            plane value;
+            array value;
             uint64_t cursor, reserved_bytes;
             bool whole;
         } set;
@@ -156,10 +156,10 @@ void access_settle(part *p); /* serves the sets and pulls that no longer have to
 void pulls_expire(job *j);
 
 /* cut.c */
-cut *job_cut(const job *j); /* NULL when out of memory */
+snapshot *job_snapshot(const job *j); /* NULL when out of memory */
 
-/* Replaces the job's parts with the cut's, which it empties. */
-gkv_status job_install(job *j, cut *c, bool keep_unused, uint64_t *rounds_lost, fault *err);
+/* Replaces the job's parts with the snapshot's, which it empties. */
+gkv_status job_install(job *j, snapshot *c, bool keep_unused, uint64_t *rounds_lost, fault *err);
 
 /* checkpoint.c */
 gkv_status handle_cut(message *m, fault *err);

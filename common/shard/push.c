@@ -5,9 +5,9 @@
 
 #include <stdio.h>
 
-static workshop *shop_of(const open_round *r)
+static scratch *tools_of(const open_round *r)
 {
-    return &r->part->job->shard->shop;
+    return &r->part->job->shard->tools;
 }
 
 static gkv_status round_open(part *p, fault *err)
@@ -17,12 +17,13 @@ static gkv_status round_open(part *p, fault *err)
         return GKV_OK;
     if (part_reserve(p, err) != GKV_OK)
         return fault_prefix(err, "'%s'", p->name);
-    open_round *r = pool_alloc(j->shard->shop.pool, sizeof *r + j->run->size * sizeof(share));
+    open_round *r =
+        pool_alloc(j->shard->tools.pool, sizeof *r + j->run->size * sizeof(contribution));
     if (!r)
         return fault_no_memory(err);
     r->part = p;
     r->size = j->run->size;
-    r->sums = (plane){.len = p->len, .dtype = part_accumulator(p)};
+    r->sums = (array){.len = p->len, .dtype = part_accumulator(p)};
     r->opened_us = r->last_began_us = j->shard->now_us;
     list_append(&j->rounds, &r->link);
     p->round = r;
@@ -33,15 +34,15 @@ void round_free(open_round *r)
 {
     if (!r)
         return;
-    for (share *s = r->shares; s < r->shares + r->size; s++) {
+    for (contribution *s = r->contributions; s < r->contributions + r->size; s++) {
         for (held *h = s->first_held, *next; h; h = next) {
             next = h->next;
             slice_drop(&h->values);
             pool_release(h);
         }
-        parcels_drop(&s->rows, r->part->job);
+        row_frames_drop(&s->rows, r->part->job);
     }
-    plane_clear(&r->sums);
+    array_clear(&r->sums);
     list_remove(&r->link);
     r->part->round = NULL;
     pool_release(r);
@@ -50,7 +51,7 @@ void round_free(open_round *r)
 bool round_under_way(const open_round *r)
 {
     for (uint32_t rank = 0; r && rank < r->size; rank++)
-        if (r->shares[rank].begun)
+        if (r->contributions[rank].begun)
             return true;
     return false;
 }
@@ -123,9 +124,9 @@ gkv_status handle_open(message *m, fault *err)
 
 /* ---- Sync ---- */
 
-static bool hold(open_round *r, share *s, const frame *f, slice values)
+static bool hold(open_round *r, contribution *s, const frame *f, slice values)
 {
-    pool *from = shop_of(r)->pool;
+    pool *from = tools_of(r)->pool;
     held *h = pool_alloc(from, sizeof *h);
     if (!h)
         return false;
@@ -144,9 +145,9 @@ static bool hold(open_round *r, share *s, const frame *f, slice values)
 }
 
 /* Adds a frame to the sums. Where it is the first to arrive it becomes them, if it can uncopied. */
-static bool add(open_round *r, const share *s, const frame *f, slice values)
+static bool add(open_round *r, const contribution *s, const frame *f, slice values)
 {
-    const workshop *shop = shop_of(r);
+    const scratch *tools = tools_of(r);
     reduce_op op = r->part->spec.reduce;
     gkv_dtype type = r->sums.dtype;
     uint64_t at = s->cursor;
@@ -155,45 +156,45 @@ static bool add(open_round *r, const share *s, const frame *f, slice values)
     r->summed = max_u64(r->summed, at + len);
 
     if (overlap == 0 && f->dtype == type) {
-        if (!plane_store(&r->sums, shop->pool, at, len, values))
+        if (!array_store(&r->sums, tools->pool, at, len, values))
             return false;
-        incoming.data = plane_at(&r->sums, at);
+        incoming.data = array_at(&r->sums, at);
         if (s->weight != 1)
-            shop->kernels->reduce(op, type, plane_at(&r->sums, at), &incoming, 1, len);
+            tools->kernels->reduce(op, type, array_at(&r->sums, at), &incoming, 1, len);
         return true;
     }
-    if (!plane_provide(&r->sums, shop->pool, at))
+    if (!array_provide(&r->sums, tools->pool, at))
         return false;
     if (overlap > 0) {
-        reduce_input both[] = {{plane_at(&r->sums, at), type, 1}, incoming};
-        shop->kernels->reduce(op, type, plane_at(&r->sums, at), both, 2, overlap);
+        reduce_input both[] = {{array_at(&r->sums, at), type, 1}, incoming};
+        tools->kernels->reduce(op, type, array_at(&r->sums, at), both, 2, overlap);
     }
     if (overlap < len) {
         incoming.data = values.data + overlap * dtype_size(f->dtype);
-        shop->kernels->reduce(op, type, plane_at(&r->sums, at + overlap), &incoming, 1,
-                              len - overlap);
+        tools->kernels->reduce(op, type, array_at(&r->sums, at + overlap), &incoming, 1,
+                               len - overlap);
     }
     return true;
 }
 
 /* ---- Async ---- */
 
-static bool streams_back(const part *p, const share *s)
+static bool streams_back(const part *p, const contribution *s)
 {
     return s->flags & FLAG_WANT && s->weight > 0 && p->spec.staleness == STALENESS_UNBOUNDED;
 }
 
-static bool apply_now(open_round *r, share *s, peer *from, const frame *f, slice values)
+static bool apply_now(open_round *r, contribution *s, peer *from, const frame *f, slice values)
 {
     part *p = r->part;
-    const workshop *shop = shop_of(r);
+    const scratch *tools = tools_of(r);
     update u = {.at = s->cursor, .len = f->len_elems, .gradient = values, .step = s->step};
     reduce_input incoming = {values.data, f->dtype, p->spec.reduce == REDUCE_SUM ? s->weight : 1};
     slice widened = {0};
     if (incoming.weight != 1 || f->dtype != r->sums.dtype) {
-        if (!slice_new(shop->pool, u.len * dtype_size(r->sums.dtype), &widened))
+        if (!slice_new(tools->pool, u.len * dtype_size(r->sums.dtype), &widened))
             return false;
-        shop->kernels->reduce(REDUCE_SUM, r->sums.dtype, widened.data, &incoming, 1, u.len);
+        tools->kernels->reduce(REDUCE_SUM, r->sums.dtype, widened.data, &incoming, 1, u.len);
         u.gradient = widened;
     }
     bool ok = update_apply(p, &u);
@@ -209,7 +210,7 @@ static bool apply_now(open_round *r, share *s, peer *from, const frame *f, slice
     return ok;
 }
 
-static gkv_status finish_async(open_round *r, share *s, peer *from, fault *err)
+static gkv_status finish_async(open_round *r, contribution *s, peer *from, fault *err)
 {
     part *p = r->part;
     job_stats *stats = &p->job->stats;
@@ -244,12 +245,12 @@ static gkv_status finish_async(open_round *r, share *s, peer *from, fault *err)
 
 /* ---- Either ---- */
 
-static gkv_status begin_share(open_round *r, const message *m, fault *err)
+static gkv_status begin_contribution(open_round *r, const message *m, fault *err)
 {
     const frame *f = m->frame;
     part *p = r->part;
     peer *from = m->from;
-    share *s = &r->shares[from->rank];
+    contribution *s = &r->contributions[from->rank];
     bool sync = p->spec.consistency == CONSISTENCY_SYNC, brings = !(f->flags & FLAG_EMPTY);
     bool broadcast = p->collective.kind == COLLECTIVE_BROADCAST;
     if (s->begun || f->epoch != from->run->epoch || !round_includes(r, from->rank) ||
@@ -258,7 +259,7 @@ static gkv_status begin_share(open_round *r, const message *m, fault *err)
     if (brings &&
         (f->weight == 0 || f->flags & FLAG_SKIP || (broadcast && from->rank != p->collective.root)))
         return fault_protocol(err, "a push of '%s' with values that cannot count", p->name);
-    *s = (share){
+    *s = (contribution){
         .begun = true,
         /* A rank in this process that waits for the result anyway can lend its tensor until then.
          */
@@ -280,7 +281,7 @@ static gkv_status begin_share(open_round *r, const message *m, fault *err)
     return GKV_OK;
 }
 
-static gkv_status take_values(open_round *r, share *s, message *m, fault *err)
+static gkv_status take_values(open_round *r, contribution *s, message *m, fault *err)
 {
     const frame *f = m->frame;
     part *p = r->part;
@@ -313,16 +314,16 @@ gkv_status handle_push(message *m, fault *err)
         return fault_protocol(err, "a push that is not for a key like '%s'", p->name);
     if (f->flags & FLAG_FIRST) {
         TRY(round_open(p, err));
-        TRY(begin_share(p->round, m, err));
+        TRY(begin_contribution(p->round, m, err));
     }
     open_round *r = p->round;
-    share *s = r ? &r->shares[m->from->rank] : NULL;
+    contribution *s = r ? &r->contributions[m->from->rank] : NULL;
     if (!s || !s->begun || s->done || (f->flags & FLAG_EMPTY && s->weight > 0))
         return fault_protocol(err, "a push of '%s' that has no beginning", p->name);
     if (f->flags & FLAG_EMPTY)
         s->cursor = p->len;
     else
-        TRY(p->table ? parcels_add(&s->rows, p, m, err) : take_values(r, s, m, err));
+        TRY(p->table ? row_frames_add(&s->rows, p, m, err) : take_values(r, s, m, err));
     s->done = p->table ? (f->flags & (FLAG_LAST | FLAG_EMPTY)) != 0 : s->cursor == p->len;
     if (p->spec.consistency == CONSISTENCY_SYNC)
         return round_advance(r, err);
@@ -334,10 +335,10 @@ bool round_holds_back(const part *p, const peer *puller)
     const open_round *r = p->round;
     if (p->spec.staleness == STALENESS_UNBOUNDED || !r || !puller->run)
         return false;
-    uint64_t pushes = r->shares[puller->rank].pushes;
+    uint64_t pushes = r->contributions[puller->rank].pushes;
     for (uint32_t rank = 0; rank < r->size; rank++)
         if (member_counts(&puller->run->members[rank]) &&
-            pushes > r->shares[rank].pushes + (uint64_t)p->spec.staleness)
+            pushes > r->contributions[rank].pushes + (uint64_t)p->spec.staleness)
             return true;
     return false;
 }

@@ -19,7 +19,7 @@ typedef struct held {
 } held;
 
 /* One rank's contribution. */
-typedef struct share {
+typedef struct contribution {
     bool begun, done;
     bool holds; /* its values are held, and not added as they come */
     uint32_t flags;
@@ -28,9 +28,9 @@ typedef struct share {
     uint64_t cursor;
     uint64_t batch, base_version;
     held *first_held, *last_held;
-    parcels rows;
+    row_frames rows;
     uint64_t pushes, step; /* under async */
-} share;
+} contribution;
 
 /* An async key keeps one for the whole era, for its shares alone. */
 typedef struct open_round {
@@ -38,7 +38,7 @@ typedef struct open_round {
     list link;
     uint32_t size;
 
-    plane sums;
+    array sums;
     uint64_t summed; /* the sums are valid from `closed` up to here */
     uint64_t closed;
 
@@ -49,7 +49,7 @@ typedef struct open_round {
     uint64_t opened_us;
     uint32_t last_rank; /* to begin so far */
     uint64_t last_began_us, next_to_last_began_us;
-    share shares[];
+    contribution contributions[];
 } open_round;
 
 /* Unless they break the protocol, these two fail the run when they fail. */

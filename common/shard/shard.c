@@ -89,14 +89,14 @@ static gkv_status check_sender(const peer *p, const frame *f, fault *err)
     if (needed != FROM_ANYONE && !p->job)
         return fault_protocol(err, "a frame of type %u before entering a job", f->type);
     if (needed == FROM_RESTORER)
-        needed = p->job->scratch ? FROM_READER : FROM_MEMBER;
+        needed = p->job->is_view ? FROM_READER : FROM_MEMBER;
     if (needed == FROM_MEMBER && (!p->run || p->run->members[p->rank].state != MEMBER_ACTIVE))
         return fault_protocol(err, "a frame of type %u from outside the run", f->type);
     if (needed == FROM_ADMIN && p->rights.role < GRANT_ADMIN)
         return fault_set(err, GKV_E_DENIED, "credential '%s' is not an admin's", p->rights.name);
     if (needed != FROM_WRITER || p->run)
         return GKV_OK;
-    if (p->job->scratch)
+    if (p->job->is_view)
         return fault_set(err, GKV_E_UNSUPPORTED, "a checkpoint cannot be written to");
     if (p->rights.role < GRANT_WRITE)
         return fault_set(err, GKV_E_DENIED, "credential '%s' may only read", p->rights.name);
@@ -193,7 +193,7 @@ bool shard_connect(shard *s, const visitor *client, endpoint *out)
     if (!p)
         return false;
     p->shard = s;
-    p->out = (outbox){.shop = &s->shop, .wake = client->wake, .wake_arg = client->wake_arg};
+    p->out = (outbox){.tools = &s->tools, .wake = client->wake, .wake_arg = client->wake_arg};
     p->who = client->greeting->who;
     p->timeout_us = client->greeting->timeout_us;
     p->rights = *client->rights;
@@ -212,7 +212,7 @@ shard *shard_new(const shard_config *config, uint64_t clock_origin_us)
     s->config = *config;
     s->clock_origin_us = clock_origin_us;
     list_init(&s->jobs);
-    if (workshop_init(&s->shop, config->kernels))
+    if (scratch_init(&s->tools, config->kernels))
         return s;
     shard_free(s);
     return NULL;
@@ -224,7 +224,7 @@ void shard_free(shard *s)
         return;
     LIST_EACH (job, j, &s->jobs, link)
         job_free(j);
-    workshop_fini(&s->shop);
+    scratch_fini(&s->tools);
     free(s);
 }
 
@@ -235,7 +235,7 @@ void shard_tick(shard *s, uint64_t now_us)
         job_tick(j);
     if (now_us - s->trimmed_us >= TRIM_PERIOD_US) {
         s->trimmed_us = now_us;
-        pool_trim(s->shop.pool);
+        pool_trim(s->tools.pool);
     }
 }
 
@@ -260,5 +260,5 @@ size_t shard_peer_count(const shard *s)
 
 pool *shard_pool(const shard *s)
 {
-    return s->shop.pool;
+    return s->tools.pool;
 }

@@ -83,32 +83,32 @@ static float initial_state(const key_spec *spec, int state)
     return (float)optimizer_initial_state(spec->optimizer, spec->hyper, state);
 }
 
-static void read_state(const table *t, int state, uint32_t slot, float *out)
+static void read_state(const table *t, int state, uint32_t cell, float *out)
 {
     const key_spec *spec = &t->part->spec;
-    if (slot == NO_SLOT) {
+    if (cell == NO_CELL) {
         fill(out, t->dim, initial_state(spec, state));
         return;
     }
-    const float *values = row_values(row_at(&t->stored.rows, slot)) + t->state_at[state];
+    const float *values = row_values(row_at(&t->stored.rows, cell)) + t->state_at[state];
     if (spec->rowwise)
         fill(out, t->dim, *values);
     else
         memcpy(out, values, t->dim * sizeof *out);
 }
 
-void table_read(const table *t, gkv_array array, const uint64_t *ids, size_t count, float *out)
+void table_read(const table *t, gkv_array which, const uint64_t *ids, size_t count, float *out)
 {
     for (size_t i = 0; i < count; i++, out += t->dim) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
             rowmap_prefetch(&t->stored, ids + i, count - i, t->dim);
-        uint32_t slot = rowmap_find(&t->stored, ids[i]);
-        if (array != GKV_ARRAY_VALUE)
-            read_state(t, (int)array - GKV_ARRAY_STATE_0, slot, out);
-        else if (slot == NO_SLOT)
+        uint32_t cell = rowmap_find(&t->stored, ids[i]);
+        if (which != GKV_ARRAY_VALUE)
+            read_state(t, (int)which - GKV_ARRAY_STATE_0, cell, out);
+        else if (cell == NO_CELL)
             table_initial_row(t, ids[i], out);
         else
-            memcpy(out, row_values(row_at(&t->stored.rows, slot)), t->dim * sizeof *out);
+            memcpy(out, row_values(row_at(&t->stored.rows, cell)), t->dim * sizeof *out);
     }
 }
 
@@ -142,9 +142,9 @@ gkv_status table_install(table *t, rowmap *stored, rowmap *candidates, fault *er
 }
 
 /* A float holds the count exactly, as admit_after is at most 2^24. */
-static int64_t pushes_at(const table *t, uint32_t slot)
+static int64_t pushes_at(const table *t, uint32_t cell)
 {
-    return slot == NO_SLOT ? 0 : (int64_t)*row_values(row_at(&t->candidates.rows, slot));
+    return cell == NO_CELL ? 0 : (int64_t)*row_values(row_at(&t->candidates.rows, cell));
 }
 
 gkv_status table_make_room_for(table *t, const uint64_t *ids, size_t count, bool pushed, fault *err)
@@ -159,7 +159,7 @@ gkv_status table_make_room_for(table *t, const uint64_t *ids, size_t count, bool
             rowmap_prefetch(&t->stored, ids + i, count - i, 0);
             rowmap_prefetch(&t->candidates, ids + i, count - i, 1);
         }
-        if (rowmap_find(&t->stored, ids[i]) != NO_SLOT)
+        if (rowmap_find(&t->stored, ids[i]) != NO_CELL)
             continue;
         int64_t pushes = pushes_at(t, rowmap_find(&t->candidates, ids[i]));
         rows += pushes + 1 >= admit_after;
@@ -200,8 +200,8 @@ gkv_status table_settle(table *t, bool succeeded, fault *err)
 
 static bool forget(rowmap *m, uint64_t id)
 {
-    uint32_t slot = rowmap_find(m, id);
-    return slot == NO_SLOT || rowmap_remove(m, slot);
+    uint32_t cell = rowmap_find(m, id);
+    return cell == NO_CELL || rowmap_remove(m, cell);
 }
 
 bool table_remove(table *t, uint64_t id)
@@ -212,15 +212,15 @@ bool table_remove(table *t, uint64_t id)
 bool table_admit(table *t, uint64_t id, bool *admitted)
 {
     int64_t admit_after = t->part->spec.admit_after;
-    *admitted = admit_after <= 1 || rowmap_find(&t->stored, id) != NO_SLOT;
+    *admitted = admit_after <= 1 || rowmap_find(&t->stored, id) != NO_CELL;
     if (*admitted)
         return true;
-    uint32_t slot = rowmap_find(&t->candidates, id);
-    int64_t pushes = pushes_at(t, slot) + 1;
+    uint32_t cell = rowmap_find(&t->candidates, id);
+    int64_t pushes = pushes_at(t, cell) + 1;
     *admitted = pushes >= admit_after;
     if (*admitted)
         return true;
-    row *r = slot == NO_SLOT ? rowmap_add(&t->candidates, id) : rowmap_update(&t->candidates, slot);
+    row *r = cell == NO_CELL ? rowmap_add(&t->candidates, id) : rowmap_update(&t->candidates, cell);
     if (r)
         *row_values(r) = (float)pushes;
     return r != NULL;
@@ -228,11 +228,11 @@ bool table_admit(table *t, uint64_t id, bool *admitted)
 
 float *table_write(table *t, uint64_t id, bool *is_new)
 {
-    uint32_t slot = rowmap_find(&t->stored, id);
-    *is_new = slot == NO_SLOT;
+    uint32_t cell = rowmap_find(&t->stored, id);
+    *is_new = cell == NO_CELL;
     if (*is_new && !forget(&t->candidates, id))
         return NULL;
-    row *r = *is_new ? rowmap_add(&t->stored, id) : rowmap_update(&t->stored, slot);
+    row *r = *is_new ? rowmap_add(&t->stored, id) : rowmap_update(&t->stored, cell);
     if (!r)
         return NULL;
     const key_spec *spec = &t->part->spec;
@@ -242,18 +242,18 @@ float *table_write(table *t, uint64_t id, bool *is_new)
     return row_values(r);
 }
 
-bool table_set(table *t, gkv_array array, uint64_t id, const float *values)
+bool table_set(table *t, gkv_array which, uint64_t id, const float *values)
 {
-    if (array != GKV_ARRAY_VALUE && rowmap_find(&t->stored, id) == NO_SLOT)
+    if (which != GKV_ARRAY_VALUE && rowmap_find(&t->stored, id) == NO_CELL)
         return true;
     bool is_new;
     float *target = table_write(t, id, &is_new);
     if (!target)
         return false;
-    if (array == GKV_ARRAY_VALUE)
+    if (which == GKV_ARRAY_VALUE)
         memcpy(target, values, t->dim * sizeof *values);
     else
-        memcpy(target + t->state_at[array - GKV_ARRAY_STATE_0], values,
+        memcpy(target + t->state_at[which - GKV_ARRAY_STATE_0], values,
                state_len(&t->part->spec) * sizeof *values);
     return true;
 }
@@ -262,8 +262,8 @@ void table_visit(const table *t, uint64_t at, uint64_t len,
                  void (*visit)(void *arg, const void *values, size_t len), void *arg)
 {
     const row_slabs *s = &t->stored.rows;
-    uint64_t end = min_u64(ceil_div(at + len, t->dim), s->slots);
-    for (uint64_t slot = ceil_div(at, t->dim); slot < end; slot++)
-        if (!slot_is_free(s, (uint32_t)slot))
-            visit(arg, row_values(row_at(s, (uint32_t)slot)), t->dim);
+    uint64_t end = min_u64(ceil_div(at + len, t->dim), s->cells);
+    for (uint64_t cell = ceil_div(at, t->dim); cell < end; cell++)
+        if (!cell_is_free(s, (uint32_t)cell))
+            visit(arg, row_values(row_at(s, (uint32_t)cell)), t->dim);
 }

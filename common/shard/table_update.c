@@ -12,38 +12,38 @@ typedef struct pile {
     size_t count;
     uint64_t *ids;
     reduce_input *gradients;
-    float *scratch; /* one row */
+    float *temp; /* one row */
     double weight;
     id_groups groups;
     buffer *memory;
 } pile;
 
-static bool contributes(const share *s)
+static bool contributes(const contribution *s)
 {
     return s->done && s->weight > 0;
 }
 
-static bool pile_init(pile *all, const part *p, const share *shares, size_t count)
+static bool pile_init(pile *all, const part *p, const contribution *contributions, size_t count)
 {
-    pool *from = p->job->shard->shop.pool;
+    pool *from = p->job->shard->tools.pool;
     size_t dim = p->table->dim;
     bool ignores_weight = p->spec.consistency == CONSISTENCY_ASYNC && p->spec.reduce == REDUCE_MEAN;
     *all = (pile){0};
-    for (const share *s = shares; s < shares + count; s++)
+    for (const contribution *s = contributions; s < contributions + count; s++)
         all->count += contributes(s) ? s->rows.count : 0;
     size_t bytes = all->count * (sizeof *all->ids + sizeof *all->gradients) + dim * sizeof(float);
     if (all->count >= UINT32_MAX || !(all->memory = pool_take(from, bytes)))
         return false;
     uint64_t *id = all->ids = (uint64_t *)all->memory->data;
     reduce_input *gradient = all->gradients = (reduce_input *)(all->ids + all->count);
-    all->scratch = (float *)(all->gradients + all->count);
-    for (const share *s = shares; s < shares + count; s++) {
+    all->temp = (float *)(all->gradients + all->count);
+    for (const contribution *s = contributions; s < contributions + count; s++) {
         if (!contributes(s))
             continue;
         double weight = ignores_weight ? 1 : s->weight;
         all->weight += weight;
-        id = parcels_copy_ids(&s->rows, id);
-        for (const parcel *c = s->rows.first; c; c = c->next)
+        id = row_frames_copy_ids(&s->rows, id);
+        for (const row_frame *c = s->rows.first; c; c = c->next)
             for (size_t i = 0; i < c->count; i++)
                 *gradient++ =
                     (reduce_input){(float *)c->values.data + i * dim, GKV_DTYPE_F32, weight};
@@ -66,10 +66,10 @@ static const float *reduce_group(const part *p, const pile *all, size_t group)
     bool divides = p->spec.reduce == REDUCE_MEAN && all->weight != 1;
     if (count == 1 && s->inputs[0].weight == 1 && !divides)
         return s->inputs[0].data;
-    s->shop.kernels->reduce(p->spec.reduce, GKV_DTYPE_F32, all->scratch, s->inputs, count, dim);
+    s->tools.kernels->reduce(p->spec.reduce, GKV_DTYPE_F32, all->temp, s->inputs, count, dim);
     if (divides)
-        s->shop.kernels->divide(GKV_DTYPE_F32, all->scratch, all->weight, dim);
-    return all->scratch;
+        s->tools.kernels->divide(GKV_DTYPE_F32, all->temp, all->weight, dim);
+    return all->temp;
 }
 
 /* Of what the optimizer descends along. The order of the additions is the same on every CPU. */
@@ -117,7 +117,7 @@ static bool apply_rowwise(const kernels *k, optimizer_step step)
 static bool update_row(part *p, uint64_t id, optimizer_step *step, bool *overflowed)
 {
     table *t = p->table;
-    const kernels *k = p->job->shard->shop.kernels;
+    const kernels *k = p->job->shard->tools.kernels;
     float *values = table_write(t, id, &step->new_states);
     if (!values)
         return false;
@@ -154,15 +154,16 @@ static gkv_status apply(part *p, const pile *all, uint64_t number, bool *overflo
     return table_settle(t, ok, err);
 }
 
-gkv_status table_update(part *p, share *shares, size_t count, uint64_t step, bool *overflowed,
-                        fault *err)
+gkv_status table_update(part *p, contribution *contributions, size_t count, uint64_t step,
+                        bool *overflowed, fault *err)
 {
     pile all;
-    gkv_status status = pile_init(&all, p, shares, count) ? apply(p, &all, step, overflowed, err)
-                                                          : table_settle(p->table, false, err);
+    gkv_status status = pile_init(&all, p, contributions, count)
+                            ? apply(p, &all, step, overflowed, err)
+                            : table_settle(p->table, false, err);
     id_groups_fini(&all.groups);
     buffer_unref(all.memory);
-    for (share *s = shares; s < shares + count; s++)
-        parcels_drop(&s->rows, p->job);
+    for (contribution *s = contributions; s < contributions + count; s++)
+        row_frames_drop(&s->rows, p->job);
     return status;
 }

@@ -14,15 +14,15 @@ static gkv_status write_set(block_file *f, uint32_t type, const seat *at, row_se
 {
     size_t row_bytes = s->width * sizeof(float);
     size_t most = ceil_div(USUAL_BLOCK_BYTES, sizeof(uint64_t) + row_bytes);
-    for (uint32_t slot = slot_first(s); slot != NO_SLOT;) {
+    for (uint32_t cell = cell_first(s); cell != NO_CELL;) {
         writer w = {0};
         put_u8(&w, (uint8_t)set);
         put_u32(&w, s->width);
         put_u32(&w, at->lane);
         put_u32(&w, at->lanes);
         size_t count = 0;
-        for (; slot != NO_SLOT && count < most; slot = slot_after(s, slot)) {
-            const row *r = row_at(s, slot);
+        for (; cell != NO_CELL && count < most; cell = cell_after(s, cell)) {
+            const row *r = row_at(s, cell);
             put_u64(&w, r->id);
             memcpy(room + count++ * row_bytes, row_values(r), row_bytes);
         }
@@ -48,7 +48,7 @@ static bool lanes_overlap(const seat *at, uint64_t lane, uint64_t lanes)
     return lane * at->lanes < (at->lane + 1) * lanes && at->lane * lanes < (lane + 1) * at->lanes;
 }
 
-gkv_status row_block_read(block_file *f, const errand *e, image *im, fault *err)
+gkv_status row_block_read(block_file *f, const disk_request *e, image *im, fault *err)
 {
     reader *r = &f->description;
     const seat *at = &e->seat;
@@ -59,7 +59,7 @@ gkv_status row_block_read(block_file *f, const errand *e, image *im, fault *err)
     if (r->failed || set >= ROW_SET_COUNT || lane >= lanes || count * row_bytes != f->data_bytes)
         return block_damaged(f, "rows are described wrongly", err);
     const uint8_t *data;
-    if (!e->cut)
+    if (!e->snapshot)
         return block_data(f, &data, err);
     if (!im || !im->info.spec.dim || row_bytes != im->rows[set].rows.width * sizeof(float))
         return block_damaged(f, "rows do not fit their table", err);

@@ -6,12 +6,12 @@
  */
 #pragma once
 
-#include "shard/cut.h"
+#include "shard/snapshot.h"
 #include "store/blocks.h"
 
 gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const image *im,
                             fault *err);
 
-/* Gives `im` those rows of the present block that are the errand's seat's. With no cut, it only
+/* Gives `im` those rows of the present block that are the request's seat's. With no cut, it only
  * checks the block. */
-gkv_status row_block_read(block_file *f, const errand *e, image *im, fault *err);
+gkv_status row_block_read(block_file *f, const disk_request *e, image *im, fault *err);

@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "store/blocks.h"
-#include "store/cutfile.h"
+#include "store/snapshot_file.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -182,9 +182,9 @@ static holding survey(const char *directory, seat *writer_seat)
     return h;
 }
 
-typedef gkv_status (*generation_visitor)(errand *e, generation g, const char *directory);
+typedef gkv_status (*generation_visitor)(disk_request *e, generation g, const char *directory);
 
-static gkv_status each_generation(const store *s, errand *e, generation_visitor visit)
+static gkv_status each_generation(const store *s, disk_request *e, generation_visitor visit)
 {
     path job = job_path(s, e->job);
     DIR *dir = opendir(job.text);
@@ -200,7 +200,7 @@ static gkv_status each_generation(const store *s, errand *e, generation_visitor 
     return status;
 }
 
-static gkv_status catalog_one(errand *e, generation g, const char *directory)
+static gkv_status catalog_one(disk_request *e, generation g, const char *directory)
 {
     seat at;
     holding h = survey(directory, &at);
@@ -211,7 +211,7 @@ static gkv_status catalog_one(errand *e, generation g, const char *directory)
     return e->data.failed ? fault_no_memory(&e->error) : GKV_OK;
 }
 
-static gkv_status prune_one(errand *e, generation g, const char *directory)
+static gkv_status prune_one(disk_request *e, generation g, const char *directory)
 {
     for (reader kept = reader_of(e->data.data, e->data.len); kept.len > 0 && !kept.failed;) {
         if (generation_compare(get_generation(&kept), g) != 0)
@@ -226,7 +226,7 @@ static gkv_status prune_one(errand *e, generation g, const char *directory)
                                                      : GKV_OK;
 }
 
-static gkv_status prune(const store *s, errand *e)
+static gkv_status prune(const store *s, disk_request *e)
 {
     TRY(each_generation(s, e, prune_one));
     path job = job_path(s, e->job);
@@ -241,15 +241,15 @@ static gkv_status prune(const store *s, errand *e)
 
 /* ---- Cuts ---- */
 
-static gkv_status write_cut(const store *s, errand *e)
+static gkv_status write_snapshot(const store *s, disk_request *e)
 {
     path directory = generation_path(s, e->job, e->generation);
     TRY(make_directory(job_path(s, e->job), &e->error));
     TRY(make_directory(directory, &e->error));
-    return cutfile_write(file_path(directory.text, e->seat).text, e, &e->error);
+    return snapshot_file_write(file_path(directory.text, e->seat).text, e, &e->error);
 }
 
-static gkv_status read_cut(const store *s, errand *e)
+static gkv_status read_snapshot(const store *s, disk_request *e)
 {
     path directory = generation_path(s, e->job, e->generation);
     seat at = {0};
@@ -259,26 +259,26 @@ static gkv_status read_cut(const store *s, errand *e)
         e->seat.server = at.server;
         e->seat.servers = at.servers;
     }
-    if (e->kind == ERRAND_READ && !(e->cut = cut_new()))
+    if (e->kind == DISK_READ && !(e->snapshot = snapshot_new()))
         return fault_no_memory(&e->error);
     for (at.lane = 0; at.lane < at.lanes; at.lane++)
-        TRY(cutfile_read(file_path(directory.text, at).text, e, &e->error));
-    if (e->cut && cut_check(e->cut, &at, &e->error) != GKV_OK)
+        TRY(snapshot_file_read(file_path(directory.text, at).text, e, &e->error));
+    if (e->snapshot && snapshot_check(e->snapshot, &at, &e->error) != GKV_OK)
         return fault_prefix(&e->error, "%s", directory.text);
     return GKV_OK;
 }
 
-gkv_status store_run(const store *s, errand *e)
+gkv_status store_run(const store *s, disk_request *e)
 {
     switch (e->kind) {
-    case ERRAND_WRITE:
-        return write_cut(s, e);
-    case ERRAND_READ:
-    case ERRAND_VERIFY:
-        return read_cut(s, e);
-    case ERRAND_CATALOG:
+    case DISK_WRITE:
+        return write_snapshot(s, e);
+    case DISK_READ:
+    case DISK_VERIFY:
+        return read_snapshot(s, e);
+    case DISK_CATALOG:
         return each_generation(s, e, catalog_one);
-    case ERRAND_PRUNE:
+    case DISK_PRUNE:
         return prune(s, e);
     default:
         return GKV_OK;
@@ -293,7 +293,7 @@ static bool read_job_name(const char *directory, char name[GKV_MAX_JOB_BYTES + 1
     *at = (seat){0};
     survey(directory, at);
     for (at->lane = 0; at->lane < at->lanes; at->lane++)
-        if (cutfile_job_name(file_path(directory, *at).text, name))
+        if (snapshot_file_job_name(file_path(directory, *at).text, name))
             return true;
     return false;
 }

@@ -8,7 +8,7 @@
  * JOB is a hint of the name and its hash. Every call blocks. Any threads may share a store. */
 #pragma once
 
-#include "shard/cut.h"
+#include "shard/snapshot.h"
 
 typedef struct store store;
 
@@ -17,8 +17,8 @@ gkv_status store_open(store **out, const char *root, fault *err);
 void store_close(store *s);
 int store_descriptor(const store *s); /* of the lock, for the child of a fork to close */
 
-/* Does an errand, and leaves the outcome in it. Reading the save fills in its seat's server. */
-gkv_status store_run(const store *s, errand *e);
+/* Does a request, and leaves the outcome in it. Reading the save fills in its seat's server. */
+gkv_status store_run(const store *s, disk_request *e);
 
 typedef struct stored_job {
     const char *name;

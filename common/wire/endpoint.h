@@ -29,23 +29,23 @@ typedef struct endpoint {
 
 /* Whether a connection's other end is alive. Each end sends something several times per timeout,
  * and any byte proves life. */
-typedef struct pulse {
+typedef struct heartbeat {
     uint64_t timeout_us;
     uint64_t heard_us, spoke_us;
-} pulse;
+} heartbeat;
 
 /* How often to look. */
-static inline uint64_t pulse_period_us(const pulse *p)
+static inline uint64_t heartbeat_period_us(const heartbeat *p)
 {
     return min_u64(p->timeout_us / 8, 1000000);
 }
 
-static inline bool pulse_ping_due(const pulse *p, uint64_t now_us)
+static inline bool heartbeat_ping_due(const heartbeat *p, uint64_t now_us)
 {
-    return now_us - p->spoke_us >= pulse_period_us(p);
+    return now_us - p->spoke_us >= heartbeat_period_us(p);
 }
 
-static inline bool pulse_silent(const pulse *p, uint64_t now_us)
+static inline bool heartbeat_silent(const heartbeat *p, uint64_t now_us)
 {
     return now_us - p->heard_us > p->timeout_us;
 }

@@ -3,12 +3,10 @@
 
 #include "base/bytes.h"
 #include "base/fault.h"
+#include "schema/placement.h"
 
 #define FRAME_HEADER_BYTES 72
 #define FRAME_MAX_PAYLOAD_BYTES MIB
-
-/* A part is stored in pages, counted from its first element. No frame crosses a page's end. */
-#define PAGE_ELEMS 65536
 
 /* These numbers go on the wire. */
 typedef enum frame_type {
@@ -100,11 +98,28 @@ typedef struct frame {
     uint32_t flags;
     uint32_t len_elems;
     uint64_t key;
-    uint64_t offset; /* in elements, within the key */
-    uint64_t version;
-    uint64_t batch; /* which keys were written together, and by which write */
-    double weight;
-    uint32_t round; /* of a set or pull: which of the key's arrays */
+    union {
+        uint64_t offset;    /* in elements, within the key */
+        uint64_t id_count;  /* of a frame of rows */
+        uint64_t steps;     /* of a MEND */
+        uint64_t job_birth; /* of an ESTABLISH */
+    };
+    union {
+        uint64_t version;
+        uint64_t ticket; /* of a CREATE, and of the reply that asks for it */
+    };
+    union {
+        uint64_t batch;         /* which keys were written together, and by which write */
+        uint64_t least_version; /* of a PULL_ROWS */
+    };
+    union {
+        double weight;
+        double patience_us; /* of a PULL_ROWS */
+    };
+    union {
+        uint32_t round;
+        uint32_t array; /* of a set or pull: a gkv_array */
+    };
     uint32_t birth; /* tells a key from an earlier one of the same name */
     uint32_t call;  /* echoed by the answer; 0 in frames about a key */
     int32_t priority;

@@ -18,7 +18,7 @@ void put_entry(writer *w, const entry *e)
     put_u8(w, e->temporary);
     put_u8(w, e->deterministic);
     put_u8(w, e->regrouped);
-    put_u8(w, e->scratch);
+    put_u8(w, e->is_view);
     put_record_end(w, record);
 }
 
@@ -38,7 +38,7 @@ gkv_status get_entry(reader *outer, entry *e, fault *err)
     e->temporary = get_u8(&r);
     e->deterministic = get_u8(&r);
     e->regrouped = get_u8(&r);
-    e->scratch = get_u8(&r);
+    e->is_view = get_u8(&r);
     r.failed |= !*e->job || e->size > GKV_MAX_RANKS || e->if_exists > IF_EXISTS_FAIL ||
                 e->on_loss > ON_LOSS_CONTINUE || e->seat.server >= e->seat.servers ||
                 e->seat.servers > MAX_SERVERS || e->seat.lane >= e->seat.lanes ||

@@ -2,9 +2,9 @@
  * reader ignores fields that a later version has appended. */
 #pragma once
 
+#include "schema/placement.h"
+#include "schema/spec.h"
 #include "wire/frame.h"
-#include "wire/placement.h"
-#include "wire/spec.h"
 
 typedef enum if_exists { IF_EXISTS_RESUME, IF_EXISTS_REPLACE, IF_EXISTS_FAIL } if_exists;
 typedef enum on_loss { ON_LOSS_FAIL, ON_LOSS_CONTINUE } on_loss;
@@ -20,7 +20,7 @@ typedef struct entry {
     uint8_t if_exists, on_loss;
     bool temporary, deterministic;
     bool regrouped; /* the run carries on from the one before it */
-    bool scratch;   /* an observer wants an empty job of its own, to read a checkpoint into */
+    bool is_view;   /* an observer wants an empty job of its own, to read a checkpoint into */
 } entry;
 
 void put_entry(writer *w, const entry *e);

@@ -9,7 +9,7 @@ typedef struct queued {
 
 static void enqueue(outbox *box, int64_t priority, queued item)
 {
-    queued *copy = pool_alloc(box->shop->pool, sizeof *copy);
+    queued *copy = pool_alloc(box->tools->pool, sizeof *copy);
     if (copy && heap_push(&box->frames, priority, copy)) {
         *copy = item;
         box->own_bytes += item.own_bytes;
@@ -31,7 +31,7 @@ void outbox_add(outbox *box, const frame *f, writer *body)
 {
     slice payload = {0};
     if (body) {
-        if (body->failed || !slice_copy(box->shop->pool, body->data, body->len, &payload))
+        if (body->failed || !slice_copy(box->tools->pool, body->data, body->len, &payload))
             box->broken = true;
         writer_fini(body);
     }
@@ -46,9 +46,9 @@ bool outbox_next(outbox *box, frame *f, slice *payload)
     *f = item->frame;
     *payload = item->payload;
     /* Without the memory to pack them, values can still go as they are. */
-    payload_encode(box->shop, f, payload, &(codec_params){.id = item->how.cast}, NULL);
+    payload_encode(box->tools, f, payload, &(codec_params){.id = item->how.cast}, NULL);
     if (item->how.zstd)
-        payload_compress(box->shop, f, payload);
+        payload_compress(box->tools, f, payload);
     f->len_bytes = (uint32_t)payload->len;
     box->own_bytes -= item->own_bytes;
     box->copied_bytes -= item->how.copied ? item->payload.len : 0;

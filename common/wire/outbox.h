@@ -5,7 +5,7 @@
 #include "wire/payload.h"
 
 typedef struct outbox {
-    workshop *shop;
+    scratch *tools;
     heap frames;
     uint64_t own_bytes;    /* of headers and messages; values belong to their keys */
     uint64_t copied_bytes; /* of values that were copied for it, as a table's rows are */

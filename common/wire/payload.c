@@ -1,15 +1,15 @@
 #include "wire/payload.h"
 
-bool workshop_init(workshop *shop, const kernels *k)
+bool scratch_init(scratch *tools, const kernels *k)
 {
-    *shop = (workshop){k, pool_new(), lossless_new()};
-    return shop->pool && shop->lossless;
+    *tools = (scratch){k, pool_new(), lossless_new()};
+    return tools->pool && tools->lossless;
 }
 
-void workshop_fini(workshop *shop)
+void scratch_fini(scratch *tools)
 {
-    lossless_free(shop->lossless);
-    pool_free(shop->pool);
+    lossless_free(tools->lossless);
+    pool_free(tools->pool);
 }
 
 static void replace(slice *payload, slice with)
@@ -18,19 +18,19 @@ static void replace(slice *payload, slice with)
     *payload = with;
 }
 
-bool payload_encode(workshop *shop, frame *f, slice *payload, const codec_params *codec,
+bool payload_encode(scratch *tools, frame *f, slice *payload, const codec_params *codec,
                     float *residual)
 {
     if (codec->id == CODEC_NONE || f->len_elems == 0)
         return true;
     slice wide = {0}, encoded = {0};
     bool narrow = f->dtype != GKV_DTYPE_F32;
-    bool ok = slice_new(shop->pool, codec_encoded_bytes(codec, f->len_elems), &encoded) &&
-              (!narrow || slice_new(shop->pool, f->len_elems * sizeof(float), &wide));
+    bool ok = slice_new(tools->pool, codec_encoded_bytes(codec, f->len_elems), &encoded) &&
+              (!narrow || slice_new(tools->pool, f->len_elems * sizeof(float), &wide));
     if (ok && narrow)
-        shop->kernels->convert(GKV_DTYPE_F32, wide.data, f->dtype, payload->data, f->len_elems);
+        tools->kernels->convert(GKV_DTYPE_F32, wide.data, f->dtype, payload->data, f->len_elems);
     const float *values = (const float *)(narrow ? wide.data : payload->data);
-    if (ok && codec_encode(shop->kernels, codec, values, residual, f->len_elems, encoded.data)) {
+    if (ok && codec_encode(tools->kernels, codec, values, residual, f->len_elems, encoded.data)) {
         f->dtype = GKV_DTYPE_F32;
         f->codec = (uint8_t)codec->id;
         replace(payload, slice_ref(encoded));
@@ -40,13 +40,14 @@ bool payload_encode(workshop *shop, frame *f, slice *payload, const codec_params
     return ok;
 }
 
-void payload_compress(workshop *shop, frame *f, slice *payload)
+void payload_compress(scratch *tools, frame *f, slice *payload)
 {
     slice packed;
-    if (payload->len == 0 || !slice_new(shop->pool, payload->len, &packed))
+    if (payload->len == 0 || !slice_new(tools->pool, payload->len, &packed))
         return;
     size_t width = f->codec == CODEC_NONE ? dtype_size(f->dtype) : codec_is_cast(f->codec) ? 2 : 1;
-    packed.len = lossless_compress(shop->lossless, payload->data, payload->len, width, packed.data);
+    packed.len =
+        lossless_compress(tools->lossless, payload->data, payload->len, width, packed.data);
     if (packed.len == 0) {
         slice_drop(&packed);
         return;
@@ -55,13 +56,13 @@ void payload_compress(workshop *shop, frame *f, slice *payload)
     replace(payload, packed);
 }
 
-static bool make_room(workshop *shop, void *room, size_t len, slice *out)
+static bool make_room(scratch *tools, void *room, size_t len, slice *out)
 {
     *out = (slice){.data = room, .len = len};
-    return room || slice_new(shop->pool, len, out);
+    return room || slice_new(tools->pool, len, out);
 }
 
-static gkv_status expand(workshop *shop, const frame *f, slice *values, void *room, fault *err)
+static gkv_status expand(scratch *tools, const frame *f, slice *values, void *room, fault *err)
 {
     /* The header bounds the output: no codec is larger than top-k with every element. */
     codec_params largest = {f->codec, 1, 1};
@@ -69,36 +70,36 @@ static gkv_status expand(workshop *shop, const frame *f, slice *values, void *ro
     size_t bound =
         plain ? f->len_elems * dtype_size(f->dtype) : codec_encoded_bytes(&largest, f->len_elems);
     slice out;
-    if (!lossless_reserve(shop->lossless, bound) ||
-        !make_room(shop, plain ? room : NULL, bound, &out))
+    if (!lossless_reserve(tools->lossless, bound) ||
+        !make_room(tools, plain ? room : NULL, bound, &out))
         return fault_no_memory(err);
-    out.len = lossless_expand(shop->lossless, values->data, values->len, out.data, bound);
+    out.len = lossless_expand(tools->lossless, values->data, values->len, out.data, bound);
     replace(values, out);
     if (out.len == 0 || (plain && out.len != bound))
         return fault_protocol(err, "corrupt zstd data in a frame");
     return GKV_OK;
 }
 
-static gkv_status decode(workshop *shop, const frame *f, slice *values, void *room, fault *err)
+static gkv_status decode(scratch *tools, const frame *f, slice *values, void *room, fault *err)
 {
     slice out;
-    if (!make_room(shop, room, f->len_elems * sizeof(float), &out))
+    if (!make_room(tools, room, f->len_elems * sizeof(float), &out))
         return fault_no_memory(err);
-    bool ok = codec_decode(shop->kernels, f->codec, values->data, values->len, (float *)out.data,
+    bool ok = codec_decode(tools->kernels, f->codec, values->data, values->len, (float *)out.data,
                            f->len_elems);
     replace(values, out);
     return ok ? GKV_OK : fault_protocol(err, "corrupt %s data in a frame", codec_name(f->codec));
 }
 
-gkv_status payload_decode(workshop *shop, const frame *f, slice payload, void *room, slice *values,
+gkv_status payload_decode(scratch *tools, const frame *f, slice payload, void *room, slice *values,
                           fault *err)
 {
     gkv_status status = GKV_OK;
     *values = slice_ref(payload);
     if (f->flags & FLAG_ZSTD)
-        status = expand(shop, f, values, room, err);
+        status = expand(tools, f, values, room, err);
     if (status == GKV_OK && f->codec != CODEC_NONE)
-        status = decode(shop, f, values, room, err);
+        status = decode(tools, f, values, room, err);
     if (status != GKV_OK)
         slice_drop(values);
     return status;

@@ -2,35 +2,27 @@
 
 _Static_assert(GKV_MAX_TABLE_DIM <= PAGE_ELEMS, "a row fits a frame");
 
-size_t place_table(const layout *l, uint64_t id, span *out)
-{
-    uint32_t home = place_home(l, id), count = layout_shards(l);
-    for (uint32_t i = 0; i < count; i++)
-        out[i] = (span){.shard = (home + i) % count};
-    return count;
-}
-
 bool id_groups_init(id_groups *g, pool *from, const uint64_t *ids, size_t count)
 {
-    size_t slots = 4;
-    while (slots < 2 * count)
-        slots *= 2;
-    *g = (id_groups){.memory = pool_take(from, (2 * count + slots) * sizeof(uint32_t))};
+    size_t cells = 4;
+    while (cells < 2 * count)
+        cells *= 2;
+    *g = (id_groups){.memory = pool_take(from, (2 * count + cells) * sizeof(uint32_t))};
     if (!g->memory)
         return false;
     g->first = (uint32_t *)g->memory->data;
     g->next = g->first + count;
     uint32_t *latest = g->next + count; /* a hash table of 1 + an id's latest position */
-    memset(g->next, 0, (count + slots) * sizeof(uint32_t));
+    memset(g->next, 0, (count + cells) * sizeof(uint32_t));
     for (uint32_t at = 0; at < count; at++) {
-        size_t slot = random_mix(~ids[at]) & (slots - 1);
-        while (latest[slot] && ids[latest[slot] - 1] != ids[at])
-            slot = (slot + 1) & (slots - 1);
-        if (latest[slot])
-            g->next[latest[slot] - 1] = at;
+        size_t cell = random_mix(~ids[at]) & (cells - 1);
+        while (latest[cell] && ids[latest[cell] - 1] != ids[at])
+            cell = (cell + 1) & (cells - 1);
+        if (latest[cell])
+            g->next[latest[cell] - 1] = at;
         else
             g->first[g->count++] = at;
-        latest[slot] = at + 1;
+        latest[cell] = at + 1;
     }
     return true;
 }
@@ -43,14 +35,14 @@ void id_groups_fini(id_groups *g)
 
 static const codec_params int8 = {.id = CODEC_INT8};
 
-static void encode_int8(workshop *shop, frame *f, slice *values, size_t dim)
+static void encode_int8(scratch *tools, frame *f, slice *values, size_t dim)
 {
     size_t count = f->len_elems / dim, row_bytes = codec_encoded_bytes(&int8, dim);
     const float *rows = (const float *)values->data;
     slice encoded;
-    bool ok = slice_new(shop->pool, count * row_bytes, &encoded);
+    bool ok = slice_new(tools->pool, count * row_bytes, &encoded);
     for (size_t i = 0; ok && i < count; i++)
-        ok = codec_encode(shop->kernels, &int8, rows + i * dim, NULL, dim,
+        ok = codec_encode(tools->kernels, &int8, rows + i * dim, NULL, dim,
                           encoded.data + i * row_bytes);
     slice_drop(ok ? values : &encoded);
     if (ok) {
@@ -59,36 +51,36 @@ static void encode_int8(workshop *shop, frame *f, slice *values, size_t dim)
     }
 }
 
-void rows_encode(workshop *shop, frame *f, slice *values, size_t dim, codec_id codec, bool zstd)
+void rows_encode(scratch *tools, frame *f, slice *values, size_t dim, codec_id codec, bool zstd)
 {
     if (codec == CODEC_INT8 && f->len_elems > 0)
-        encode_int8(shop, f, values, dim);
+        encode_int8(tools, f, values, dim);
     else
-        payload_encode(shop, f, values, &(codec_params){.id = codec}, NULL);
+        payload_encode(tools, f, values, &(codec_params){.id = codec}, NULL);
     if (zstd)
-        payload_compress(shop, f, values);
+        payload_compress(tools, f, values);
 }
 
-static gkv_status decode_int8(workshop *shop, const frame *f, slice payload, size_t dim,
+static gkv_status decode_int8(scratch *tools, const frame *f, slice payload, size_t dim,
                               slice *values, fault *err)
 {
     size_t count = f->len_elems / dim, row_bytes = codec_encoded_bytes(&int8, dim);
     slice expanded = {0};
     bool has_room =
-        !(f->flags & FLAG_ZSTD) || (lossless_reserve(shop->lossless, count * row_bytes) &&
-                                    slice_new(shop->pool, count * row_bytes, &expanded));
-    if (!has_room || !slice_new(shop->pool, f->len_elems * sizeof(float), values)) {
+        !(f->flags & FLAG_ZSTD) || (lossless_reserve(tools->lossless, count * row_bytes) &&
+                                    slice_new(tools->pool, count * row_bytes, &expanded));
+    if (!has_room || !slice_new(tools->pool, f->len_elems * sizeof(float), values)) {
         slice_drop(&expanded);
         return fault_no_memory(err);
     }
     if (expanded.owner) {
-        payload.len =
-            lossless_expand(shop->lossless, payload.data, payload.len, expanded.data, expanded.len);
+        payload.len = lossless_expand(tools->lossless, payload.data, payload.len, expanded.data,
+                                      expanded.len);
         payload.data = expanded.data;
     }
     bool ok = payload.len == count * row_bytes;
     for (size_t i = 0; ok && i < count; i++)
-        ok = codec_decode(shop->kernels, CODEC_INT8, payload.data + i * row_bytes, row_bytes,
+        ok = codec_decode(tools->kernels, CODEC_INT8, payload.data + i * row_bytes, row_bytes,
                           (float *)values->data + i * dim, dim);
     slice_drop(&expanded);
     if (ok)
@@ -97,22 +89,22 @@ static gkv_status decode_int8(workshop *shop, const frame *f, slice payload, siz
     return fault_protocol(err, "corrupt int8 data in a frame");
 }
 
-gkv_status rows_decode(workshop *shop, const frame *f, slice payload, size_t dim, slice *values,
+gkv_status rows_decode(scratch *tools, const frame *f, slice payload, size_t dim, slice *values,
                        fault *err)
 {
     bool plain = f->codec == CODEC_NONE && !(f->flags & FLAG_ZSTD);
     if (f->dtype != GKV_DTYPE_F32 || f->len_elems > PAGE_ELEMS || f->len_elems % dim != 0 ||
         !codec_carries_rows(f->codec) || (plain && payload.len != f->len_elems * sizeof(float)))
         return fault_protocol(err, "a frame whose values are not whole rows");
-    return f->codec == CODEC_INT8 ? decode_int8(shop, f, payload, dim, values, err)
-                                  : payload_decode(shop, f, payload, NULL, values, err);
+    return f->codec == CODEC_INT8 ? decode_int8(tools, f, payload, dim, values, err)
+                                  : payload_decode(tools, f, payload, NULL, values, err);
 }
 
 void put_scan_page(writer *w, const scan_page *page)
 {
     size_t record = put_record(w);
     put_u64(w, page->rows);
-    put_u64(w, page->slots);
+    put_u64(w, page->cells);
     put_u64(w, page->next);
     put_u32(w, page->count);
     put_record_end(w, record);
@@ -122,7 +114,7 @@ void get_scan_page(reader *outer, scan_page *page)
 {
     reader r = get_record(outer);
     page->rows = get_u64(&r);
-    page->slots = get_u64(&r);
+    page->cells = get_u64(&r);
     page->next = get_u64(&r);
     page->count = get_u32(&r);
     outer->failed |= r.failed;

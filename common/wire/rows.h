@@ -7,36 +7,9 @@
 #pragma once
 
 #include "math/random.h"
+#include "schema/placement.h"
+#include "schema/spec.h"
 #include "wire/payload.h"
-#include "wire/placement.h"
-#include "wire/spec.h"
-
-/* A row's server depends on its id and the number of servers, and on nobody's lanes. */
-static inline uint32_t row_server(uint64_t id, uint32_t servers)
-{
-    return (uint32_t)((random_mix(id) >> 32) * servers >> 32);
-}
-
-static inline uint32_t row_lane(uint64_t id, uint32_t lanes)
-{
-    return (uint32_t)((random_mix(id) & UINT32_MAX) * lanes >> 32);
-}
-
-static inline uint32_t place_row(const layout *l, uint64_t id)
-{
-    const uint32_t *first = &l->first_shard[row_server(id, l->servers)];
-    return first[0] + row_lane(id, first[1] - first[0]);
-}
-
-/* A table has a part on every shard. Fills `out` with an empty span for each, the home first. */
-size_t place_table(const layout *l, uint64_t id, span *out);
-
-/* Bit i: the table's rows have gkv_array i. */
-static inline uint32_t row_arrays(const key_spec *spec)
-{
-    return 1U << GKV_ARRAY_VALUE | optimizer_states(spec->optimizer, spec->hyper)
-                                       << GKV_ARRAY_STATE_0;
-}
 
 /* The positions of a list of ids, grouped by id. */
 typedef struct id_groups {
@@ -57,16 +30,16 @@ static inline size_t rows_per_frame(const key_spec *spec)
 
 /* Replaces `*values`, the rows that `f` describes, with their encoding, and marks `f`. int8 scales
  * each row on its own. Without the memory or the range to encode them, they go as they are. */
-void rows_encode(workshop *shop, frame *f, slice *values, size_t dim, codec_id codec, bool zstd);
+void rows_encode(scratch *tools, frame *f, slice *values, size_t dim, codec_id codec, bool zstd);
 
 /* Gives a reference to the frame's values, which are whole rows of f32. */
-gkv_status rows_decode(workshop *shop, const frame *f, slice payload, size_t dim, slice *values,
+gkv_status rows_decode(scratch *tools, const frame *f, slice payload, size_t dim, slice *values,
                        fault *err);
 
 /* The reply to SCAN begins with this. Then come `count` ids, and their rows if they were wanted. */
 typedef struct scan_page {
     uint64_t rows;  /* in the whole part */
-    uint64_t slots; /* the scan is over when `next` gets here */
+    uint64_t cells; /* the scan is over when `next` gets here */
     uint64_t next;
     uint32_t count;
 } scan_page;

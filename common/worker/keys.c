@@ -123,7 +123,7 @@ static void send_value(op *o, void (*then)(op *o))
     o->header =
         (frame){FRAME_SET,
                 (uint8_t)op_dtype(o),
-                .round = o->args.array,
+                .array = o->args.array,
                 .key = o->id,
                 .batch = o->request->batch,
                 .birth = k->birth,
@@ -226,8 +226,7 @@ static void after_adoption(op *o)
 
 static void create_other_parts(op *o, uint32_t flags, void (*then)(op *o))
 {
-    frame f = {FRAME_CREATE, .flags = flags,
-               .version = o->pieces[0].version}; /* the home's ticket */
+    frame f = {FRAME_CREATE, .flags = flags, .ticket = o->pieces[0].version};
     for (size_t i = 1; i < o->piece_count; i++)
         ask_about_part(o, &o->pieces[i], f, o->key->birth);
     op_wait(o, then);
@@ -239,7 +238,7 @@ static void declare(op *o, uint32_t flags, void (*then)(op *o))
     /* No run has made the job on every shard, so the first observer to write does. */
     for (uint32_t i = 0; w->config.observer && !w->established && i < layout_shards(&w->layout);
          i++)
-        outbox_add(&w->channels[i]->out, &(frame){FRAME_ESTABLISH, .offset = w->config.seed}, NULL);
+        outbox_add(&w->links[i]->out, &(frame){FRAME_ESTABLISH, .job_birth = w->config.seed}, NULL);
     w->established = true;
     if (!op_place(o, o->spec->len))
         return;
@@ -359,7 +358,7 @@ void configure_start(op *o)
         if (w->config.observer)
             op_ask(o, p, f, &body);
         else
-            outbox_add(&w->channels[p->span.shard]->out, &f, &body);
+            outbox_add(&w->links[p->span.shard]->out, &f, &body);
     }
     op_wait(o, op_finish);
 }

@@ -21,11 +21,11 @@ void pacer_init(pacer *p)
     *p = (pacer){.window_bytes = FIRST_WINDOW_BYTES};
 }
 
-bool pacer_allows(const pacer *p, const gauge *g)
+bool pacer_allows(const pacer *p, const link_window *g)
 {
     /* With no receipt to come, nothing would open the window again. */
     return g->mark_count == 0 ||
-           (g->mark_count < GAUGE_MARKS && (double)g->in_flight_bytes < p->window_bytes);
+           (g->mark_count < WINDOW_MARKS && (double)g->in_flight_bytes < p->window_bytes);
 }
 
 size_t pacer_lead_bytes(const pacer *p)
@@ -38,41 +38,41 @@ size_t pacer_frame_bytes(const pacer *p)
     return (size_t)p->window_bytes / STEPS;
 }
 
-bool pacer_sent(const pacer *p, gauge *g, size_t bytes, uint64_t now_us)
+bool pacer_sent(const pacer *p, link_window *g, size_t bytes, uint64_t now_us)
 {
     g->in_flight_bytes += bytes;
     g->unmarked_bytes += bytes;
     if ((double)g->unmarked_bytes < p->window_bytes / (2 * STEPS))
         return false;
     bool limited = (double)g->in_flight_bytes >= p->window_bytes / 2;
-    g->marks[(g->first_mark + g->mark_count++) % GAUGE_MARKS] =
+    g->marks[(g->first_mark + g->mark_count++) % WINDOW_MARKS] =
         (mark){g->unmarked_bytes, now_us, limited};
     g->unmarked_bytes = 0;
     return true;
 }
 
-bool gauge_is_near(const gauge *g)
+bool window_is_near(const link_window *g)
 {
     return g->idle_delay_us < QUEUE_US;
 }
 
-void gauge_observe(gauge *g, uint64_t delay_us)
+void window_observe(link_window *g, uint64_t delay_us)
 {
     if (g->idle_delay_us == 0 || delay_us < g->idle_delay_us)
         g->idle_delay_us = max_u64(delay_us, 1);
 }
 
-bool pacer_receipt(pacer *p, gauge *g, uint64_t now_us)
+bool pacer_receipt(pacer *p, link_window *g, uint64_t now_us)
 {
     if (g->mark_count == 0)
         return false;
     mark m = g->marks[g->first_mark];
-    g->first_mark = (g->first_mark + 1) % GAUGE_MARKS;
+    g->first_mark = (g->first_mark + 1) % WINDOW_MARKS;
     g->mark_count--;
     g->in_flight_bytes -= m.bytes;
 
     uint64_t delay_us = max_u64(now_us - m.sent_us, 1);
-    gauge_observe(g, delay_us);
+    window_observe(g, delay_us);
     /* Over a window's worth of receipts, this moves it to where the delay would be on target, but
      * at most to twice or half its size. */
     double queue_us = fmin(QUEUE_US, (double)delay_us * QUEUE_BYTES / p->window_bytes);

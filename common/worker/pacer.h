@@ -23,19 +23,19 @@ typedef struct mark {
     bool limited; /* the window was mostly in use */
 } mark;
 
-#define GAUGE_MARKS 64
+#define WINDOW_MARKS 64
 
 /* One link's account. Zeroed, it is idle. */
-typedef struct gauge {
+typedef struct link_window {
     uint64_t in_flight_bytes, unmarked_bytes;
     uint64_t idle_delay_us; /* the shortest round trip so far */
-    mark marks[GAUGE_MARKS];
+    mark marks[WINDOW_MARKS];
     uint32_t first_mark, mark_count;
-} gauge;
+} link_window;
 
 void pacer_init(pacer *p);
 
-bool pacer_allows(const pacer *p, const gauge *g);
+bool pacer_allows(const pacer *p, const link_window *g);
 
 /* How far the values of a round that every rank has begun may run ahead of its results. */
 size_t pacer_lead_bytes(const pacer *p);
@@ -44,14 +44,14 @@ size_t pacer_lead_bytes(const pacer *p);
 size_t pacer_frame_bytes(const pacer *p);
 
 /* Accounts for a frame, and says whether it is to ask for a receipt. */
-bool pacer_sent(const pacer *p, gauge *g, size_t bytes, uint64_t now_us);
+bool pacer_sent(const pacer *p, link_window *g, size_t bytes, uint64_t now_us);
 
 /* False if no receipt was due. */
-bool pacer_receipt(pacer *p, gauge *g, uint64_t now_us);
+bool pacer_receipt(pacer *p, link_window *g, uint64_t now_us);
 
 /* Whether a window is mostly queue, and not bytes on their way. Only then does it cost nothing to
  * wait for results. */
-bool gauge_is_near(const gauge *g);
+bool window_is_near(const link_window *g);
 
 /* Any round trip tells something of the link's delay. */
-void gauge_observe(gauge *g, uint64_t delay_us);
+void window_observe(link_window *g, uint64_t delay_us);

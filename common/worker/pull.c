@@ -94,24 +94,24 @@ static void deliver(op *o, const frame *f, uint8_t *values)
 
 static gkv_status take_values(op *o, const frame *f, slice payload, fault *err)
 {
-    workshop *shop = &worker_of(o)->shop;
+    scratch *tools = &worker_of(o)->tools;
     gkv_dtype dtype = op_dtype(o);
     size_t size = dtype_size(dtype);
     bool final = !(f->flags & FLAG_DELTA) && f->dtype == dtype;
     slice decoded, narrowed = {0};
-    TRY(payload_decode(shop, f, payload, final ? target_of(o, f) : NULL, &decoded, err));
+    TRY(payload_decode(tools, f, payload, final ? target_of(o, f) : NULL, &decoded, err));
 
     uint8_t *values = decoded.data;
     uint8_t *base = keeps_base(o) ? o->key->base + f->offset * size : NULL;
     if (f->flags & FLAG_DELTA) {
-        apply_change(shop->kernels, dtype, base, (float *)decoded.data, f->len_elems);
+        apply_change(tools->kernels, dtype, base, (float *)decoded.data, f->len_elems);
         values = base;
     } else if (!final) {
         values = target_of(o, f);
-        if (!values && slice_new(shop->pool, f->len_elems * size, &narrowed))
+        if (!values && slice_new(tools->pool, f->len_elems * size, &narrowed))
             values = narrowed.data;
         if (values)
-            shop->kernels->convert(dtype, values, f->dtype, decoded.data, f->len_elems);
+            tools->kernels->convert(dtype, values, f->dtype, decoded.data, f->len_elems);
     }
     if (values && base && base != values)
         memcpy(base, values, f->len_elems * size);
@@ -170,15 +170,15 @@ void pull_values(op *o, void (*then)(op *o))
     if (op_has_rows(o)) {
         o->wants_values = true;
         rows_ask(o,
-                 (frame){FRAME_PULL_ROWS, .version = asked.aim, .batch = asked.least,
-                         .weight = (double)asked.patience_us},
+                 (frame){FRAME_PULL_ROWS, .version = asked.aim, .least_version = asked.least,
+                         .patience_us = (double)asked.patience_us},
                  then);
         return;
     }
     if (!op_place(o, k->spec.len))
         return;
     clip_pieces(o);
-    frame f = {FRAME_PULL, .round = o->args.array, .birth = k->birth,
+    frame f = {FRAME_PULL, .array = o->args.array, .birth = k->birth,
                .priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority)};
     op_expect_values(o, &f);
     for (piece *p = o->pieces; p < o->pieces + o->piece_count; p++) {

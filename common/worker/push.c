@@ -12,7 +12,7 @@ static bool brings_values(const op *o)
 /* Reduces several pushes of one key into one, at accumulator width. */
 gkv_status push_merge(op *o, fault *err)
 {
-    const workshop *shop = &worker_of(o)->shop;
+    const scratch *tools = &worker_of(o)->tools;
     const key_spec *spec = &o->key->spec;
     o->header.dtype = (uint8_t)spec->dtype;
     if (spec->dim)
@@ -29,9 +29,9 @@ gkv_status push_merge(op *o, fault *err)
             continue;
         reduce_input in[] = {{sum.data, wide, 1}, {each->args.in.data, spec->dtype, 1}};
         bool first = !sum.owner;
-        if (first && !slice_new(shop->pool, spec->len * dtype_size(wide), &sum))
+        if (first && !slice_new(tools->pool, spec->len * dtype_size(wide), &sum))
             return fault_no_memory(err);
-        shop->kernels->reduce(spec->reduce, wide, sum.data, in + first, 2 - first, spec->len);
+        tools->kernels->reduce(spec->reduce, wide, sum.data, in + first, 2 - first, spec->len);
     }
     slice_drop(&o->source);
     o->source = sum;
@@ -49,7 +49,7 @@ bool push_is_sound(const op *o)
         limit = fmin(limit, codec_limit(spec->codec));
     slice values = o->plan ? rows_values(o) : o->source;
     uint64_t len = o->plan ? values.len / sizeof(float) : spec->len;
-    return worker_of(o)->shop.kernels->within(o->header.dtype, values.data, limit, len);
+    return worker_of(o)->tools.kernels->within(o->header.dtype, values.data, limit, len);
 }
 
 static void share_result(op *leader, op *merged)
@@ -195,7 +195,7 @@ static void open_collective(piece *p, frame *f, slice *payload)
     writer body = WRITER_ON(room);
     put_collective(&body, &c, &o->key->spec);
     *f = (frame){FRAME_OPEN, .flags = p == o->pieces ? FLAG_HOME : 0, .key = o->id};
-    if (!slice_copy(worker_of(o)->shop.pool, body.data, body.len, payload))
+    if (!slice_copy(worker_of(o)->tools.pool, body.data, body.len, payload))
         op_fail_no_memory(o);
     p->opened = true;
 }
@@ -228,7 +228,7 @@ bool piece_runs_ahead(const piece *p)
     return p->sent >= min_u64(p->received + lead, in_step + MOST_DRIFT * lead);
 }
 
-static size_t frame_elems(const piece *p, const channel *c)
+static size_t frame_elems(const piece *p, const worker_link *c)
 {
     uint64_t left = min_u64(p->span.len - p->sent, PAGE_ELEMS - p->sent % PAGE_ELEMS);
     return c->local ? left : min_u64(left, elems_in(p->op, pacer_frame_bytes(&c->worker->pacer)));
@@ -244,7 +244,7 @@ static bool read_values(op *o, const frame *f, slice *values)
             (slice){buffer_ref(o->source.owner), o->source.data + f->offset * size, len_bytes};
         return true;
     }
-    if (!slice_new(worker_of(o)->shop.pool, len_bytes, values))
+    if (!slice_new(worker_of(o)->tools.pool, len_bytes, values))
         return false;
     /* A set cannot be called off, but shards drop one whose connection ends. */
     if (!o->args.stream(o->args.stream_arg, f->offset * size, values->data, len_bytes)) {
@@ -255,11 +255,11 @@ static bool read_values(op *o, const frame *f, slice *values)
     return true;
 }
 
-bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload)
+bool piece_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
 {
     op *o = p->op;
     const key *k = o->key;
-    workshop *shop = &c->worker->shop;
+    scratch *tools = &c->worker->tools;
     if (op_is_collective(o) && !p->opened) {
         open_collective(p, f, payload);
         return false;
@@ -276,10 +276,10 @@ bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload)
     codec_params codec = codec_of(o);
     f->len_elems = (uint32_t)frame_elems(p, c);
     float *residual = codec_feeds_back(codec.id) ? k->residual + f->offset : NULL;
-    if (!read_values(o, f, payload) || !payload_encode(shop, f, payload, &codec, residual))
+    if (!read_values(o, f, payload) || !payload_encode(tools, f, payload, &codec, residual))
         op_fail_no_memory(o);
     if (k->spec.zstd && !c->local)
-        payload_compress(shop, f, payload);
+        payload_compress(tools, f, payload);
     p->sent += f->len_elems;
     return p->sent == p->span.len;
 }

@@ -13,7 +13,7 @@ typedef struct ring {
     uint32_t step;
     gkv_dtype dtype; /* at accumulator width */
     uint8_t *values;
-    buffer *scratch; /* that holds them, if the output is narrower */
+    buffer *widened; /* that holds them, if the output is narrower */
     request transfer;
     key_spec specs[2];
 } ring;
@@ -29,11 +29,11 @@ static void finish(ring *r, const fault *why)
         op_note_failure(o, why);
     } else if (out->len > 0) {
         if (o->spec->reduce == REDUCE_MEAN)
-            w->shop.kernels->divide(r->dtype, r->values, w->size, out->len);
-        if (r->scratch)
-            w->shop.kernels->convert(out->dtype, out->data, r->dtype, r->values, out->len);
+            w->tools.kernels->divide(r->dtype, r->values, w->size, out->len);
+        if (r->widened)
+            w->tools.kernels->convert(out->dtype, out->data, r->dtype, r->values, out->len);
     }
-    buffer_unref(r->scratch);
+    buffer_unref(r->widened);
     request_fini(&r->transfer);
     free(r);
     op_finish(o);
@@ -117,7 +117,7 @@ static gkv_status check_supported(const op *o, fault *err)
 
 void ring_start(op *o)
 {
-    const workshop *shop = &worker_of(o)->shop;
+    const scratch *tools = &worker_of(o)->tools;
     const gkv_tensor *in = &o->args.in;
     fault why;
     if (check_supported(o, &why) != GKV_OK) {
@@ -127,17 +127,17 @@ void ring_start(op *o)
     gkv_dtype wide = dtypes[in->dtype].accumulator;
     ring *r = calloc(1, sizeof *r);
     if (r && (wide != in->dtype || in->len == 0))
-        r->scratch = pool_take(shop->pool, in->len * dtype_size(wide));
-    if (!r || (!r->scratch && (wide != in->dtype || in->len == 0))) {
+        r->widened = pool_take(tools->pool, in->len * dtype_size(wide));
+    if (!r || (!r->widened && (wide != in->dtype || in->len == 0))) {
         free(r);
         op_fail_no_memory(o);
         return;
     }
     r->whole = o;
     r->dtype = wide;
-    r->values = r->scratch ? r->scratch->data : o->args.out.data;
+    r->values = r->widened ? r->widened->data : o->args.out.data;
     if (in->len > 0 && r->values != in->data)
-        shop->kernels->convert(wide, r->values, in->dtype, in->data, in->len);
+        tools->kernels->convert(wide, r->values, in->dtype, in->data, in->len);
     o->in_ring = true;
     take_step(r);
 }

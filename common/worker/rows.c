@@ -54,10 +54,10 @@ static bool sort_ids(op *o, const uint64_t *ids, size_t count)
     const worker *w = worker_of(o);
     uint32_t shards = layout_shards(&w->layout);
     id_groups groups;
-    if (!id_groups_init(&groups, w->shop.pool, ids, count))
+    if (!id_groups_init(&groups, w->tools.pool, ids, count))
         return false;
-    row_plan *plan = pool_alloc(w->shop.pool, sizeof *plan + groups.count * sizeof *ids +
-                                                  (groups.count + shards + 2) * sizeof(uint32_t));
+    row_plan *plan = pool_alloc(w->tools.pool, sizeof *plan + groups.count * sizeof *ids +
+                                                   (groups.count + shards + 2) * sizeof(uint32_t));
     if (!plan) {
         id_groups_fini(&groups);
         return false;
@@ -82,11 +82,11 @@ static bool sort_ids(op *o, const uint64_t *ids, size_t count)
 /* The rows of a repeated id are reduced for a push. For a set, the last one wins. */
 static bool merge_values(op *o, const float *const *rows)
 {
-    const workshop *shop = &worker_of(o)->shop;
+    const scratch *tools = &worker_of(o)->tools;
     const key_spec *spec = &o->key->spec;
     row_plan *plan = o->plan;
     size_t dim = (size_t)spec->dim;
-    if (!slice_new(shop->pool, plan->count * dim * sizeof(float), &plan->values))
+    if (!slice_new(tools->pool, plan->count * dim * sizeof(float), &plan->values))
         return false;
     float *out = (float *)plan->values.data;
     for (size_t i = 0; i < plan->count; i++, out += dim) {
@@ -98,7 +98,7 @@ static bool merge_values(op *o, const float *const *rows)
             in[count++] = (reduce_input){rows[at], GKV_DTYPE_F32, 1};
             at = plan->groups.next[at];
             if (count == COUNT_OF(in) || (at == 0 && count > 1)) {
-                shop->kernels->reduce(spec->reduce, GKV_DTYPE_F32, out, in, count, dim);
+                tools->kernels->reduce(spec->reduce, GKV_DTYPE_F32, out, in, count, dim);
                 in[0].data = out;
                 count = 1;
             }
@@ -120,7 +120,7 @@ static gkv_status plan_values(op *o, fault *err)
                          "key '%s': one batch pushes %zu ids, where the limit is %d", o->args.key,
                          count, GKV_MAX_IDS);
     buffer *memory =
-        pool_take(worker_of(o)->shop.pool, count * (sizeof(uint64_t) + sizeof(float *)));
+        pool_take(worker_of(o)->tools.pool, count * (sizeof(uint64_t) + sizeof(float *)));
     if (!memory)
         return fault_no_memory(err);
     uint64_t *ids = (uint64_t *)memory->data;
@@ -184,7 +184,7 @@ void rows_ask(op *o, frame header, void (*then)(op *o))
     if (!rows_place(o))
         return;
     header.key = o->id;
-    header.round = o->args.array;
+    header.array = o->args.array;
     header.birth = k->birth;
     header.priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority);
     o->header = header;
@@ -194,25 +194,25 @@ void rows_ask(op *o, frame header, void (*then)(op *o))
 
 /* ---- Frames ---- */
 
-static size_t frame_rows(const piece *p, const channel *c, size_t dim)
+static size_t frame_rows(const piece *p, const worker_link *c, size_t dim)
 {
     size_t most = dim ? rows_per_frame(&p->op->key->spec) : PAGE_ELEMS;
     size_t paced = pacer_frame_bytes(&c->worker->pacer) / (sizeof(uint64_t) + dim * sizeof(float));
     return min_u64(p->span.len - p->sent, c->local ? most : min_u64(most, paced + 1));
 }
 
-bool rows_next_frame(piece *p, const channel *c, frame *f, slice *payload)
+bool rows_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
 {
     op *o = p->op;
     const key_spec *spec = &o->key->spec;
-    workshop *shop = &c->worker->shop;
+    scratch *tools = &c->worker->tools;
     size_t dim = o->plan->values.owner ? (size_t)spec->dim : 0;
     size_t at = p->span.first + p->sent, count = frame_rows(p, c, dim);
     size_t id_bytes = count * sizeof(uint64_t);
     p->sent += count;
     f->flags |= p->sent == p->span.len ? FLAG_LAST : 0;
     f->dtype = GKV_DTYPE_F32;
-    f->offset = count;
+    f->id_count = count;
     f->len_elems = (uint32_t)(count * dim);
     if (count == 0)
         return true;
@@ -221,10 +221,10 @@ bool rows_next_frame(piece *p, const channel *c, frame *f, slice *payload)
     if (dim > 0) {
         values =
             slice_of(o->plan->values.owner, at * dim * sizeof(float), f->len_elems * sizeof(float));
-        rows_encode(shop, f, &values, dim, op_pushes(o) ? spec->codec : CODEC_NONE,
+        rows_encode(tools, f, &values, dim, op_pushes(o) ? spec->codec : CODEC_NONE,
                     spec->zstd && !c->local);
     }
-    if (slice_new(shop->pool, id_bytes + values.len, payload)) {
+    if (slice_new(tools->pool, id_bytes + values.len, payload)) {
         memcpy(payload->data, o->plan->ids + at, id_bytes);
         if (values.data)
             memcpy(payload->data + id_bytes, values.data, values.len);
@@ -242,7 +242,7 @@ gkv_status rows_take(op *o, piece *p, const frame *f, slice payload, fault *err)
     if (o->kind != GKV_PULL || f->offset != p->received * dim || count > p->sent - p->received)
         return fault_protocol(err, "rows that do not fit '%s'", o->args.key);
     slice values;
-    TRY(rows_decode(&worker_of(o)->shop, f, payload, dim, &values, err));
+    TRY(rows_decode(&worker_of(o)->tools, f, payload, dim, &values, err));
     size_t row_bytes = dim * sizeof(float);
     for (size_t i = 0; i < count; i++) {
         uint32_t at = plan->first[p->span.first + p->received++];

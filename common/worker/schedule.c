@@ -18,7 +18,7 @@ key *key_obtain(worker *w, uint64_t id)
     key *k = map_get(&w->keys, id);
     if (k)
         return k;
-    k = pool_alloc(w->shop.pool, sizeof *k);
+    k = pool_alloc(w->tools.pool, sizeof *k);
     if (!k || !map_put(&w->keys, id, k)) {
         pool_release(k);
         return NULL;
@@ -227,7 +227,7 @@ static bool copy_source(const op *o, slice *copy)
 {
     if (o->plan)
         return buffer_ref(copy->owner) != NULL;
-    if (!slice_new(worker_of(o)->shop.pool, o->source.len, copy))
+    if (!slice_new(worker_of(o)->tools.pool, o->source.len, copy))
         return false;
     if (copy->len > 0)
         memcpy(copy->data, o->source.data, copy->len);

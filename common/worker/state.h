@@ -12,16 +12,16 @@
 #include "worker/worker.h"
 
 /* A connection to a shard. */
-typedef struct channel {
+typedef struct worker_link {
     worker *worker;
     uint32_t shard;
     bool local;
     outbox out;   /* messages, which go first */
     heap sending; /* pieces with values to send, which become frames as the link takes them */
     size_t begun; /* of those, how many have */
-    gauge gauge;
+    link_window window;
     char label[];
-} channel;
+} worker_link;
 
 /* Of a key, since the count of rounds last started again. */
 typedef struct era_counts {
@@ -56,12 +56,12 @@ typedef struct key {
 
 struct worker {
     worker_config config;
-    workshop shop;
+    scratch tools;
     uint64_t now_us; /* of the event in hand */
     fault failure;
 
     layout layout;
-    channel **channels;
+    worker_link **links;
     span *spans; /* scratch, one per shard */
     pacer pacer;
 
@@ -131,7 +131,7 @@ void op_wait(op *o, void (*then)(op *o)); /* runs `then` at once if there is not
 void op_answered(op *o, piece *p);
 piece *op_find_piece(op *o, uint32_t shard);
 void call_start(op *o);
-extern const endpoint_ops channel_ops;
+extern const endpoint_ops link_ops;
 
 /* worker.c */
 #define WHY_CALL UINT32_MAX
@@ -152,7 +152,8 @@ bool push_is_sound(const op *o);
 void push_start(op *o);
 void collective_start(op *o);
 void drain_start(op *o);
-bool piece_next_frame(piece *p, const channel *c, frame *f, slice *payload); /* true if its last */
+bool piece_next_frame(piece *p, const worker_link *c, frame *f,
+                      slice *payload); /* true if its last */
 bool piece_runs_ahead(const piece *p); /* of its operation's results, once its own come */
 
 /* pull.c */
@@ -175,7 +176,7 @@ gkv_status rows_merge(op *o,
 slice rows_values(const op *o);
 bool rows_place(op *o);                                  /* as op_place() */
 void rows_ask(op *o, frame header, void (*then)(op *o)); /* plans and sends a pull, set or delete */
-bool rows_next_frame(piece *p, const channel *c, frame *f, slice *payload);
+bool rows_next_frame(piece *p, const worker_link *c, frame *f, slice *payload);
 gkv_status rows_take(op *o, piece *p, const frame *f, slice payload, fault *err);
 void rows_drop_plan(op *o);
 

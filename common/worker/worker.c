@@ -19,7 +19,7 @@ worker *worker_new(const worker_config *config)
     list_init(&w->requests);
     list_init(&w->in_flight);
     w->layout.first_shard = calloc(1, sizeof *w->layout.first_shard);
-    if (workshop_init(&w->shop, config->kernels) && w->layout.first_shard)
+    if (scratch_init(&w->tools, config->kernels) && w->layout.first_shard)
         return w;
     worker_free(w);
     return NULL;
@@ -30,12 +30,12 @@ void worker_free(worker *w)
     if (!w)
         return;
     for (uint32_t i = 0; w->layout.first_shard && i < layout_shards(&w->layout); i++)
-        free(w->channels[i]);
+        free(w->links[i]);
     keys_free(w);
     map_fini(&w->calls);
-    workshop_fini(&w->shop);
+    scratch_fini(&w->tools);
     free(w->layout.first_shard);
-    free(w->channels);
+    free(w->links);
     free(w->spans);
     free(w);
 }
@@ -53,8 +53,8 @@ bool worker_add_link(worker *w, const link_config *config, endpoint *out)
     layout *l = &w->layout;
     uint32_t index = layout_shards(l);
     size_t label_bytes = strlen(config->label) + 1;
-    channel *c = calloc(1, sizeof *c + label_bytes);
-    if (!c || !grow(&w->channels, index + 1, sizeof(channel *)) ||
+    worker_link *c = calloc(1, sizeof *c + label_bytes);
+    if (!c || !grow(&w->links, index + 1, sizeof(worker_link *)) ||
         !grow(&w->spans, index + 1, sizeof *w->spans) ||
         !grow(&l->first_shard, l->servers + 2, sizeof *l->first_shard)) {
         free(c);
@@ -63,13 +63,13 @@ bool worker_add_link(worker *w, const link_config *config, endpoint *out)
     c->worker = w;
     c->shard = index;
     c->local = config->local;
-    c->out = (outbox){.shop = &w->shop, .wake = config->wake, .wake_arg = config->wake_arg};
+    c->out = (outbox){.tools = &w->tools, .wake = config->wake, .wake_arg = config->wake_arg};
     memcpy(c->label, config->label, label_bytes);
-    w->channels[index] = c;
+    w->links[index] = c;
     w->pacer.links += !c->local;
     l->servers += config->new_server;
     l->first_shard[l->servers] = index + 1;
-    *out = (endpoint){&channel_ops, c, c->label};
+    *out = (endpoint){&link_ops, c, c->label};
     return true;
 }
 
@@ -80,7 +80,7 @@ const layout *worker_layout(const worker *w)
 
 pool *worker_pool(const worker *w)
 {
-    return w->shop.pool;
+    return w->tools.pool;
 }
 
 void worker_enter(worker *w, uint64_t run, uint32_t rank, uint32_t size)
@@ -98,8 +98,8 @@ void worker_fail(worker *w, const fault *why, uint32_t flags)
         return;
     w->failure = *why;
     for (uint32_t i = 0; i < layout_shards(&w->layout); i++) {
-        outbox_clear(&w->channels[i]->out);
-        heap_fini(&w->channels[i]->sending);
+        outbox_clear(&w->links[i]->out);
+        heap_fini(&w->links[i]->sending);
     }
     w->config.failed(w->config.arg, &w->failure, flags);
     worker_settle(w);
@@ -148,8 +148,8 @@ static void ask_why(worker *w, op *o)
         snprintf(w->stalled, sizeof w->stalled, "a %s", op_verb(o));
     w->warned_us = w->now_us;
     w->stalled_us = w->now_us - o->progress_us;
-    outbox_add(&w->channels[p->span.shard]->out,
-               &(frame){FRAME_WHY, .key = o->id, .call = WHY_CALL}, NULL);
+    outbox_add(&w->links[p->span.shard]->out, &(frame){FRAME_WHY, .key = o->id, .call = WHY_CALL},
+               NULL);
 }
 
 void stall_explained(worker *w, const char *text)
@@ -170,7 +170,7 @@ void worker_tick(worker *w, uint64_t now_us)
     w->now_us = now_us;
     if (now_us - w->trimmed_us >= TRIM_PERIOD_US) {
         w->trimmed_us = now_us;
-        pool_trim(w->shop.pool);
+        pool_trim(w->tools.pool);
     }
     op *oldest = LIST_HEAD_OF(&w->in_flight, op, in_flight);
     if (!oldest)

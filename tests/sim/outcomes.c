@@ -1,6 +1,6 @@
 /* Promise 2: a call fails only for a cause, soon after it, and names who was lost. */
+#include "schema/placement.h"
 #include "tests/sim/batch.h"
-#include "wire/placement.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  */
 #pragma once
 
+#include "schema/spec.h"
 #include "tests/sim/os/network.h"
-#include "wire/spec.h"
 
 #define MAX_SIM_SERVERS 3
 #define MAX_SIM_LANES 3

@@ -12,7 +12,7 @@
 typedef struct lane {
     struct event_base *base;
     struct event *bell;
-    host *host;
+    shard_host *host;
     fiber *fiber;
     bool stopping;
 } lane;
@@ -97,25 +97,25 @@ static void *server_main(void *arg)
 {
     server *s = arg;
     shard_config config = {kernels_best(), &s->log, open_budget, close_budget, s};
-    store *disk = NULL;
+    store *files = NULL;
     fault why = {0};
-    gkv_status status = s->world->plan.durable ? store_open(&disk, s->directory, &why) : GKV_OK;
-    host *hosts[MAX_SIM_LANES];
+    gkv_status status = s->world->plan.durable ? store_open(&files, s->directory, &why) : GKV_OK;
+    shard_host *hosts[MAX_SIM_LANES];
     for (uint32_t i = 0; i < s->welcome.lanes; i++) {
         lane *l = &s->lanes[i];
         l->base = event_base_new_with_config(NULL);
         l->bell = evtimer_new(l->base, on_bell, l);
         l->host = hosts[i] = host_new(l->base, &config);
-        if (disk && status == GKV_OK)
-            status = host_use_store(l->host, disk, &why);
+        if (files && status == GKV_OK)
+            status = host_use_store(l->host, files, &why);
     }
-    saves jobs = {disk, hosts, s->welcome.lanes, &s->log, &(notifier){.fd = -1}};
-    if (disk && status == GKV_OK)
+    saves jobs = {files, hosts, s->welcome.lanes, &s->log, &(notifier){.fd = -1}};
+    if (files && status == GKV_OK)
         status = saves_load(&jobs, &why);
     REQUIRE(status == GKV_OK || s->process.killed, "it cannot start: %s", why.message);
     serve(s);
-    if (!s->process.killed && (!disk || saves_write(&jobs, &why) != GKV_OK)) {
-        REQUIRE(!disk || s->process.killed || attempt_has_met(s->world->last_opened, MISHAP_DISK),
+    if (!s->process.killed && (!files || saves_write(&jobs, &why) != GKV_OK)) {
+        REQUIRE(!files || s->process.killed || attempt_has_met(s->world->last_opened, MISHAP_DISK),
                 "%s", why.message);
         s->world->wiped |= 1U << s->index;
     }
@@ -125,7 +125,7 @@ static void *server_main(void *arg)
         event_free(l->bell);
         event_base_free(l->base);
     }
-    store_close(disk);
+    store_close(files);
     REQUIRE(s->memory.used_bytes == 0, "it ends with memory reserved");
     return NULL;
 }

@@ -1,4 +1,4 @@
-#include "shard/rowmap.h"
+#include "slot/rowmap.h"
 
 #include "math/random.h"
 #include "tests/support/support.h"
@@ -28,16 +28,16 @@ Test(rowmap, finds_what_was_added_and_not_removed_through_many_splits)
             present[victim] = false;
         }
     }
-    uint32_t oldest = slot_first(&m.rows);
+    uint32_t oldest = cell_first(&m.rows);
     for (uint64_t id = 0; id < IDS; id++) {
-        uint32_t slot = rowmap_find(&m, id);
-        CHECK(slot == (present[id] ? oldest : NO_SLOT));
+        uint32_t cell = rowmap_find(&m, id);
+        CHECK(cell == (present[id] ? oldest : NO_CELL));
         if (present[id]) {
-            CHECK(*row_values(row_at(&m.rows, slot)) == (float)id);
-            oldest = slot_after(&m.rows, slot);
+            CHECK(*row_values(row_at(&m.rows, cell)) == (float)id);
+            oldest = cell_after(&m.rows, cell);
         }
     }
-    CHECK(oldest == NO_SLOT && m.rows.slots <= m.rows.count + 1);
+    CHECK(oldest == NO_CELL && m.rows.cells <= m.rows.count + 1);
     rowmap_fini(&m);
 }
 

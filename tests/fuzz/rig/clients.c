@@ -149,7 +149,7 @@ static entry entry_for(const client *c, uint32_t index)
         .temporary = flags & JOIN_TEMPORARY,
         .deterministic = flags & JOIN_DETERMINISTIC,
         .regrouped = c->place.regrouped,
-        .scratch = flags & JOIN_SCRATCH,
+        .is_view = flags & JOIN_SCRATCH,
     };
 }
 

@@ -18,7 +18,7 @@ rig *rig_new(void)
     rig *r = memset(spare_alloc(sizeof *r), 0, sizeof *r);
     r->now_us = 1000000;
     for (uint32_t i = 0; i < SHARDS; i++)
-        list_init(&r->errands[i]);
+        list_init(&r->disk_requests[i]);
     list_init(&r->completed);
     for (client *c = r->clients; c <= r->clients + CLIENTS; c++) {
         c->rig = r;
@@ -65,7 +65,7 @@ void rig_settle(rig *r)
         moved = clients_follow_up(r);
         for (client *c = r->clients; c <= r->clients + CLIENTS; c++)
             moved |= take_turn(c);
-        moved = moved || servers_run_errand(r);
+        moved = moved || servers_use_disk(r);
     }
 }
 

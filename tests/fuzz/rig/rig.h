@@ -59,7 +59,7 @@ typedef struct rig {
 
     char directory[DIRECTORY_BYTES];
     store *stores[SHARDS];
-    list errands[SHARDS];
+    list disk_requests[SHARDS];
 
     list completed;
     size_t live_requests;
@@ -88,7 +88,7 @@ static inline seat rig_seat(const rig *r, uint32_t index)
 /* servers.c */
 void servers_start(rig *r, arrangement as);
 void servers_stop(rig *r, bool save);
-bool servers_run_errand(rig *r); /* false if there was none */
+bool servers_use_disk(rig *r); /* false if there was none */
 void servers_remove_files(rig *r);
 extern const logger checking_log;
 

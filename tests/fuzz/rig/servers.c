@@ -23,7 +23,7 @@ static void close_budget(void *arg, budget *b)
 }
 
 /* Most scripts never need the disk, so a directory is made when one first does. */
-static gkv_status run_on_disk(rig *r, uint32_t index, errand *e)
+static gkv_status run_on_disk(rig *r, uint32_t index, disk_request *e)
 {
     uint32_t server = index / r->lanes;
     if (!*r->directory)
@@ -35,18 +35,18 @@ static gkv_status run_on_disk(rig *r, uint32_t index, errand *e)
     return store_run(r->stores[server], e);
 }
 
-static void send_errand(void *queue, errand *e)
+static void send_request(void *queue, disk_request *e)
 {
     list_append(queue, &e->link);
 }
 
-bool servers_run_errand(rig *r)
+bool servers_use_disk(rig *r)
 {
     for (uint32_t i = 0; i < SHARDS; i++) {
-        errand *e = LIST_POP(&r->errands[i], errand, link);
+        disk_request *e = LIST_POP(&r->disk_requests[i], disk_request, link);
         if (e) {
             run_on_disk(r, i, e);
-            shard_errand_done(e, r->now_us);
+            shard_disk_done(e, r->now_us);
             return true;
         }
     }
@@ -55,10 +55,10 @@ bool servers_run_errand(rig *r)
 
 static void load_save(rig *r, uint32_t index)
 {
-    errand e = {.kind = ERRAND_READ, .job = JOB_NAME, .seat = rig_seat(r, index)};
+    disk_request e = {.kind = DISK_READ, .job = JOB_NAME, .seat = rig_seat(r, index)};
     if (accepted(run_on_disk(r, index, &e), &e.error))
-        accepted(shard_revive(r->shards[index], JOB_NAME, e.cut, &e.error), &e.error);
-    cut_free(e.cut);
+        accepted(shard_revive(r->shards[index], JOB_NAME, e.snapshot, &e.error), &e.error);
+    snapshot_free(e.snapshot);
 }
 
 void servers_start(rig *r, arrangement as)
@@ -74,7 +74,7 @@ void servers_start(rig *r, arrangement as)
             rig_note_failure(r, &(fault){GKV_E_MEMORY, "no memory for a shard"});
             return;
         }
-        shard_use_archive(r->shards[i], (archive){send_errand, &r->errands[i]});
+        shard_use_disk(r->shards[i], (disk){send_request, &r->disk_requests[i]});
         if (*r->directory)
             load_save(r, i);
     }
@@ -85,7 +85,7 @@ typedef struct saver {
     uint32_t index;
 } saver;
 
-static gkv_status write_save(void *arg, errand *e)
+static gkv_status write_save(void *arg, disk_request *e)
 {
     const saver *s = arg;
     return run_on_disk(s->rig, s->index, e);
@@ -93,7 +93,7 @@ static gkv_status write_save(void *arg, errand *e)
 
 void servers_stop(rig *r, bool save)
 {
-    while (servers_run_errand(r))
+    while (servers_use_disk(r))
         continue;
     for (uint32_t i = 0; i < SHARDS && r->shards[i]; i++) {
         REQUIRE(shard_peer_count(r->shards[i]) == 0);

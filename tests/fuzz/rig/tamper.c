@@ -1,8 +1,8 @@
 #include "tests/fuzz/rig/tamper.h"
 
 #include "math/dtype.h"
+#include "schema/placement.h"
 #include "tests/fuzz/target.h"
-#include "wire/placement.h"
 
 #include <stdlib.h>
 

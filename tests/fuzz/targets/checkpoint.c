@@ -4,7 +4,7 @@
  * after a place and a byte for damage to the sealed file. */
 #include "base/text.h"
 #include "store/blocks.h"
-#include "store/cutfile.h"
+#include "store/snapshot_file.h"
 #include "tests/fuzz/rig/rig.h"
 
 #include <stdlib.h>
@@ -43,7 +43,7 @@ static void play_one(rig *r, verb v, uint8_t what, uint8_t with, uint64_t value)
     rig_play(r, &(step){v, A, what, with, .value = value}, sizeof(step));
 }
 
-static void use_job(rig *r, const cut *c)
+static void use_job(rig *r, const snapshot *c)
 {
     play_one(r, DO_JOIN, 0, 0, 0);
     play_one(r, DO_CALL, CALL_LIST, 0, 0);
@@ -61,21 +61,21 @@ static void run(reader input)
 {
     const char *path = seal(input);
     char name[GKV_MAX_JOB_BYTES + 1];
-    REQUIRE(!cutfile_job_name(path, name) || text_is_utf8(name));
-    errand e = {.job = JOB_NAME, .seat = {0, 1, 0, 1}, .generation = first_checkpoint};
+    REQUIRE(!snapshot_file_job_name(path, name) || text_is_utf8(name));
+    disk_request e = {.job = JOB_NAME, .seat = {0, 1, 0, 1}, .generation = first_checkpoint};
     fault err;
-    accepted(cutfile_read(path, &e, &err), &err);
+    accepted(snapshot_file_read(path, &e, &err), &err);
 
-    e.cut = cut_new();
-    if (accepted(cutfile_read(path, &e, &err), &err) &&
-        accepted(cut_check(e.cut, &e.seat, &err), &err)) {
+    e.snapshot = snapshot_new();
+    if (accepted(snapshot_file_read(path, &e, &err), &err) &&
+        accepted(snapshot_check(e.snapshot, &e.seat, &err), &err)) {
         rig *r = rig_new();
         play_one(r, DO_RESTART, ONE_SHARD, 0, 0);
-        if (accepted(shard_revive(r->shards[0], JOB_NAME, e.cut, &err), &err))
-            use_job(r, e.cut);
+        if (accepted(shard_revive(r->shards[0], JOB_NAME, e.snapshot, &err), &err))
+            use_job(r, e.snapshot);
         rig_free(r);
     }
-    cut_free(e.cut);
+    snapshot_free(e.snapshot);
 }
 
 static void sow_blocks(sow_fn *sow, const char *path)
@@ -99,13 +99,13 @@ static void sow_blocks(sow_fn *sow, const char *path)
     sow_writer(sow, &w);
 }
 
-static gkv_status sow_cut(void *arg, errand *e)
+static gkv_status sow_snapshot(void *arg, disk_request *e)
 {
     char directory[DIRECTORY_BYTES], path[DIRECTORY_BYTES + 8];
     directory_make(directory);
     snprintf(path, sizeof path, "%s/cut", directory);
     e->generation = first_checkpoint;
-    REQUIRE(cutfile_write(path, e, &e->error) == GKV_OK);
+    REQUIRE(snapshot_file_write(path, e, &e->error) == GKV_OK);
     sow_blocks(*(sow_fn **)arg, path);
     directory_remove(directory);
     return GKV_OK;
@@ -122,7 +122,7 @@ static void seed(sow_fn *sow)
             play_one(r, DO_OP, i < TABLE ? GKV_PUSHPULL : GKV_PUSH_ROWS, i, 5);
         fault err;
         REQUIRE_THAT(r->first_failure.status == GKV_OK, "%s", r->first_failure.message);
-        REQUIRE(shard_save(r->shards[0], sow_cut, (void *)&sow, &err) == GKV_OK);
+        REQUIRE(shard_save(r->shards[0], sow_snapshot, (void *)&sow, &err) == GKV_OK);
         rig_free(r);
     }
 }

@@ -6,12 +6,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-static workshop *shop_with(const kernels *k)
+static scratch *tools_with(const kernels *k)
 {
-    static workshop shop;
-    REQUIRE(shop.pool || workshop_init(&shop, k));
-    shop.kernels = k;
-    return &shop;
+    static scratch tools;
+    REQUIRE(tools.pool || scratch_init(&tools, k));
+    tools.kernels = k;
+    return &tools;
 }
 
 /* Into a block of the exact size, where the sanitizer sees a write past the end. NULL if refused.
@@ -23,7 +23,7 @@ static void *decode(const kernels *k, const frame *f, reader payload)
     slice in = {.data = (uint8_t *)payload.data, .len = payload.len}, values;
     fault err;
     REQUIRE(room);
-    if (!accepted(payload_decode(shop_with(k), f, in, room, &values, &err), &err)) {
+    if (!accepted(payload_decode(tools_with(k), f, in, room, &values, &err), &err)) {
         free(room);
         return NULL;
     }
@@ -41,7 +41,7 @@ static void require_alike(const float *a, const float *b, size_t len)
 
 static void require_lossless(reader bytes, size_t width)
 {
-    lossless *z = shop_with(kernels_best())->lossless;
+    lossless *z = tools_with(kernels_best())->lossless;
     uint8_t *packed = malloc(bytes.len), *back = malloc(bytes.len);
     REQUIRE(packed && back);
     size_t packed_len = lossless_compress(z, bytes.data, bytes.len, width, packed);
@@ -82,15 +82,15 @@ static void run(reader input)
 
 static void sow_encoded(sow_fn *sow, codec_id codec, uint32_t len, bool zstd)
 {
-    workshop *shop = shop_with(kernels_best());
+    scratch *tools = tools_with(kernels_best());
     frame f = {FRAME_PUSH, GKV_DTYPE_F32, .len_elems = len};
     slice payload;
-    REQUIRE(slice_new(shop->pool, len * sizeof(float), &payload));
+    REQUIRE(slice_new(tools->pool, len * sizeof(float), &payload));
     for (uint32_t i = 0; i < len; i++)
         ((float *)payload.data)[i] = (float)(i % 7) - 3;
-    REQUIRE(payload_encode(shop, &f, &payload, &(codec_params){codec, 0.5F, 0.1F}, NULL));
+    REQUIRE(payload_encode(tools, &f, &payload, &(codec_params){codec, 0.5F, 0.1F}, NULL));
     if (zstd)
-        payload_compress(shop, &f, &payload);
+        payload_compress(tools, &f, &payload);
     writer w = {0};
     put_u8(&w, f.dtype);
     put_u8(&w, f.codec);

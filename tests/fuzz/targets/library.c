@@ -44,12 +44,12 @@ static void run(reader input)
     REQUIRE_THAT(tour_open(&kv, directory) == GKV_OK, "%s", gkv_error());
 
     driver_claim(&kv->driver);
-    middle.worker = kv->shortcut.ends[0].ops;
+    middle.worker = kv->to_own_shard.ends[0].ops;
     middle.steps = input;
     middle.payloads = 0;
     endpoint_ops ops = *middle.worker;
     ops.receive = receive;
-    kv->shortcut.ends[0].ops = &ops;
+    kv->to_own_shard.ends[0].ops = &ops;
     driver_release(&kv->driver);
 
     gkv_status status = tour_take(kv, input.len == 0);

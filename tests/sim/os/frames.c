@@ -1,8 +1,8 @@
 #include "tests/sim/os/frames.h"
 
 #include "base/text.h"
+#include "schema/placement.h"
 #include "tests/sim/os/kernel.h"
-#include "wire/placement.h"
 
 #include <inttypes.h>
 

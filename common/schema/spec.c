@@ -1,7 +1,7 @@
-#include "wire/spec.h"
+#include "schema/spec.h"
 
+#include "base/bytes.h"
 #include "base/text.h"
-#include "wire/frame.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -389,7 +389,7 @@ gkv_status get_spec(reader *r, key_spec *spec, fault *err)
     uint64_t len = get_u64(r);
     const char *text = get_text(r, SPEC_TEXT_BYTES);
     if (r->failed || !dtype_valid(dtype))
-        return fault_protocol(err, "malformed description of a key");
+        return fault_set(err, GKV_E_PROTOCOL, "malformed description of a key");
     spec_draft draft = {0};
     TRY(spec_draft_parse(&draft, text, err));
     return spec_resolve(spec, dtype, len, &draft, NULL, err);

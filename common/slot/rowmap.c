@@ -1,4 +1,4 @@
-#include "shard/rowmap.h"
+#include "slot/rowmap.h"
 
 #include "math/random.h"
 
@@ -7,16 +7,16 @@
 
 /* Small slabs make a copy on write cheap, and enough rows in each make its header cheap. */
 enum { SLAB_BYTES = 64 * 1024, LEAST_SLAB_SHIFT = 5, MALLOC_BYTES = 16 };
-enum { SEGMENT_SLOTS = 2048, SPLITS_AHEAD = 32, LINE_BYTES = 64, MOST_PREFETCHED_BYTES = 1024 };
+enum { SEGMENT_CELLS = 2048, SPLITS_AHEAD = 32, LINE_BYTES = 64, MOST_PREFETCHED_BYTES = 1024 };
 
 typedef struct entry {
-    uint32_t hash;  /* of the slot's id */
-    uint32_t chain; /* the next slot in its bucket, or among the free ones */
+    uint32_t hash;  /* of the cell's id */
+    uint32_t chain; /* the next cell in its bucket, or among the free ones */
 } entry;
 
 typedef struct segment {
-    uint32_t buckets[SEGMENT_SLOTS];
-    entry entries[SEGMENT_SLOTS];
+    uint32_t buckets[SEGMENT_CELLS];
+    entry entries[SEGMENT_CELLS];
 } segment;
 
 static size_t slab_bytes(const row_slabs *s)
@@ -26,12 +26,12 @@ static size_t slab_bytes(const row_slabs *s)
 
 void rowmap_init(rowmap *m, uint32_t width, bool ordered)
 {
-    *m = (rowmap){.first_free = NO_SLOT, .buckets = 1};
+    *m = (rowmap){.first_free = NO_CELL, .buckets = 1};
     m->rows = (row_slabs){.slab_shift = LEAST_SLAB_SHIFT,
                           .width = width,
                           .ordered = ordered,
-                          .oldest = NO_SLOT,
-                          .newest = NO_SLOT};
+                          .oldest = NO_CELL,
+                          .newest = NO_CELL};
     while (2 * slab_bytes(&m->rows) <= SLAB_BYTES)
         m->rows.slab_shift++;
 }
@@ -73,10 +73,10 @@ static size_t slabs_for(const rowmap *m, uint64_t more)
     return max_u64(m->rows.slab_count, ceil_div(m->rows.count + more, 1U << m->rows.slab_shift));
 }
 
-/* There are never more buckets than slots. */
+/* There are never more buckets than cells. */
 static size_t segments_for(const rowmap *m, size_t slabs)
 {
-    return ceil_div(slabs << m->rows.slab_shift, SEGMENT_SLOTS);
+    return ceil_div(slabs << m->rows.slab_shift, SEGMENT_CELLS);
 }
 
 uint64_t rowmap_bytes(const rowmap *m, uint64_t more)
@@ -88,7 +88,7 @@ uint64_t rowmap_bytes(const rowmap *m, uint64_t more)
 
 uint64_t rowmap_room(const rowmap *m)
 {
-    return min_u64(m->rows.slab_count << m->rows.slab_shift, ROWMAP_MAX_SLOTS) - m->rows.count;
+    return min_u64(m->rows.slab_count << m->rows.slab_shift, ROWMAP_MAX_CELLS) - m->rows.count;
 }
 
 static bool grow_directory(void *directory, size_t *capacity, size_t needed)
@@ -107,7 +107,7 @@ bool rowmap_make_room(rowmap *m, uint64_t more)
 {
     row_slabs *s = &m->rows;
     size_t slabs = slabs_for(m, more), segments = segments_for(m, slabs);
-    if (s->count + more > ROWMAP_MAX_SLOTS ||
+    if (s->count + more > ROWMAP_MAX_CELLS ||
         !grow_directory(&s->slabs, &m->slab_capacity, slabs) ||
         !grow_directory(&m->segments, &m->segment_capacity, segments))
         return false;
@@ -137,12 +137,12 @@ bool rowmap_lend(rowmap *m, row_slabs *out)
     return true;
 }
 
-/* Makes sure that nobody else refers to the slot's slab. */
-static bool unshare(rowmap *m, uint32_t slot)
+/* Makes sure that nobody else refers to the cell's slab. */
+static bool unshare(rowmap *m, uint32_t cell)
 {
-    if (!m->lent || slot == NO_SLOT)
+    if (!m->lent || cell == NO_CELL)
         return true;
-    buffer **slab = &m->rows.slabs[slot >> m->rows.slab_shift];
+    buffer **slab = &m->rows.slabs[cell >> m->rows.slab_shift];
     if ((*slab)->refs == 1)
         return true;
     buffer *copy = slab_new(&m->rows);
@@ -164,7 +164,7 @@ static uint32_t hash_of(uint64_t id)
 
 static uint32_t *bucket_at(const rowmap *m, uint64_t index)
 {
-    return &m->segments[index / SEGMENT_SLOTS]->buckets[index % SEGMENT_SLOTS];
+    return &m->segments[index / SEGMENT_CELLS]->buckets[index % SEGMENT_CELLS];
 }
 
 static uint32_t *bucket_of(const rowmap *m, uint32_t hash)
@@ -173,17 +173,17 @@ static uint32_t *bucket_of(const rowmap *m, uint32_t hash)
     return bucket_at(m, index < m->buckets ? index : index & m->mask >> 1);
 }
 
-static entry *entry_at(const rowmap *m, uint32_t slot)
+static entry *entry_at(const rowmap *m, uint32_t cell)
 {
-    return &m->segments[slot / SEGMENT_SLOTS]->entries[slot % SEGMENT_SLOTS];
+    return &m->segments[cell / SEGMENT_CELLS]->entries[cell % SEGMENT_CELLS];
 }
 
 uint32_t rowmap_find(const rowmap *m, uint64_t id)
 {
-    uint32_t hash = hash_of(id), slot = m->rows.count ? *bucket_of(m, hash) : NO_SLOT;
-    while (slot != NO_SLOT && (entry_at(m, slot)->hash != hash || row_at(&m->rows, slot)->id != id))
-        slot = entry_at(m, slot)->chain;
-    return slot;
+    uint32_t hash = hash_of(id), cell = m->rows.count ? *bucket_of(m, hash) : NO_CELL;
+    while (cell != NO_CELL && (entry_at(m, cell)->hash != hash || row_at(&m->rows, cell)->id != id))
+        cell = entry_at(m, cell)->chain;
+    return cell;
 }
 
 static void prefetch(const void *data, size_t bytes)
@@ -208,11 +208,11 @@ void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t 
     }
     while (count > 0) {
         for (size_t i = 0; i < count; i++)
-            if (*links[i] != NO_SLOT)
+            if (*links[i] != NO_CELL)
                 __builtin_prefetch(entry_at(m, *links[i]));
         size_t left = 0;
         for (size_t i = 0; i < count; i++) {
-            const entry *e = *links[i] == NO_SLOT ? NULL : entry_at(m, *links[i]);
+            const entry *e = *links[i] == NO_CELL ? NULL : entry_at(m, *links[i]);
             if (e && e->hash == sought[i]) {
                 rows[found++] = row_at(&m->rows, *links[i]);
             } else if (e) {
@@ -228,28 +228,28 @@ void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t 
         prefetch(rows[i], bytes);
 }
 
-static void chain_in(rowmap *m, uint32_t slot)
+static void chain_in(rowmap *m, uint32_t cell)
 {
-    entry *e = entry_at(m, slot);
+    entry *e = entry_at(m, cell);
     uint32_t *bucket = bucket_of(m, e->hash);
     e->chain = *bucket;
-    *bucket = slot;
+    *bucket = cell;
 }
 
 /* Brings in the chains of the buckets that are split next, as rowmap_prefetch() does. */
 static void prefetch_chains(const rowmap *m, uint64_t first)
 {
-    uint32_t slots[SPLITS_AHEAD];
+    uint32_t cells[SPLITS_AHEAD];
     size_t count = min_u64(SPLITS_AHEAD, m->buckets - first);
     for (size_t i = 0; i < count; i++)
-        slots[i] = *bucket_at(m, first + i);
+        cells[i] = *bucket_at(m, first + i);
     while (count > 0) {
         size_t left = 0;
         for (size_t i = 0; i < count; i++)
-            if (slots[i] != NO_SLOT)
-                __builtin_prefetch(entry_at(m, slots[left++] = slots[i]));
+            if (cells[i] != NO_CELL)
+                __builtin_prefetch(entry_at(m, cells[left++] = cells[i]));
         for (size_t i = 0; i < left; i++)
-            slots[i] = entry_at(m, slots[i])->chain;
+            cells[i] = entry_at(m, cells[i])->chain;
         count = left;
     }
 }
@@ -261,41 +261,41 @@ static void split_bucket(rowmap *m)
     uint64_t index = m->buckets++ & m->mask >> 1;
     if (index % SPLITS_AHEAD == 0)
         prefetch_chains(m, index);
-    uint32_t slot = *bucket_at(m, index);
-    *bucket_at(m, index) = NO_SLOT;
-    for (uint32_t next; slot != NO_SLOT; slot = next) {
-        next = entry_at(m, slot)->chain;
-        chain_in(m, slot);
+    uint32_t cell = *bucket_at(m, index);
+    *bucket_at(m, index) = NO_CELL;
+    for (uint32_t next; cell != NO_CELL; cell = next) {
+        next = entry_at(m, cell)->chain;
+        chain_in(m, cell);
     }
 }
 
 /* ---- The order of writing ---- */
 
-static bool unshare_with_neighbours(rowmap *m, uint32_t slot)
+static bool unshare_with_neighbours(rowmap *m, uint32_t cell)
 {
-    if (!unshare(m, slot))
+    if (!unshare(m, cell))
         return false;
-    const row *r = row_at(&m->rows, slot);
+    const row *r = row_at(&m->rows, cell);
     return unshare(m, r->older) && unshare(m, r->newer) && unshare(m, m->rows.newest);
 }
 
-static void leave_order(row_slabs *s, uint32_t slot)
+static void leave_order(row_slabs *s, uint32_t cell)
 {
-    const row *r = row_at(s, slot);
+    const row *r = row_at(s, cell);
     if (!s->ordered)
         return;
-    *(r->older == NO_SLOT ? &s->oldest : &row_at(s, r->older)->newer) = r->newer;
-    *(r->newer == NO_SLOT ? &s->newest : &row_at(s, r->newer)->older) = r->older;
+    *(r->older == NO_CELL ? &s->oldest : &row_at(s, r->older)->newer) = r->newer;
+    *(r->newer == NO_CELL ? &s->newest : &row_at(s, r->newer)->older) = r->older;
 }
 
-static row *become_newest(row_slabs *s, uint32_t slot)
+static row *become_newest(row_slabs *s, uint32_t cell)
 {
-    row *r = row_at(s, slot);
+    row *r = row_at(s, cell);
     r->older = s->newest;
-    r->newer = NO_SLOT;
+    r->newer = NO_CELL;
     if (s->ordered) {
-        *(s->newest == NO_SLOT ? &s->oldest : &row_at(s, s->newest)->newer) = slot;
-        s->newest = slot;
+        *(s->newest == NO_CELL ? &s->oldest : &row_at(s, s->newest)->newer) = cell;
+        s->newest = cell;
     }
     return r;
 }
@@ -303,27 +303,27 @@ static row *become_newest(row_slabs *s, uint32_t slot)
 row *rowmap_add(rowmap *m, uint64_t id)
 {
     row_slabs *s = &m->rows;
-    uint32_t slot = m->first_free != NO_SLOT ? m->first_free : s->slots;
-    if (!unshare(m, slot) || !unshare(m, s->newest))
+    uint32_t cell = m->first_free != NO_CELL ? m->first_free : s->cells;
+    if (!unshare(m, cell) || !unshare(m, s->newest))
         return NULL;
-    if (slot == s->slots)
-        s->slots++;
+    if (cell == s->cells)
+        s->cells++;
     else
-        m->first_free = entry_at(m, slot)->chain;
+        m->first_free = entry_at(m, cell)->chain;
     if (++s->count > m->buckets)
         split_bucket(m);
-    row_at(s, slot)->id = id;
-    entry_at(m, slot)->hash = hash_of(id);
-    chain_in(m, slot);
-    return become_newest(s, slot);
+    row_at(s, cell)->id = id;
+    entry_at(m, cell)->hash = hash_of(id);
+    chain_in(m, cell);
+    return become_newest(s, cell);
 }
 
-row *rowmap_update(rowmap *m, uint32_t slot)
+row *rowmap_update(rowmap *m, uint32_t cell)
 {
-    if (!unshare_with_neighbours(m, slot))
+    if (!unshare_with_neighbours(m, cell))
         return NULL;
-    leave_order(&m->rows, slot);
-    return become_newest(&m->rows, slot);
+    leave_order(&m->rows, cell);
+    return become_newest(&m->rows, cell);
 }
 
 void rowmap_interleave(rowmap *m, uint32_t first)
@@ -338,37 +338,37 @@ void rowmap_interleave(rowmap *m, uint32_t first)
     }
 }
 
-static uint32_t next_in_use(const row_slabs *s, uint32_t slot)
+static uint32_t next_in_use(const row_slabs *s, uint32_t cell)
 {
-    while (slot < s->slots && slot_is_free(s, slot))
-        slot++;
-    return slot < s->slots ? slot : NO_SLOT;
+    while (cell < s->cells && cell_is_free(s, cell))
+        cell++;
+    return cell < s->cells ? cell : NO_CELL;
 }
 
-uint32_t slot_first(const row_slabs *s)
+uint32_t cell_first(const row_slabs *s)
 {
     return s->ordered ? s->oldest : next_in_use(s, 0);
 }
 
-uint32_t slot_after(const row_slabs *s, uint32_t slot)
+uint32_t cell_after(const row_slabs *s, uint32_t cell)
 {
-    return s->ordered ? row_at(s, slot)->newer : next_in_use(s, slot + 1);
+    return s->ordered ? row_at(s, cell)->newer : next_in_use(s, cell + 1);
 }
 
-bool rowmap_remove(rowmap *m, uint32_t slot)
+bool rowmap_remove(rowmap *m, uint32_t cell)
 {
     row_slabs *s = &m->rows;
-    if (!unshare_with_neighbours(m, slot))
+    if (!unshare_with_neighbours(m, cell))
         return false;
-    entry *e = entry_at(m, slot);
+    entry *e = entry_at(m, cell);
     uint32_t *link = bucket_of(m, e->hash);
-    while (*link != slot)
+    while (*link != cell)
         link = &entry_at(m, *link)->chain;
     *link = e->chain;
-    leave_order(s, slot);
-    row_at(s, slot)->older = slot;
+    leave_order(s, cell);
+    row_at(s, cell)->older = cell;
     e->chain = m->first_free;
-    m->first_free = slot;
+    m->first_free = cell;
     s->count--;
     return true;
 }

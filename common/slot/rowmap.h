@@ -1,23 +1,23 @@
 /* Rows of one width, found by id, and optionally kept in the order in which they were written.
  *
- * Rows lie in small slabs and never change their slot. The index is a linear hash table: it splits
+ * Rows lie in small slabs and never change their cell. The index is a linear hash table: it splits
  * one bucket for each row that is added, so that growing never takes long. Its chains and hashes
  * lie apart from the rows, so a split, or the search for an id that is not there, touches no row.
  * Over its values a row costs 16 bytes of header, 12 of the index and under 3 of its slab.
  *
- * Like a plane's pages, slabs are counted, and one that a checkpoint refers to is copied before it
+ * Like a array's pages, slabs are counted, and one that a checkpoint refers to is copied before it
  * is written. */
 #pragma once
 
 #include "base/buffer.h"
 #include "base/util.h"
 
-#define NO_SLOT UINT32_MAX
-#define ROWMAP_MAX_SLOTS (UINT32_MAX - 1)
+#define NO_CELL UINT32_MAX
+#define ROWMAP_MAX_CELLS (UINT32_MAX - 1)
 
 typedef struct __attribute__((packed, aligned(4))) row {
     uint64_t id;
-    uint32_t older, newer; /* `older` is its own slot while that is free */
+    uint32_t older, newer; /* `older` is its own cell while that is free */
 } row;
 
 static inline float *row_values(const row *r)
@@ -29,9 +29,9 @@ static inline float *row_values(const row *r)
 typedef struct row_slabs {
     buffer **slabs;
     size_t slab_count;
-    uint32_t slab_shift; /* a slab has 2^slab_shift slots */
+    uint32_t slab_shift; /* a slab has 2^slab_shift cells */
     uint32_t width;      /* floats in a row */
-    uint32_t slots;      /* that have ever been used */
+    uint32_t cells;      /* that have ever been used */
     uint32_t count;
     bool ordered;
     uint32_t oldest, newest;
@@ -57,20 +57,20 @@ static inline size_t row_stride(const row_slabs *s)
 }
 
 /* A slab's bytes follow its header, which this spares a reader from loading. */
-static inline row *row_at(const row_slabs *s, uint32_t slot)
+static inline row *row_at(const row_slabs *s, uint32_t cell)
 {
-    char *slab = (char *)(s->slabs[slot >> s->slab_shift] + 1);
-    return (row *)(slab + (slot & ((1U << s->slab_shift) - 1)) * row_stride(s));
+    char *slab = (char *)(s->slabs[cell >> s->slab_shift] + 1);
+    return (row *)(slab + (cell & ((1U << s->slab_shift) - 1)) * row_stride(s));
 }
 
-static inline bool slot_is_free(const row_slabs *s, uint32_t slot)
+static inline bool cell_is_free(const row_slabs *s, uint32_t cell)
 {
-    return row_at(s, slot)->older == slot;
+    return row_at(s, cell)->older == cell;
 }
 
-/* Go through the slots that are in use, the oldest first if there is an order, to NO_SLOT. */
-uint32_t slot_first(const row_slabs *s);
-uint32_t slot_after(const row_slabs *s, uint32_t slot);
+/* Go through the cells that are in use, the oldest first if there is an order, to NO_CELL. */
+uint32_t cell_first(const row_slabs *s);
+uint32_t cell_after(const row_slabs *s, uint32_t cell);
 
 /* The memory that it has, or would have with room for `more` rows. */
 uint64_t rowmap_bytes(const rowmap *m, uint64_t more);
@@ -81,7 +81,7 @@ uint64_t rowmap_room(const rowmap *m);
 /* Those that return a bool or a pointer fail only for want of memory. */
 bool rowmap_make_room(rowmap *m, uint64_t more);
 
-uint32_t rowmap_find(const rowmap *m, uint64_t id); /* NO_SLOT if it is not there */
+uint32_t rowmap_find(const rowmap *m, uint64_t id); /* NO_CELL if it is not there */
 
 /* Brings these rows' headers and first `width` values into the cache, waiting for all at once. */
 #define ROWMAP_PREFETCH_IDS 32
@@ -90,11 +90,11 @@ void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t 
 /* Each gives a row to write, and makes it the newest. An added one needs room, and holds anything.
  */
 row *rowmap_add(rowmap *m, uint64_t id);
-row *rowmap_update(rowmap *m, uint32_t slot);
+row *rowmap_update(rowmap *m, uint32_t cell);
 
-bool rowmap_remove(rowmap *m, uint32_t slot);
+bool rowmap_remove(rowmap *m, uint32_t cell);
 
-/* For a map that has only been added to: spreads the rows from slot `first` on evenly among those
+/* For a map that has only been added to: spreads the rows from cell `first` on evenly among those
  * before them in the order of writing, and keeps the order within each lot. */
 void rowmap_interleave(rowmap *m, uint32_t first);
 

@@ -4,16 +4,16 @@
 #include "net/loop.h"
 #include "wire/endpoint.h"
 
-typedef struct shortcut {
+typedef struct local_link {
     loop *loop;
     task pump;
     endpoint ends[2]; /* for the owner to fill in; their ops are NULL once it is closed */
-} shortcut;
+} local_link;
 
-void shortcut_init(shortcut *s, loop *l);
+void local_link_init(local_link *s, loop *l);
 
 /* Either endpoint's `wake`, whose `arg` is the shortcut. */
-void shortcut_wake(void *arg);
+void local_link_wake(void *arg);
 
 /* As conn_close(), from the side of ends[0]. Harmless if it is closed. */
-void shortcut_close(shortcut *s, const fault *why, uint32_t flags);
+void local_link_close(local_link *s, const fault *why, uint32_t flags);

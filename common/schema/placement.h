@@ -5,11 +5,15 @@
  * lanes, starting from the key's home, which depends on its name alone. */
 #pragma once
 
+#include "math/random.h"
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #define MAX_SERVERS 4096
+
+/* A part is stored in pages, counted from its first element. No frame crosses a page's end. */
+#define PAGE_ELEMS 65536
 
 /* Keys and collectives are known on the wire by a hash of their names, each kind apart. */
 uint64_t key_id(const char *name);
@@ -49,3 +53,23 @@ typedef struct seat {
 
 /* The same from one shard's side. False if it has no part of the key. */
 bool place_at(const seat *at, uint64_t id, uint64_t len, span *out);
+
+/* A row's server depends on its id and the number of servers, and on nobody's lanes. */
+static inline uint32_t row_server(uint64_t id, uint32_t servers)
+{
+    return (uint32_t)((random_mix(id) >> 32) * servers >> 32);
+}
+
+static inline uint32_t row_lane(uint64_t id, uint32_t lanes)
+{
+    return (uint32_t)((random_mix(id) & UINT32_MAX) * lanes >> 32);
+}
+
+static inline uint32_t place_row(const layout *l, uint64_t id)
+{
+    const uint32_t *first = &l->first_shard[row_server(id, l->servers)];
+    return first[0] + row_lane(id, first[1] - first[0]);
+}
+
+/* A table has a part on every shard. Fills `out` with an empty span for each, the home first. */
+size_t place_table(const layout *l, uint64_t id, span *out);

@@ -114,3 +114,10 @@ static inline bool spec_pulls_deltas(const key_spec *spec)
 }
 
 gkv_status check_name(const char *what, const char *name, size_t max_bytes, fault *err);
+
+/* Bit i: the table's rows have gkv_array i. */
+static inline uint32_t row_arrays(const key_spec *spec)
+{
+    return 1U << GKV_ARRAY_VALUE | optimizer_states(spec->optimizer, spec->hyper)
+                                       << GKV_ARRAY_STATE_0;
+}

@@ -1,11 +1,11 @@
-/* Taking a cut of a job, building one from pieces, and putting one back. */
+/* Taking a snapshot of a job, building one from pieces, and putting one back. */
 #include "shard/table.h"
 
 #include <stdlib.h>
 
-cut *cut_new(void)
+snapshot *snapshot_new(void)
 {
-    cut *c = calloc(1, sizeof *c);
+    snapshot *c = calloc(1, sizeof *c);
     if (c)
         list_init(&c->images);
     return c;
@@ -13,15 +13,15 @@ cut *cut_new(void)
 
 static void image_free(image *im)
 {
-    for (int i = 0; i < PLANE_COUNT; i++)
-        plane_clear(&im->planes[i]);
+    for (int i = 0; i < ARRAY_COUNT; i++)
+        array_clear(&im->arrays[i]);
     for (int i = 0; i < ROW_SET_COUNT; i++)
         rowmap_fini(&im->rows[i]);
     list_remove(&im->link);
     free(im);
 }
 
-void cut_free(cut *c)
+void snapshot_free(snapshot *c)
 {
     if (!c)
         return;
@@ -32,7 +32,7 @@ void cut_free(cut *c)
     free(c);
 }
 
-static image *image_new(cut *c, uint64_t id, const part_info *info, const collective *call)
+static image *image_new(snapshot *c, uint64_t id, const part_info *info, const collective *call)
 {
     size_t name_bytes = strlen(info->name) + 1;
     image *im = calloc(1, sizeof *im + name_bytes);
@@ -48,16 +48,16 @@ static image *image_new(cut *c, uint64_t id, const part_info *info, const collec
 
 /* ---- Taking ---- */
 
-static bool take_parts(cut *c, const list *parts)
+static bool take_parts(snapshot *c, const list *parts)
 {
     LIST_EACH (part, p, parts, link) {
-        if (p->state != PART_READY || (p->collective.kind && !p->planes[PLANE_RESIDUAL].pages))
+        if (p->state != PART_READY || (p->collective.kind && !p->arrays[GKV_ARRAY_RESIDUAL].pages))
             continue;
         part_info info;
         part_describe(p, &info);
         image *im = image_new(c, p->id, &info, &p->collective);
-        for (int i = 0; i < PLANE_COUNT; i++)
-            if (!im || !plane_share(&im->planes[i], p->job->shard->shop.pool, &p->planes[i]))
+        for (int i = 0; i < ARRAY_COUNT; i++)
+            if (!im || !array_share(&im->arrays[i], p->job->shard->tools.pool, &p->arrays[i]))
                 return false;
         if (p->table && !(rowmap_lend(&p->table->stored, &im->rows[ROWS_STORED].rows) &&
                           rowmap_lend(&p->table->candidates, &im->rows[ROWS_CANDIDATE].rows)))
@@ -66,14 +66,14 @@ static bool take_parts(cut *c, const list *parts)
     return true;
 }
 
-cut *job_cut(const job *j)
+snapshot *job_snapshot(const job *j)
 {
-    cut *c = cut_new();
+    snapshot *c = snapshot_new();
     if (c && take_parts(c, &j->keys) && take_parts(c, &j->collectives)) {
-        c->header = (cut_header){j->seat, j->birth, j->last_run_id, j->clean, j->touched};
+        c->header = (snapshot_header){j->seat, j->birth, j->last_run_id, j->clean, j->touched};
         return c;
     }
-    cut_free(c);
+    snapshot_free(c);
     return NULL;
 }
 
@@ -95,8 +95,8 @@ static bool is_same_key(const part_info *a, const part_info *b)
            a->spec.dim == b->spec.dim;
 }
 
-gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *info,
-                         const collective *call, image **out, fault *err)
+gkv_status snapshot_image_for(snapshot *c, const seat *at, uint64_t id, const part_info *info,
+                              const collective *call, image **out, fault *err)
 {
     span here = {0};
     uint64_t described = info->spec.dim ? 1 : info->len;
@@ -125,8 +125,8 @@ gkv_status cut_image_for(cut *c, const seat *at, uint64_t id, const part_info *i
         last->namesake = im;
     im->info.first = im->collective.first = here.first;
     im->info.len = im->collective.len = here.len;
-    for (int i = 0; i < PLANE_COUNT; i++)
-        im->planes[i] = (plane){.len = here.len, .dtype = plane_dtype(i, info->spec.dtype)};
+    for (int i = 0; i < ARRAY_COUNT; i++)
+        im->arrays[i] = (array){.len = here.len, .dtype = array_dtype(i, info->spec.dtype)};
     im->described = described;
     im->home = placed && here.first == 0;
     if (info->spec.dim)
@@ -140,15 +140,16 @@ bool image_overlaps(const image *im, uint64_t first, uint64_t len)
     return first < im->info.first + im->info.len && im->info.first < first + len;
 }
 
-bool image_fill(cut *c, image *im, plane_id id, uint64_t first, size_t len, const uint8_t *values)
+bool image_fill(snapshot *c, image *im, gkv_array id, uint64_t first, size_t len,
+                const uint8_t *values)
 {
-    plane *target = &im->planes[id];
+    array *target = &im->arrays[id];
     size_t size = dtype_size(target->dtype);
     uint64_t start = im->info.first, end = min_u64(first + len - start, target->len);
     for (uint64_t at = max_u64(first, start) - start; at < end; at = page_end(at, end)) {
-        if (!plane_provide(target, c->pool, at))
+        if (!array_provide(target, c->pool, at))
             return false;
-        memcpy(plane_at(target, at), values + (start + at - first) * size,
+        memcpy(array_at(target, at), values + (start + at - first) * size,
                (page_end(at, end) - at) * size);
         im->filled[id] += page_end(at, end) - at;
     }
@@ -158,7 +159,7 @@ bool image_fill(cut *c, image *im, plane_id id, uint64_t first, size_t len, cons
 gkv_status image_add_row(image *im, row_set set, uint64_t id, const void *values, fault *err)
 {
     rowmap *m = &im->rows[set];
-    if (rowmap_find(m, id) != NO_SLOT)
+    if (rowmap_find(m, id) != NO_CELL)
         return fault_set(err, GKV_E_DATA, "a row of '%s' is there twice", im->name);
     if (rowmap_room(m) == 0 && !rowmap_make_room(m, 1))
         return fault_no_memory(err);
@@ -166,9 +167,9 @@ gkv_status image_add_row(image *im, row_set set, uint64_t id, const void *values
     return GKV_OK;
 }
 
-static bool is_whole(const image *im, plane_id id)
+static bool is_whole(const image *im, gkv_array id)
 {
-    return im->filled[id] == im->info.len && plane_is_whole(&im->planes[id]);
+    return im->filled[id] == im->info.len && array_is_whole(&im->arrays[id]);
 }
 
 /* A key is committed after all its parts are made, and deleted at its home first. So if some lanes
@@ -182,7 +183,7 @@ static bool is_remnant(const image *im, const seat *writers)
     return !im->collective.kind && im->described < whole.len;
 }
 
-gkv_status cut_check(cut *c, const seat *writers, fault *err)
+gkv_status snapshot_check(snapshot *c, const seat *writers, fault *err)
 {
     map_fini(&c->by_id);
     LIST_EACH (image, im, &c->images, link) {
@@ -195,14 +196,14 @@ gkv_status cut_check(cut *c, const seat *writers, fault *err)
         if (!map_put(&c->by_id, im->id, im))
             return fault_no_memory(err);
         finish_file(im);
-        if (im->info.len == 0 && !plane_provide(&im->planes[PLANE_VALUE], c->pool, 0))
+        if (im->info.len == 0 && !array_provide(&im->arrays[GKV_ARRAY_VALUE], c->pool, 0))
             return fault_no_memory(err);
-        if (!im->collective.kind && !is_whole(im, PLANE_VALUE))
+        if (!im->collective.kind && !is_whole(im, GKV_ARRAY_VALUE))
             return fault_set(err, GKV_E_DATA, "some of '%s' is missing", im->name);
         /* A first round that was cut short leaves state for some pages only. It starts again. */
-        for (int i = 0; i < PLANE_COUNT; i++)
+        for (int i = 0; i < ARRAY_COUNT; i++)
             if (!is_whole(im, i))
-                plane_clear(&im->planes[i]);
+                array_clear(&im->arrays[i]);
     }
     return GKV_OK;
 }
@@ -236,13 +237,13 @@ static gkv_status install_image(job *j, image *im, fault *err)
     p->loose = info->loose;
     p->adopted = info->adopted;
     p->exact = info->exact;
-    for (int i = 0; i < PLANE_COUNT; i++)
-        plane_move(&p->planes[i], j->shard->shop.pool, &im->planes[i]);
+    for (int i = 0; i < ARRAY_COUNT; i++)
+        array_move(&p->arrays[i], j->shard->tools.pool, &im->arrays[i]);
     part_set_state(p, PART_READY);
     return GKV_OK;
 }
 
-gkv_status job_install(job *j, cut *c, bool keep_unused, uint64_t *rounds_lost, fault *err)
+gkv_status job_install(job *j, snapshot *c, bool keep_unused, uint64_t *rounds_lost, fault *err)
 {
     fault why;
     fault_format(&why, GKV_E_NOT_FOUND, "the job has been restored from a checkpoint");

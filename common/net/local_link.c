@@ -1,4 +1,4 @@
-#include "net/shortcut.h"
+#include "net/local_link.h"
 
 #include "base/clock.h"
 #include "net/conn.h"
@@ -6,14 +6,14 @@
 /* How many values may pass before the sockets have their turn. Lending is free; encoding is not. */
 #define TURN_BYTES (4 * MIB)
 
-void shortcut_wake(void *arg)
+void local_link_wake(void *arg)
 {
-    shortcut *s = arg;
+    local_link *s = arg;
     if (s->ends[0].ops)
         loop_defer(s->loop, &s->pump);
 }
 
-void shortcut_close(shortcut *s, const fault *why, uint32_t flags)
+void local_link_close(local_link *s, const fault *why, uint32_t flags)
 {
     endpoint near = s->ends[0], far = s->ends[1];
     if (!near.ops)
@@ -34,7 +34,7 @@ void shortcut_close(shortcut *s, const fault *why, uint32_t flags)
 }
 
 /* Returns what the frame cost, or 0 if there was none. */
-static size_t pass_frame(shortcut *s, int from, uint64_t now_us)
+static size_t pass_frame(local_link *s, int from, uint64_t now_us)
 {
     const endpoint *source = &s->ends[from], *sink = &s->ends[!from];
     frame f;
@@ -47,13 +47,13 @@ static size_t pass_frame(shortcut *s, int from, uint64_t now_us)
         status = sink->ops->receive(sink->self, &f, &payload, now_us, &why);
     slice_drop(&payload);
     if (status != GKV_OK)
-        shortcut_close(s, &why, 0);
+        local_link_close(s, &why, 0);
     return f.type != 0 ? KIB + f.len_elems * sizeof(float) : 0;
 }
 
 static void pump(task *t)
 {
-    shortcut *s = CONTAINER_OF(t, shortcut, pump);
+    local_link *s = CONTAINER_OF(t, local_link, pump);
     uint64_t now_us = clock_now_us();
     for (size_t total = 0, cost; total < TURN_BYTES; total += cost) {
         /* Results first, while they are still in the cache. */
@@ -64,11 +64,11 @@ static void pump(task *t)
             return;
         }
     }
-    shortcut_wake(s);
+    local_link_wake(s);
 }
 
-void shortcut_init(shortcut *s, loop *l)
+void local_link_init(local_link *s, loop *l)
 {
-    *s = (shortcut){.loop = l, .pump.run = pump};
+    *s = (local_link){.loop = l, .pump.run = pump};
     list_init(&s->pump.link);
 }

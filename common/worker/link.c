@@ -12,7 +12,7 @@ static bool make_pieces(op *o, size_t count)
 {
     worker *w = worker_of(o);
     pool_release(o->pieces);
-    o->pieces = pool_alloc(w->shop.pool, count * sizeof *o->pieces);
+    o->pieces = pool_alloc(w->tools.pool, count * sizeof *o->pieces);
     o->piece_count = o->pieces ? count : 0;
     o->reply_flags = 0;
     for (size_t i = 0; i < o->piece_count; i++)
@@ -62,13 +62,13 @@ void op_ask(op *o, piece *p, frame f, writer *body)
     p->asked = f.type;
     p->awaited = true;
     o->awaited++;
-    outbox_add(&worker_of(o)->channels[p->span.shard]->out, &f, body);
+    outbox_add(&worker_of(o)->links[p->span.shard]->out, &f, body);
 }
 
 void op_send_values(op *o)
 {
     for (piece *p = o->pieces; p < o->pieces + o->piece_count; p++) {
-        channel *c = worker_of(o)->channels[p->span.shard];
+        worker_link *c = worker_of(o)->links[p->span.shard];
         p->asked = o->header.type;
         p->awaited = true;
         o->awaited++;
@@ -107,7 +107,7 @@ void call_start(op *o)
         w->next_call = w->next_call % (WHY_CALL - 1) + 1;
         o->call.frame.call = w->next_call;
     }
-    outbox *out = &w->channels[o->call.shard]->out;
+    outbox *out = &w->links[o->call.shard]->out;
     outbox_add(out, &o->call.frame, &o->call.body);
     if (o->call.one_way)
         op_finish(o);
@@ -118,7 +118,7 @@ void call_start(op *o)
 /* ---- Answers ---- */
 
 /* The operation that awaits this shard's answer about a key. */
-static piece *addressee(const channel *c, const frame *f)
+static piece *addressee(const worker_link *c, const frame *f)
 {
     const key *k = map_get(&c->worker->keys, f->key);
     op *o = k ? LIST_HEAD_OF(&k->ops, op, in_key) : NULL;
@@ -126,7 +126,7 @@ static piece *addressee(const channel *c, const frame *f)
     return p && p->awaited ? p : NULL;
 }
 
-static void take_refusal(const channel *c, op *o, reader *body)
+static void take_refusal(const worker_link *c, op *o, reader *body)
 {
     fault why;
     get_fault(body, &why);
@@ -142,7 +142,7 @@ static void take_refusal(const channel *c, op *o, reader *body)
         op_note_failure(o, &why);
 }
 
-static gkv_status take_call_answer(channel *c, const frame *f, reader *body, fault *err)
+static gkv_status take_call_answer(worker_link *c, const frame *f, reader *body, fault *err)
 {
     worker *w = c->worker;
     if (f->call == WHY_CALL) {
@@ -152,7 +152,7 @@ static gkv_status take_call_answer(channel *c, const frame *f, reader *body, fau
     op *o = map_get(&w->calls, f->call);
     if (!o || o->call.shard != c->shard)
         return fault_protocol(err, "an answer to a call that was not made");
-    gauge_observe(&c->gauge, w->now_us - o->progress_us);
+    window_observe(&c->window, w->now_us - o->progress_us);
     if (f->type == FRAME_REFUSAL)
         take_refusal(c, o, body);
     else
@@ -190,7 +190,7 @@ static void follow_results(op *o, const piece *answered)
         if (p->received > 0)
             o->slowest = fmin(o->slowest, (double)p->received / (double)p->span.len);
     for (const piece *p = o->pieces; p < end; p++) {
-        channel *c = worker_of(o)->channels[p->span.shard];
+        worker_link *c = worker_of(o)->links[p->span.shard];
         if ((p == answered || o->slowest > before) && heap_top(&c->sending) == p)
             c->out.wake(c->out.wake_arg);
     }
@@ -203,7 +203,7 @@ static bool fits_question(uint8_t answer, uint8_t asked)
     return answer == FRAME_REFUSAL || (answer != FRAME_REPLY) == gets_results;
 }
 
-static gkv_status take_key_answer(channel *c, const frame *f, slice payload, fault *err)
+static gkv_status take_key_answer(worker_link *c, const frame *f, slice payload, fault *err)
 {
     reader body = reader_of(payload.data, payload.len);
     piece *p = addressee(c, f);
@@ -233,13 +233,13 @@ static gkv_status take_key_answer(channel *c, const frame *f, slice payload, fau
     return GKV_OK;
 }
 
-static gkv_status dispatch(channel *c, const frame *f, slice payload, fault *err)
+static gkv_status dispatch(worker_link *c, const frame *f, slice payload, fault *err)
 {
     worker *w = c->worker;
     reader body = reader_of(payload.data, payload.len);
     switch (f->type) {
     case FRAME_RECEIPT:
-        if (!pacer_receipt(&w->pacer, &c->gauge, w->now_us))
+        if (!pacer_receipt(&w->pacer, &c->window, w->now_us))
             return fault_protocol(err, "a receipt for nothing");
         if (heap_top(&c->sending))
             c->out.wake(c->out.wake_arg);
@@ -264,7 +264,7 @@ static gkv_status dispatch(channel *c, const frame *f, slice payload, fault *err
 /* ---- The endpoint ---- */
 
 /* While an event is in hand, a failure only takes note: operations are finished once it is over. */
-static worker *begin_event(channel *c, uint64_t now_us)
+static worker *begin_event(worker_link *c, uint64_t now_us)
 {
     c->worker->now_us = now_us;
     c->worker->settling = true;
@@ -291,7 +291,7 @@ static gkv_status receive(void *self, const frame *f, slice *payload, uint64_t n
     return status;
 }
 
-static void send_piece(channel *c, piece *p, frame *f, slice *payload)
+static void send_piece(worker_link *c, piece *p, frame *f, slice *payload)
 {
     worker *w = c->worker;
     op *o = p->op;
@@ -303,7 +303,8 @@ static void send_piece(channel *c, piece *p, frame *f, slice *payload)
         return;
     }
     f->len_bytes = (uint32_t)payload->len;
-    if (!c->local && pacer_sent(&w->pacer, &c->gauge, FRAME_HEADER_BYTES + payload->len, w->now_us))
+    if (!c->local &&
+        pacer_sent(&w->pacer, &c->window, FRAME_HEADER_BYTES + payload->len, w->now_us))
         f->flags |= FLAG_RECEIPT;
     if (o->request->loan.returned) {
         o->request->last_sent_us = w->now_us;
@@ -323,15 +324,15 @@ static void send_piece(channel *c, piece *p, frame *f, slice *payload)
 /* A piece that runs ahead of other ranks' or other shards' only takes the link from them.
  * Waiting for them is safe once results show that all have begun, unless this piece has overtaken
  * another: ranks may differ in their priorities, and then they could be waiting for that one. */
-static bool may_send(const channel *c, const piece *p)
+static bool may_send(const worker_link *c, const piece *p)
 {
-    bool keeps_step = !c->local && c->begun == 1 && gauge_is_near(&c->gauge);
-    return pacer_allows(&c->worker->pacer, &c->gauge) && !(keeps_step && piece_runs_ahead(p));
+    bool keeps_step = !c->local && c->begun == 1 && window_is_near(&c->window);
+    return pacer_allows(&c->worker->pacer, &c->window) && !(keeps_step && piece_runs_ahead(p));
 }
 
 static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fault *err)
 {
-    channel *c = self;
+    worker_link *c = self;
     if (c->out.broken)
         return fault_no_memory(err);
     piece *p = heap_top(&c->sending);
@@ -345,7 +346,7 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
 
 static void closed(void *self, const fault *why, uint64_t now_us)
 {
-    channel *c = self;
+    worker_link *c = self;
     worker *w = c->worker;
     if (worker_failure(w))
         return;
@@ -360,4 +361,4 @@ static void closed(void *self, const fault *why, uint64_t now_us)
     worker_fail(w, &loss, 0);
 }
 
-const endpoint_ops channel_ops = {destination, receive, next, closed};
+const endpoint_ops link_ops = {destination, receive, next, closed};

@@ -1,4 +1,4 @@
-#include "wire/placement.h"
+#include "schema/placement.h"
 
 #include "base/hash.h"
 #include "base/util.h"
@@ -76,4 +76,12 @@ bool place_at(const seat *at, uint64_t id, uint64_t len, span *out)
         return false;
     *out = cut(share, j, parts);
     return true;
+}
+
+size_t place_table(const layout *l, uint64_t id, span *out)
+{
+    uint32_t home = place_home(l, id), count = layout_shards(l);
+    for (uint32_t i = 0; i < count; i++)
+        out[i] = (span){.shard = (home + i) % count};
+    return count;
 }

@@ -2,7 +2,7 @@
 #include "shard/table.h"
 #include "wire/rows.h"
 
-static void parcel_free(parcel *c, job *j)
+static void row_frame_free(row_frame *c, job *j)
 {
     job_release(j, c->reserved_bytes);
     slice_drop(&c->payload);
@@ -10,23 +10,23 @@ static void parcel_free(parcel *c, job *j)
     pool_release(c);
 }
 
-void parcels_drop(parcels *all, job *j)
+void row_frames_drop(row_frames *all, job *j)
 {
-    for (parcel *c = all->first, *next; c; c = next) {
+    for (row_frame *c = all->first, *next; c; c = next) {
         next = c->next;
-        parcel_free(c, j);
+        row_frame_free(c, j);
     }
-    *all = (parcels){0};
+    *all = (row_frames){0};
 }
 
-static gkv_status unpack(parcel *c, const part *p, message *m, bool has_values, fault *err)
+static gkv_status unpack(row_frame *c, const part *p, message *m, bool has_values, fault *err)
 {
-    workshop *shop = &m->job->shard->shop;
+    scratch *tools = &m->job->shard->tools;
     const seat *at = &m->from->seat;
     size_t id_bytes = c->count * sizeof *c->ids;
     if (m->payload->owner)
         c->payload = slice_ref(*m->payload);
-    else if (!slice_copy(shop->pool, m->payload->data, m->payload->len, &c->payload))
+    else if (!slice_copy(tools->pool, m->payload->data, m->payload->len, &c->payload))
         return fault_no_memory(err);
     c->ids = (const uint64_t *)c->payload.data;
     for (const uint64_t *id = c->ids; id < c->ids + c->count; id++)
@@ -37,29 +37,30 @@ static gkv_status unpack(parcel *c, const part *p, message *m, bool has_values, 
     slice rest = {c->payload.owner, c->payload.data + id_bytes, c->payload.len - id_bytes};
     m->job->stats.wire_bytes_in += c->payload.len;
     m->job->stats.plain_bytes_in += id_bytes + m->frame->len_elems * sizeof(float);
-    return rows_decode(shop, m->frame, rest, p->table->dim, &c->values, err);
+    return rows_decode(tools, m->frame, rest, p->table->dim, &c->values, err);
 }
 
-gkv_status parcels_add(parcels *all, const part *p, message *m, fault *err)
+gkv_status row_frames_add(row_frames *all, const part *p, message *m, fault *err)
 {
     const frame *f = m->frame;
     bool has_values = f->type == FRAME_PUSH_ROWS || f->type == FRAME_SET_ROWS;
-    if (f->offset > m->payload->len / sizeof(uint64_t) || all->count + f->offset > GKV_MAX_IDS ||
-        f->len_elems != (has_values ? f->offset * p->table->dim : 0))
+    if (f->id_count > m->payload->len / sizeof(uint64_t) ||
+        all->count + f->id_count > GKV_MAX_IDS ||
+        f->len_elems != (has_values ? f->id_count * p->table->dim : 0))
         return fault_protocol(err, "rows that do not fit table '%s'", p->name);
-    if (f->offset == 0)
+    if (f->id_count == 0)
         return GKV_OK;
-    parcel *c = pool_alloc(m->job->shard->shop.pool, sizeof *c);
+    row_frame *c = pool_alloc(m->job->shard->tools.pool, sizeof *c);
     if (!c)
         return fault_no_memory(err);
-    c->count = f->offset;
+    c->count = f->id_count;
     gkv_status status = unpack(c, p, m, has_values, err);
     uint64_t bytes =
         KIB + c->payload.len + (c->values.owner == c->payload.owner ? 0 : c->values.len);
     if (status == GKV_OK && job_reserve(m->job, bytes, err) != GKV_OK)
         status = fault_prefix(err, "receiving rows of table '%s'", p->name);
     if (status != GKV_OK) {
-        parcel_free(c, m->job);
+        row_frame_free(c, m->job);
         return status;
     }
     c->reserved_bytes = bytes;
@@ -69,9 +70,9 @@ gkv_status parcels_add(parcels *all, const part *p, message *m, fault *err)
     return GKV_OK;
 }
 
-uint64_t *parcels_copy_ids(const parcels *all, uint64_t *out)
+uint64_t *row_frames_copy_ids(const row_frames *all, uint64_t *out)
 {
-    for (const parcel *c = all->first; c; out += c->count, c = c->next)
+    for (const row_frame *c = all->first; c; out += c->count, c = c->next)
         memcpy(out, c->ids, c->count * sizeof *out);
     return out;
 }

@@ -1,4 +1,4 @@
-#include "host/courier.h"
+#include "host/disk_thread.h"
 
 #include "base/clock.h"
 #include "base/thread.h"
@@ -8,7 +8,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-struct courier {
+struct disk_thread {
     const store *store;
     int doorbell;
     struct event *on_doorbell;
@@ -23,10 +23,10 @@ struct courier {
 
 static void *run(void *arg)
 {
-    courier *c = arg;
+    disk_thread *c = arg;
     pthread_mutex_lock(&c->lock);
     while (!c->stopping || !list_empty(&c->to_do)) {
-        errand *e = LIST_POP(&c->to_do, errand, link);
+        disk_request *e = LIST_POP(&c->to_do, disk_request, link);
         if (!e) {
             pthread_cond_wait(&c->has_work, &c->lock);
             continue;
@@ -41,15 +41,15 @@ static void *run(void *arg)
     return NULL;
 }
 
-static void hand_back(courier *c)
+static void hand_back(disk_thread *c)
 {
     for (;;) {
         pthread_mutex_lock(&c->lock);
-        errand *e = LIST_POP(&c->done, errand, link);
+        disk_request *e = LIST_POP(&c->done, disk_request, link);
         pthread_mutex_unlock(&c->lock);
         if (!e)
             return;
-        shard_errand_done(e, clock_now_us());
+        shard_disk_done(e, clock_now_us());
     }
 }
 
@@ -60,21 +60,21 @@ static void on_doorbell(evutil_socket_t fd, short what, void *arg)
     hand_back(arg);
 }
 
-static void send_errand(void *arg, errand *e)
+static void send_request(void *arg, disk_request *e)
 {
-    courier *c = arg;
+    disk_thread *c = arg;
     pthread_mutex_lock(&c->lock);
     list_append(&c->to_do, &e->link);
     pthread_cond_signal(&c->has_work);
     pthread_mutex_unlock(&c->lock);
 }
 
-archive courier_archive(courier *c)
+disk disk_thread_disk(disk_thread *c)
 {
-    return (archive){send_errand, c};
+    return (disk){send_request, c};
 }
 
-static gkv_status start(courier *c, struct event_base *base, fault *err)
+static gkv_status start(disk_thread *c, struct event_base *base, fault *err)
 {
     c->doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (c->doorbell < 0)
@@ -87,9 +87,9 @@ static gkv_status start(courier *c, struct event_base *base, fault *err)
     return GKV_OK;
 }
 
-gkv_status courier_new(courier **out, struct event_base *base, const store *s, fault *err)
+gkv_status disk_thread_new(disk_thread **out, struct event_base *base, const store *s, fault *err)
 {
-    courier *c = calloc(1, sizeof *c);
+    disk_thread *c = calloc(1, sizeof *c);
     if (!c)
         return fault_no_memory(err);
     c->store = s;
@@ -101,11 +101,11 @@ gkv_status courier_new(courier **out, struct event_base *base, const store *s, f
     if (status == GKV_OK)
         *out = c;
     else
-        courier_free(c);
+        disk_thread_free(c);
     return status;
 }
 
-void courier_free(courier *c)
+void disk_thread_free(disk_thread *c)
 {
     if (!c)
         return;

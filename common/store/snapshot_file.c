@@ -1,4 +1,4 @@
-#include "store/cutfile.h"
+#include "store/snapshot_file.h"
 
 #include "codec/lossless.h"
 #include "store/blocks.h"
@@ -54,21 +54,21 @@ static size_t compress(session *s, const uint8_t *data, size_t bytes, size_t wid
     return lossless_compress(s->lossless, data, bytes, width, s->room);
 }
 
-static gkv_status write_plane(session *s, const image *im, plane_id id, fault *err)
+static gkv_status write_array(session *s, const image *im, gkv_array id, fault *err)
 {
-    const plane *p = &im->planes[id];
+    const array *p = &im->arrays[id];
     for (uint64_t at = 0; at < p->len; at = page_end(at, p->len)) {
-        if (!plane_page(p, at))
+        if (!array_page(p, at))
             continue;
         size_t len = page_end(at, p->len) - at, bytes = len * dtype_size(p->dtype);
-        size_t packed = compress(s, plane_at(p, at), bytes, dtype_size(p->dtype));
+        size_t packed = compress(s, array_at(p, at), bytes, dtype_size(p->dtype));
         uint8_t room[16];
         writer w = WRITER_ON(room);
         put_u64(&w, im->info.first + at);
         put_u32(&w, (uint32_t)len);
         put_u8(&w, (uint8_t)id);
         put_u8(&w, packed != 0);
-        TRY(block_write(&s->file, BLOCK_VALUES, &w, packed ? s->room : plane_at(p, at),
+        TRY(block_write(&s->file, BLOCK_VALUES, &w, packed ? s->room : array_at(p, at),
                         packed ? packed : bytes, err));
     }
     return GKV_OK;
@@ -85,14 +85,14 @@ static gkv_status write_image(session *s, const seat *at, const image *im, fault
     }
     TRY(block_write(&s->file, im->collective.kind ? BLOCK_COLLECTIVE : BLOCK_KEY, &w, NULL, 0,
                     err));
-    for (int id = 0; id < PLANE_COUNT; id++)
-        TRY(write_plane(s, im, id, err));
+    for (int id = 0; id < ARRAY_COUNT; id++)
+        TRY(write_array(s, im, id, err));
     return im->info.spec.dim ? row_blocks_write(&s->file, BLOCK_ROWS, at, im, err) : GKV_OK;
 }
 
-static gkv_status write_cut(session *s, const errand *e, fault *err)
+static gkv_status write_snapshot(session *s, const disk_request *e, fault *err)
 {
-    const cut_header *h = &e->cut->header;
+    const snapshot_header *h = &e->snapshot->header;
     writer w = {0};
     put_text(&w, e->job);
     put_generation(&w, e->generation);
@@ -103,14 +103,14 @@ static gkv_status write_cut(session *s, const errand *e, fault *err)
     put_u8(&w, h->clean);
     put_u8(&w, h->touched);
     TRY(block_write(&s->file, BLOCK_JOB, &w, NULL, 0, err));
-    LIST_EACH (image, im, &e->cut->images, link) {
+    LIST_EACH (image, im, &e->snapshot->images, link) {
         TRY(write_image(s, &e->seat, im, err));
         im->written = true;
     }
     return GKV_OK;
 }
 
-gkv_status cutfile_write(const char *path, const errand *e, fault *err)
+gkv_status snapshot_file_write(const char *path, const disk_request *e, fault *err)
 {
     session s;
     gkv_status status = block_file_create(&s.file, path, err);
@@ -118,7 +118,7 @@ gkv_status cutfile_write(const char *path, const errand *e, fault *err)
     if (session_init(&s, &no_memory) != GKV_OK && status == GKV_OK)
         status = fault_no_memory(err);
     if (status == GKV_OK)
-        status = write_cut(&s, e, err);
+        status = write_snapshot(&s, e, err);
     status = block_file_commit(&s.file, status, err);
     session_fini(&s);
     return status;
@@ -126,12 +126,12 @@ gkv_status cutfile_write(const char *path, const errand *e, fault *err)
 
 /* ---- Reading ---- */
 
-static gkv_status read_job(session *s, errand *e, fault *err)
+static gkv_status read_job(session *s, disk_request *e, fault *err)
 {
     reader *r = &s->file.description;
     const char *job_name = get_text(r, GKV_MAX_JOB_BYTES);
     generation g = get_generation(r);
-    cut_header h = {e->seat};
+    snapshot_header h = {e->seat};
     h.seat.server = get_u32(r);
     h.seat.servers = get_u32(r);
     h.birth = get_u64(r);
@@ -142,18 +142,18 @@ static gkv_status read_job(session *s, errand *e, fault *err)
         generation_compare(g, e->generation) != 0 || h.seat.server != e->seat.server ||
         h.seat.servers != e->seat.servers)
         return block_damaged(&s->file, "it belongs to another job, checkpoint or server", err);
-    if (!e->cut)
+    if (!e->snapshot)
         return GKV_OK;
     /* Each lane knew only of the writes to its own parts. */
-    const cut_header *earlier = &e->cut->header;
+    const snapshot_header *earlier = &e->snapshot->header;
     h.clean &= earlier->clean || !earlier->birth;
     h.touched |= earlier->touched;
     h.last_run = max_u64(h.last_run, earlier->last_run);
-    e->cut->header = h;
+    e->snapshot->header = h;
     return GKV_OK;
 }
 
-static gkv_status read_part(session *s, errand *e, image **out, fault *err)
+static gkv_status read_part(session *s, disk_request *e, image **out, fault *err)
 {
     reader *r = &s->file.description;
     part_info info = {0};
@@ -170,19 +170,20 @@ static gkv_status read_part(session *s, errand *e, image **out, fault *err)
     if (status != GKV_OK)
         return block_damaged(&s->file, err->message, err);
     *out = NULL;
-    return e->cut ? cut_image_for(e->cut, &e->seat, call.kind ? id : key_id(info.name), &info,
-                                  &call, out, err)
-                  : GKV_OK;
+    return e->snapshot
+               ? snapshot_image_for(e->snapshot, &e->seat, call.kind ? id : key_id(info.name),
+                                    &info, &call, out, err)
+               : GKV_OK;
 }
 
-static gkv_status read_values(session *s, cut *c, image *im, fault *err)
+static gkv_status read_values(session *s, snapshot *c, image *im, fault *err)
 {
     reader *r = &s->file.description;
     uint64_t first = get_u64(r);
     size_t len = get_u32(r);
     uint8_t id = get_u8(r);
     bool packed = get_u8(r);
-    if (r->failed || id >= PLANE_COUNT || len > PAGE_ELEMS || first > MAX_KEY_ELEMS)
+    if (r->failed || id >= ARRAY_COUNT || len > PAGE_ELEMS || first > MAX_KEY_ELEMS)
         return block_damaged(&s->file, "values are described wrongly", err);
     const uint8_t *data;
     if (!c)
@@ -190,7 +191,7 @@ static gkv_status read_values(session *s, cut *c, image *im, fault *err)
     if (!im || !image_overlaps(im, first, len))
         return GKV_OK;
     TRY(block_data(&s->file, &data, err));
-    size_t bytes = len * dtype_size(im->planes[id].dtype), got = s->file.data_bytes;
+    size_t bytes = len * dtype_size(im->arrays[id].dtype), got = s->file.data_bytes;
     if (packed) {
         if (!lossless_reserve(s->lossless, bytes))
             return fault_no_memory(err);
@@ -202,7 +203,7 @@ static gkv_status read_values(session *s, cut *c, image *im, fault *err)
     return image_fill(c, im, id, first, len, data) ? GKV_OK : fault_no_memory(err);
 }
 
-static gkv_status read_cut(session *s, errand *e, fault *err)
+static gkv_status read_snapshot(session *s, disk_request *e, fault *err)
 {
     TRY(block_next(&s->file, err));
     TRY(read_job(s, e, err));
@@ -214,7 +215,7 @@ static gkv_status read_cut(session *s, errand *e, fault *err)
         if (type == BLOCK_KEY || type == BLOCK_COLLECTIVE)
             TRY(read_part(s, e, &im, err));
         else if (type == BLOCK_VALUES)
-            TRY(read_values(s, e->cut, im, err));
+            TRY(read_values(s, e->snapshot, im, err));
         else if (type == BLOCK_ROWS)
             TRY(row_block_read(&s->file, e, im, err));
         else if (type < BLOCK_OPTIONAL)
@@ -224,19 +225,19 @@ static gkv_status read_cut(session *s, errand *e, fault *err)
     }
 }
 
-gkv_status cutfile_read(const char *path, errand *e, fault *err)
+gkv_status snapshot_file_read(const char *path, disk_request *e, fault *err)
 {
     session s = {0};
     gkv_status status = session_init(&s, err);
     if (status == GKV_OK)
         status = block_file_open(&s.file, path, err);
     if (status == GKV_OK)
-        status = read_cut(&s, e, err);
+        status = read_snapshot(&s, e, err);
     session_fini(&s);
     return status;
 }
 
-bool cutfile_job_name(const char *path, char name[GKV_MAX_JOB_BYTES + 1])
+bool snapshot_file_job_name(const char *path, char name[GKV_MAX_JOB_BYTES + 1])
 {
     block_file file;
     fault ignored;

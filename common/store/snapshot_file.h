@@ -1,0 +1,14 @@
+/* One lane's snapshot as a file. Values are filed by name and element, so any number of lanes can
+ * read it. docs/checkpoints.md has the format. */
+#pragma once
+
+#include "shard/snapshot.h"
+
+gkv_status snapshot_file_write(const char *path, const disk_request *e, fault *err);
+
+/* Adds the request's seat's share of the file to its snapshot. With no cut, only checks all of the
+ * file.
+ */
+gkv_status snapshot_file_read(const char *path, disk_request *e, fault *err);
+
+bool snapshot_file_job_name(const char *path, char name[GKV_MAX_JOB_BYTES + 1]);
