@@ -315,11 +315,11 @@ static gkv_status fetch_blob(gkv *kv, const char *name, gkv_list *into, gkv_tens
 
 static gkv_status fetch_residuals(gkv *kv, fault *err)
 {
-    gkv_list *scratch = listing_new(LIST_OF_TENSORS);
+    gkv_list *room = listing_new(LIST_OF_TENSORS);
     gkv_tensor blob = {0};
     gkv_status status =
-        scratch ? fetch_blob(kv, numbered_key("residuals", kv->rank).text, scratch, &blob, err)
-                : fault_no_memory(err);
+        room ? fetch_blob(kv, numbered_key("residuals", kv->rank).text, room, &blob, err)
+             : fault_no_memory(err);
     kv->had_residuals = status == GKV_OK;
     if (status == GKV_OK) {
         reader r = reader_of(blob.data, blob.len);
@@ -327,7 +327,7 @@ static gkv_status fetch_residuals(gkv *kv, fault *err)
         status = worker_get_residuals(kv->worker, &r, err);
         driver_release(&kv->driver);
     }
-    gkv_list_free(scratch);
+    gkv_list_free(room);
     return status == GKV_E_NOT_FOUND ? GKV_OK : status;
 }
 

@@ -218,9 +218,9 @@ static gkv_status start_accepting(gkv *kv, address at, address_text *own, fault 
 /* A host's own name may resolve to loopback, or to an address that is translated on the way. */
 static address listening_address(const gkv *kv, address root)
 {
-    struct in6_addr scratch;
-    bool numeric = inet_pton(AF_INET, root.host, &scratch) == 1 ||
-                   inet_pton(AF_INET6, root.host, &scratch) == 1;
+    struct in6_addr room;
+    bool numeric =
+        inet_pton(AF_INET, root.host, &room) == 1 || inet_pton(AF_INET6, root.host, &room) == 1;
     if (!numeric && !address_is_loopback(&root) && (kv->security || kv->settings.insecure))
         text_copy(root.host, sizeof root.host, "0.0.0.0");
     return root;

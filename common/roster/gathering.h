@@ -4,7 +4,7 @@
  * so that ranks whose lists of servers differ still meet somewhere, and can be told. */
 #pragma once
 
-#include "roster/run.h"
+#include "roster/stall.h"
 
 typedef struct applicant {
     list link;

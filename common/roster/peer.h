@@ -13,6 +13,7 @@ typedef struct peer {
     identity who;
     grant rights;
     char address[ADDRESS_TEXT_BYTES];
+    uint32_t version; /* of the protocol, as both ends have agreed */
     uint64_t timeout_us;
     bool local; /* in this process: its frames pass by pointer */
 

@@ -9,6 +9,7 @@ typedef enum member_state {
     MEMBER_DRAINING,
     MEMBER_LEFT,
     MEMBER_LOST,
+    MEMBER_STATE_COUNT,
 } member_state;
 
 typedef struct member {
@@ -30,6 +31,8 @@ typedef struct run {
     bool survives_loss; /* on_loss=continue */
     uint64_t timeout_us;
     uint64_t *kept_waiting_us; /* per rank */
+    uint32_t counts[MEMBER_STATE_COUNT];
+    fault last_loss; /* if that was the last change of a member */
     member members[];
 } run;
 
@@ -37,6 +40,7 @@ run *run_new(const entry *e, uint64_t timeout_us, uint64_t now_us); /* NULL when
 void run_free(run *r);
 
 void run_seat(run *r, uint32_t rank, peer *p, uint64_t now_us);
+void run_set_state(run *r, uint32_t rank, member_state state, uint64_t now_us);
 
 /* Whether rounds wait for it. */
 static inline bool member_counts(const member *m)
@@ -49,7 +53,10 @@ static inline bool member_gone(const member *m)
     return m->state >= MEMBER_LEFT;
 }
 
-uint32_t run_count(const run *r, member_state state);
+static inline uint32_t run_count(const run *r, member_state state)
+{
+    return r->counts[state];
+}
 
 /* If every member that is left is draining, lets them all go on, in the next epoch. */
 bool run_finish_drain(run *r, uint64_t now_us);
@@ -64,21 +71,3 @@ typedef struct rank_text {
 
 rank_text name_rank(uint32_t rank, const identity *who);
 rank_text run_name(const run *r, uint32_t rank);
-
-/* Something that waits for some ranks, for warnings and for `gradkv status`. */
-typedef struct stall {
-    const char *key;
-    uint64_t round;
-    uint64_t since_us;
-    uint32_t missing_count;
-    uint32_t missing[GKV_MAX_RANKS];
-    char text[FAULT_MESSAGE_BYTES];
-} stall;
-
-void stall_init(stall *s, const char *key, uint64_t round, uint64_t since_us);
-
-/* Sets the text to "SUBJECT: rank 3 (node7, pid 4121) has not DEED". `r` may be NULL. */
-void stall_word(stall *s, const run *r, const char *subject, const char *deed);
-
-/* False if nobody drains. */
-bool run_explain_drain(const run *r, stall *out);

@@ -1,5 +1,8 @@
-/* Sets and pulls. Both take effect on a whole part at one instant, between its rounds. */
-#include "shard/table.h"
+#include "shard/access.h"
+
+#include "shard/async.h"
+#include "shard/contribute.h"
+#include "shard/sum.h"
 
 static gkv_status begin_set(message *m, waiter **out, fault *err)
 {
@@ -8,18 +11,18 @@ static gkv_status begin_set(message *m, waiter **out, fault *err)
         p = part_find(m, err);
     if (!p)
         return err->status;
-    if (m->frame->array >= ARRAY_COUNT ||
-        (m->frame->array != GKV_ARRAY_VALUE && p->state != PART_READY))
+    if (m->frame->array >= ARRAY_COUNT || (m->frame->array != GKV_ARRAY_VALUE && !part_is_ready(p)))
         return fault_protocol(err, "a set of array %u of '%s'", m->frame->array, p->name);
     /* One value on its way fits into what is reserved for the accumulator. */
-    uint64_t extra_bytes = waiter_find(p, WAIT_SET, NULL) ? p->len * dtype_size(p->spec.dtype) : 0;
-    TRY(job_reserve(m->job, extra_bytes, err));
+    uint64_t extra_bytes =
+        waiter_find(p, WAIT_SET, NULL) ? p->data->len * dtype_size(p->data->spec.dtype) : 0;
+    TRY(account_reserve(&m->job->memory, extra_bytes, err));
     waiter *w = waiter_new(WAIT_SET, m->from, p, m->frame);
     if (!w) {
-        job_release(m->job, extra_bytes);
+        account_release(&m->job->memory, extra_bytes);
         return fault_no_memory(err);
     }
-    w->set.value = (array){.len = p->len, .dtype = p->arrays[m->frame->array].dtype};
+    w->set.value = (array){.len = p->data->len, .dtype = p->data->arrays[m->frame->array].dtype};
     w->set.reserved_bytes = extra_bytes;
     *out = w;
     return GKV_OK;
@@ -35,12 +38,12 @@ static gkv_status continue_set(message *m, waiter *w, fault *err)
     slice values;
     TRY(message_values(m, &values, err));
     m->job->stats.plain_bytes_in += values.len;
-    bool stored =
+    bool kept =
         array_store(&w->set.value, m->job->shard->tools.pool, w->set.cursor, f->len_elems, values);
     slice_drop(&values);
     w->set.cursor += f->len_elems;
-    w->set.whole = w->set.cursor == p->len;
-    return stored ? GKV_OK : fault_no_memory(err);
+    w->set.whole = w->set.cursor == p->data->len;
+    return kept ? GKV_OK : fault_no_memory(err);
 }
 
 gkv_status handle_set(message *m, fault *err)
@@ -61,58 +64,48 @@ gkv_status handle_set(message *m, fault *err)
     return status;
 }
 
-static void note_new_value(part *p, const frame *asked)
-{
-    array_clear(&p->arrays[GKV_ARRAY_MASTER]);
-    array_clear(&p->arrays[GKV_ARRAY_RESIDUAL]);
-    part_drop_packets(p);
-    p->version += p->state == PART_READY;
-    p->batch = p->state == PART_READY ? asked->batch : p->batch;
-    p->torn = false;
-    p->exact = true;
-    if (p->state == PART_FILLING && !p->home) {
-        waiter_free(waiter_find(p, WAIT_CREATE, NULL));
-        part_set_state(p, PART_READY);
-    }
-}
-
 static void install(waiter *w)
 {
     part *p = w->part;
-    array_clear(&p->arrays[w->asked.array]);
-    p->arrays[w->asked.array] = w->set.value;
-    w->set.value.pages = NULL;
+    part_note(p, (change){CHANGE_SET, .set = {w->asked.array, &w->set.value, w->asked.batch}});
     if (w->asked.array == GKV_ARRAY_VALUE)
-        note_new_value(p, &w->asked);
-    outbox_add(&w->peer->out, &(frame){FRAME_REPLY, .key = p->id, .version = p->version}, NULL);
+        part_drop_packets(p);
+    if (!p->data->ready && !p->data->home) {
+        waiter_free(waiter_find(p, WAIT_CREATE, NULL));
+        part_note(p, (change){CHANGE_COMMIT});
+    }
+    frame reply = {FRAME_REPLY, .key = p->id, .version = p->data->version};
+    outbox_add(&w->peer->out, &reply, NULL);
     waiter_free(w);
 }
 
-static frame result_header(const waiter *w)
+frame pull_header(const waiter *w)
 {
     const part *p = w->part;
-    bool failed = !p->job->clean && !job_live_run(p->job);
-    return (frame){
-        FRAME_RESULT,      .flags = (p->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0),
-        .key = p->id,      .version = p->version,
-        .batch = p->batch, .priority = w->asked.priority};
+    bool failed = p->job->slot.history.failed && !job_live_run(p->job);
+    return (frame){FRAME_RESULT,
+                   .flags = (p->data->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0),
+                   .key = p->id,
+                   .version = p->data->version,
+                   .batch = p->data->batch,
+                   .priority = w->asked.priority};
 }
 
 static bool can_use_packets(const waiter *w)
 {
     const part *p = w->part;
-    bool has_base = w->asked.flags & FLAG_BASE && w->asked.version + 1 == p->version;
+    bool has_base = w->asked.flags & FLAG_BASE && w->asked.version + 1 == p->data->version;
     return w->asked.array == GKV_ARRAY_VALUE && !list_empty(&p->packets) && !w->peer->local &&
-           w->asked.offset == p->first && w->pull.end == p->first + p->len &&
-           (has_base || !spec_pulls_deltas(&p->spec));
+           w->asked.offset == p->data->first && w->pull.end == p->data->first + p->data->len &&
+           (has_base || !spec_pulls_deltas(&p->data->spec));
 }
 
 static void send_packets(const waiter *w)
 {
     LIST_EACH (packet, kept, &w->part->packets, link) {
         frame f = kept->frame;
-        f.version = w->part->version;
-        f.batch = w->part->batch;
+        f.version = w->part->data->version;
+        f.batch = w->part->data->batch;
         f.priority = w->asked.priority;
         part_send(w->part, w->peer, &f, slice_ref(kept->payload), (packing){0});
     }
@@ -121,15 +114,16 @@ static void send_packets(const waiter *w)
 static void send_pages(const waiter *w)
 {
     part *p = w->part;
-    const array *source = &p->arrays[w->asked.array];
-    bool cast = w->asked.array == GKV_ARRAY_VALUE && p->spec.consistency == CONSISTENCY_ASYNC &&
-                !p->exact && !w->peer->observer;
-    packing how = {cast ? p->spec.pull_codec : CODEC_NONE, p->spec.zstd};
-    uint64_t at = w->asked.offset - p->first, end = w->pull.end - p->first;
+    const array *source = &p->data->arrays[w->asked.array];
+    bool cast = w->asked.array == GKV_ARRAY_VALUE &&
+                p->data->spec.consistency == CONSISTENCY_ASYNC && !p->data->exact &&
+                !w->peer->observer;
+    packing how = {cast ? p->data->spec.pull_codec : CODEC_NONE, p->data->spec.zstd};
+    uint64_t at = w->asked.offset - p->data->first, end = w->pull.end - p->data->first;
     do {
-        frame f = result_header(w);
+        frame f = pull_header(w);
         f.dtype = (uint8_t)source->dtype;
-        f.offset = p->first + at;
+        f.offset = p->data->first + at;
         f.len_elems = (uint32_t)(page_end(at, end) - at);
         slice values = f.len_elems ? array_slice(source, at, f.len_elems) : (slice){0};
         at += f.len_elems;
@@ -138,28 +132,39 @@ static void send_pages(const waiter *w)
     } while (at < end);
 }
 
-static void consider_pull(waiter *w)
+static void answer_pull(waiter *w)
 {
-    part *p = w->part;
-    bool patient = p->job->shard->now_us - w->since_us < w->pull.patience_us;
-    if (part_in_flux(p) || round_holds_back(p, w->peer) ||
-        (patient && p->version < max_u64(w->pull.least, w->pull.aim)))
-        return;
-    if (p->version < w->pull.least) {
-        frame f = result_header(w);
-        f.flags |= FLAG_LAST | FLAG_NOT_YET;
-        outbox_add(&w->peer->out, &f, NULL);
-    } else if (p->table) {
-        table_answer_pull(w, result_header(w));
-    } else if (w->asked.array != GKV_ARRAY_VALUE && !array_is_whole(&p->arrays[w->asked.array])) {
+    gkv_array which = w->asked.array;
+    if (which != GKV_ARRAY_VALUE && !array_is_whole(&w->part->data->arrays[which])) {
         fault why;
-        fault_format(&why, GKV_E_DATA, "it has no array %u", w->asked.array);
+        fault_format(&why, GKV_E_DATA, "it has no array %u", which);
         peer_refuse(w->peer, &w->asked, &why);
     } else if (can_use_packets(w)) {
         send_packets(w);
     } else {
         send_pages(w);
     }
+    waiter_free(w);
+}
+
+const part_kind tensor_kind = {NULL,         FRAME_PUSH, false,          take_values,
+                               close_ranges, sum_reduce, sink_into_slot, answer_pull};
+
+static void consider_pull(waiter *w)
+{
+    part *p = w->part;
+    uint64_t version = p->data->version;
+    bool patient = p->job->shard->now_us - w->since_us < w->pull.patience_us;
+    if (part_in_flux(p) || async_holds_back(p, w->peer) ||
+        (patient && version < max_u64(w->pull.least, w->pull.aim)))
+        return;
+    if (version >= w->pull.least) {
+        p->kind->answer_pull(w);
+        return;
+    }
+    frame f = pull_header(w);
+    f.flags |= FLAG_LAST | FLAG_NOT_YET;
+    outbox_add(&w->peer->out, &f, NULL);
     waiter_free(w);
 }
 
@@ -208,8 +213,8 @@ gkv_status handle_pull(message *m, fault *err)
     if (!p)
         return err->status;
     uint64_t first = m->frame->offset;
-    if (m->frame->array >= ARRAY_COUNT || first < p->first || first > request.end ||
-        request.end > p->first + p->len)
+    if (m->frame->array >= ARRAY_COUNT || first < p->data->first || first > request.end ||
+        request.end > p->data->first + p->data->len)
         return fault_protocol(err, "a pull beyond this part of '%s'", p->name);
     return pull_begin(m->from, p, m->frame, &request, err);
 }

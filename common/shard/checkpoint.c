@@ -1,8 +1,12 @@
-/* The frames that take, list, restore and remove checkpoints. The disk's part is sent off as
- * requests, so the shard goes on serving while it is done. */
+#include "shard/checkpoint.h"
+
+#include "base/text.h"
 #include "shard/round.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#define MOST_DISK_REQUESTS 16 /* of one peer */
 
 static bool same_generation(generation a, generation b)
 {
@@ -47,7 +51,7 @@ static void request_send(disk_request *e)
     job *j = e->owner;
     e->asker->disk_requests++;
     j->users++;
-    list_append(&j->disk_requests, &e->in_job);
+    list_append(&j->checkpoints.requests, &e->in_job);
     j->shard->disk.send(j->shard->disk.arg, e);
 }
 
@@ -73,7 +77,15 @@ void job_drop_state_keys(job *j)
     LIST_EACH (part, p, &j->keys, link)
         if (is_state_key(p->name))
             part_remove(p, &why);
-    j->restored = (generation){0};
+    j->checkpoints.restored = (generation){0};
+}
+
+static snapshot *job_snapshot(const job *j)
+{
+    snapshot *c = snapshot_take(&j->slot);
+    if (c)
+        c->last_run = j->roster.last_run_id;
+    return c;
 }
 
 static gkv_status check_at_rest(const job *j, fault *err)
@@ -98,7 +110,7 @@ gkv_status handle_cut(message *m, fault *err)
         free(e);
         return fault_no_memory(err);
     }
-    e->snapshot->held = LIST_HEAD_OF(&e->snapshot->images, image, link);
+
     job_drop_state_keys(j);
     request_send(e);
     peer_reply(m->from, m->frame, NULL);
@@ -107,13 +119,9 @@ gkv_status handle_cut(message *m, fault *err)
 
 void job_release_written(job *j)
 {
-    LIST_EACH (disk_request, e, &j->disk_requests, in_job) {
-        snapshot *c = e->kind == DISK_WRITE ? e->snapshot : NULL;
-        for (; c && c->held && c->held->written;
-             c->held = LIST_AFTER(&c->images, c->held, image, link))
-            for (int i = 0; i < ARRAY_COUNT; i++)
-                array_clear(&c->held->arrays[i]);
-    }
+    LIST_EACH (disk_request, e, &j->checkpoints.requests, in_job)
+        if (e->kind == DISK_WRITE)
+            snapshot_release_written(e->snapshot);
 }
 
 gkv_status handle_await(message *m, fault *err)
@@ -152,15 +160,15 @@ gkv_status handle_prune(message *m, fault *err)
 
 gkv_status job_erase_checkpoints(message *m, fault *err)
 {
-    m->job->has_checkpoints = false;
+    m->job->checkpoints.exist = false;
     return send_simple(m, DISK_PRUNE, (generation){UINT64_MAX, UINT32_MAX}, err);
 }
 
 void job_unstage(job *j)
 {
-    snapshot_free(j->staged);
-    j->staged = NULL;
-    j->staged_as = (generation){0};
+    snapshot_free(j->checkpoints.staged);
+    j->checkpoints.staged = NULL;
+    j->checkpoints.staged_as = (generation){0};
 }
 
 /* A restore has two steps, so that a damaged file on one server costs none of the others its data.
@@ -172,17 +180,57 @@ gkv_status handle_load(message *m, fault *err)
     TRY(check_read(&m->body, "name of a checkpoint", err));
     job_unstage(j);
     if (g.sequence == 0) { /* the empty job that comes before all checkpoints */
-        j->staged = snapshot_new();
-        if (!j->staged)
+        j->checkpoints.staged = snapshot_new();
+        if (!j->checkpoints.staged)
             return fault_no_memory(err);
         peer_reply(m->from, m->frame, NULL);
         return GKV_OK;
     }
-    j->clean = j->is_view; /* some shards may install it and others not */
-    if (!same_generation(g, j->restored))
+    history h = j->slot.history;
+    h.failed = !j->is_view; /* some shards may install it and others not */
+    job_rewrite_history(j, h);
+    if (!same_generation(g, j->checkpoints.restored))
         return send_simple(m, DISK_READ, g, err);
-    j->staged_as = g; /* nothing has changed since it was last installed */
+    j->checkpoints.staged_as = g; /* nothing has changed since it was last installed */
     peer_reply(m->from, m->frame, NULL);
+    return GKV_OK;
+}
+
+static gkv_status install_part(job *j, stored *data, fault *err)
+{
+    char name[GKV_MAX_KEY_BYTES + 1];
+    text_copy(name, sizeof name, data->name);
+    part *p = part_new(j, data->id, name, stored_is_key(data));
+    if (!p)
+        return fault_no_memory(err);
+    if (part_define(p, (change){CHANGE_INSTALL, .installed = data}, err) == GKV_OK)
+        return GKV_OK;
+    part_remove(p, NULL);
+    return fault_prefix(err, "key '%s'", name);
+}
+
+/* Replaces the job's parts with the snapshot's. */
+static gkv_status job_install(job *j, snapshot *c, bool keep_unused, uint64_t *rounds_lost,
+                              fault *err)
+{
+    fault why;
+    fault_format(&why, GKV_E_NOT_FOUND, "the job has been restored from a checkpoint");
+    *rounds_lost = 0;
+    /* The other ranks are waiting in a collective, which must stay. */
+    LIST_EACH (part, p, &j->collectives, link)
+        if (!p->round || map_get(&c->by_id, p->id))
+            part_remove(p, &why);
+    LIST_EACH (part, p, &j->keys, link) {
+        const stored *then = map_get(&c->by_id, p->id);
+        uint64_t now = p->data ? p->data->version : 0;
+        if (!then && keep_unused && now == 0 && !is_state_key(p->name))
+            continue;
+        uint64_t version = then && p->data && then->birth == p->data->birth ? then->version : 0;
+        *rounds_lost = max_u64(*rounds_lost, now - min_u64(now, version));
+        part_remove(p, &why);
+    }
+    LIST_EACH (stored, data, &c->parts, link)
+        TRY(install_part(j, data, err));
     return GKV_OK;
 }
 
@@ -192,17 +240,18 @@ gkv_status handle_install(message *m, fault *err)
     generation g = get_generation(&m->body);
     uint64_t birth = get_u64(&m->body), rounds_lost = 0;
     bool keep_unused = get_u8(&m->body);
-    if (m->body.failed || birth == 0 || !same_generation(g, j->staged_as))
+    if (m->body.failed || birth == 0 || !same_generation(g, j->checkpoints.staged_as))
         return fault_protocol(err, "an installation of a checkpoint that has not been loaded");
     gkv_status status = GKV_OK;
-    if (j->staged)
-        status = job_install(j, j->staged, keep_unused, &rounds_lost, err);
+    if (j->checkpoints.staged)
+        status = job_install(j, j->checkpoints.staged, keep_unused, &rounds_lost, err);
 
     job_unstage(j);
-    j->touched = g.sequence > 0;
-    j->birth = status == GKV_OK ? birth : birth + 1; /* a failure leaves it unlike the others */
-    j->seat = m->from->seat;
-    j->restored = status == GKV_OK ? g : (generation){0};
+    /* A failure leaves it unlike the others. */
+    job_rewrite_history(
+        j, (history){birth + (status != GKV_OK), j->slot.history.failed, g.sequence > 0});
+    j->slot.seat = m->from->seat;
+    j->checkpoints.restored = status == GKV_OK ? g : (generation){0};
     TRY(status);
     writer body = {0};
     put_u64(&body, rounds_lost);
@@ -214,22 +263,22 @@ static void conclude_request(job *j, disk_request *e)
 {
     switch (e->kind) {
     case DISK_WRITE:
-        j->written = e->generation;
-        j->write_failure = e->error;
-        j->has_checkpoints |= e->error.status == GKV_OK;
+        j->checkpoints.written = e->generation;
+        j->checkpoints.write_failure = e->error;
+        j->checkpoints.exist |= e->error.status == GKV_OK;
         if (e->error.status != GKV_OK)
             log_error(j->shard->config.log, "job '%s': %s", j->name, e->error.message);
         break;
     case DISK_WAIT:
-        e->error = j->write_failure;
-        if (!same_generation(e->generation, j->written))
+        e->error = j->checkpoints.write_failure;
+        if (!same_generation(e->generation, j->checkpoints.written))
             fault_format(&e->error, GKV_E_LOST, "the checkpoint was not taken on every server");
         break;
     case DISK_READ:
         if (e->asker && !e->asker->dismissed && e->error.status == GKV_OK) {
             job_unstage(j);
-            j->staged = e->snapshot;
-            j->staged_as = e->generation;
+            j->checkpoints.staged = e->snapshot;
+            j->checkpoints.staged_as = e->generation;
             e->snapshot = NULL;
         }
         break;
@@ -263,10 +312,10 @@ gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e),
 {
     gkv_status status = GKV_OK;
     LIST_EACH (job, j, &s->jobs, link) {
-        if (!j->birth || j->temporary || j->is_view)
+        if (!job_exists(j) || j->temporary || j->is_view)
             continue;
         disk_request e;
-        address_request(&e, DISK_WRITE, j, &j->seat, (generation){0});
+        address_request(&e, DISK_WRITE, j, &j->slot.seat, (generation){0});
         e.snapshot = job_snapshot(j);
         if ((e.snapshot ? write(arg, &e) : fault_no_memory(&e.error)) != GKV_OK) {
             *err = e.error;
@@ -281,8 +330,8 @@ gkv_status shard_recall(shard *s, const char *job_name, seat at, fault *err)
 {
     job *j;
     TRY(job_obtain(s, job_name, false, &j, err));
-    j->has_checkpoints = true;
-    j->seat = at;
+    j->checkpoints.exist = true;
+    j->slot.seat = at;
     return GKV_OK;
 }
 
@@ -292,13 +341,11 @@ gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *
     TRY(job_obtain(s, job_name, false, &j, err));
     uint64_t rounds_lost;
     TRY(job_install(j, saved, false, &rounds_lost, err));
-    j->seat = saved->header.seat;
-    j->birth = saved->header.birth;
-    j->last_run_id = saved->header.last_run;
-    j->clean = saved->header.clean;
-    j->touched = saved->header.touched;
-    if (!j->clean)
-        fault_format(&j->failure, GKV_E_LOST,
+    j->slot.seat = saved->seat;
+    j->roster.last_run_id = saved->last_run;
+    job_rewrite_history(j, saved->history);
+    if (saved->history.failed)
+        fault_format(&j->roster.failure, GKV_E_LOST,
                      "its last run had not ended well when the daemon stopped");
     return GKV_OK;
 }

@@ -1,39 +1,22 @@
-/* How keys come and go.
- *
- * Every rank declares a key at its home. The home picks the creator, who creates the other parts,
- * fills them all and commits. Only then are the other ranks answered, so nobody sees half a key. */
+#include "shard/declare.h"
+
 #include "base/text.h"
 #include "shard/round.h"
 
 #include <stdio.h>
-
-void part_describe(const part *p, part_info *out)
-{
-    *out = (part_info){p->name, p->first, p->len, p->version, p->birth, p->torn, p->spec};
-    memcpy(out->spec.hyper, p->hyper, sizeof p->hyper);
-    memcpy(out->declared.values, p->spec.hyper, sizeof p->hyper);
-    for (int i = 0; i < HYPER_FIRST_FIXED; i++)
-        out->declared.mask |= (uint32_t)(p->hyper[i] != p->spec.hyper[i]) << i;
-    for (int i = 0; i < ARRAY_COUNT; i++)
-        out->arrays |= (uint8_t)((p->arrays[i].pages != NULL) << i);
-    out->steps = p->steps;
-    out->loose = p->loose;
-    out->adopted = p->adopted;
-    out->exact = p->exact;
-    out->batch = p->batch;
-}
+#include <string.h>
 
 static void reply_with_key(const waiter *w, uint32_t flags)
 {
     part_info info;
-    part_describe(w->part, &info);
+    stored_describe(w->part->data, &info);
     writer body = {0};
     put_part_info(&body, &info);
     frame reply = {FRAME_REPLY,
                    .flags = flags,
                    .key = w->asked.key,
                    .call = w->asked.call,
-                   .version = flags & FLAG_NEW ? w->part->ticket : 0,
+                   .ticket = flags & FLAG_NEW ? w->part->ticket : 0,
                    .round = part_next_round(w->part)};
     outbox_add(&w->peer->out, &reply, &body);
 }
@@ -49,7 +32,7 @@ static gkv_status compare(const waiter *w, fault *err)
 {
     const part *p = w->part;
     char theirs[OPTION_VALUE_BYTES], ours[OPTION_VALUE_BYTES], who[32] = "this call";
-    if (!spec_differ(&w->declared.spec, &p->spec, theirs, ours))
+    if (!spec_differ(&w->declared.spec, &p->data->spec, theirs, ours))
         return GKV_OK;
     if (w->peer->run)
         snprintf(who, sizeof who, "rank %u", w->peer->rank);
@@ -65,13 +48,11 @@ static gkv_status compare(const waiter *w, fault *err)
 /* Imported weights have no options. They take those of the first init that fits them. */
 static gkv_status adopt(part *p, const key_spec *spec, const peer *from, fault *err)
 {
-    if (!p->loose || p->round || spec->dim || spec->dtype != p->spec.dtype ||
-        spec->len != p->spec.len)
+    if (!p->data->loose || p->round || spec->dim || spec->dtype != p->data->spec.dtype ||
+        spec->len != p->data->spec.len)
         return GKV_OK;
-    TRY(part_define(p, spec, p->first, p->len, err));
+    TRY(part_apply(p, (change){CHANGE_ADOPT, .spec = spec}, err));
     note_declarer(p, from);
-    p->loose = false;
-    p->adopted = true;
     return GKV_OK;
 }
 
@@ -82,7 +63,7 @@ static void answer(waiter *w)
         reply_with_key(w, 0);
     else if (adopt(w->part, &w->declared.spec, w->peer, &why) == GKV_OK &&
              compare(w, &why) == GKV_OK)
-        reply_with_key(w, w->part->adopted ? FLAG_ADOPT : 0);
+        reply_with_key(w, w->part->data->adopted ? FLAG_ADOPT : 0);
     else
         peer_refuse(w->peer, &w->asked, &why);
     waiter_free(w);
@@ -103,15 +84,17 @@ static bool may_create(const waiter *w)
     return !from->run || w->asked.flags & FLAG_CLAIM || from->rank == founder(from->run);
 }
 
-static gkv_status begin_filling(part *p, const part_info *info, const peer *from, uint32_t flags,
-                                fault *err)
+static gkv_status begin_filling(part *p, const part_info *asked, bool home, const peer *from,
+                                uint32_t flags, fault *err)
 {
-    TRY(part_define(p, &info->spec, info->first, info->len, err));
-    part_set_state(p, PART_FILLING);
+    const key_spec *spec = &asked->spec;
+    definition d = {p->id,
+                    home,
+                    {p->name, asked->first, asked->len, .birth = asked->birth, .spec = *spec,
+                     .loose = flags & FLAG_CLAIM && !spec->dim && spec->optimizer == OPTIMIZER_NONE,
+                     .batch = BATCH_UNWRITTEN}};
+    TRY(part_define(p, (change){CHANGE_CREATE, .definition = &d}, err));
     note_declarer(p, from);
-    p->birth = info->birth;
-    p->batch = BATCH_UNWRITTEN;
-    p->loose = flags & FLAG_CLAIM && !p->table && info->spec.optimizer == OPTIMIZER_NONE;
     return GKV_OK;
 }
 
@@ -122,8 +105,9 @@ static void consider_creating(waiter *w)
         fault_format(&why, GKV_E_NOT_FOUND, "job '%s' has no such key", w->part->job->name);
     } else if (!may_create(w)) {
         return;
-    } else if (begin_filling(w->part, &w->declared, w->peer, w->asked.flags, &why) == GKV_OK) {
-        w->kind = WAIT_CREATE;
+    } else if (begin_filling(w->part, &w->declared, true, w->peer, w->asked.flags, &why) ==
+               GKV_OK) {
+        waiter_become(w, WAIT_CREATE);
         w->part->ticket = ++w->part->job->next_serial;
         reply_with_key(w, FLAG_NEW);
         return;
@@ -135,12 +119,12 @@ static void consider_creating(waiter *w)
 void declarations_settle(part *p)
 {
     LIST_EACH (waiter, w, &p->waiters, in_part) {
-        if (w->kind == WAIT_DECLARE && p->state == PART_READY)
+        if (w->kind == WAIT_DECLARE && part_is_ready(p))
             answer(w);
-        else if (w->kind == WAIT_DECLARE && p->state == PART_WANTED)
+        else if (w->kind == WAIT_DECLARE && !p->data)
             consider_creating(w);
     }
-    if (p->state == PART_WANTED && list_empty(&p->waiters))
+    if (!p->data && list_empty(&p->waiters))
         part_remove(p, NULL);
 }
 
@@ -148,7 +132,7 @@ bool declarations_explain(const part *p, stall *out)
 {
     const waiter *first = waiter_find(p, WAIT_DECLARE, NULL);
     const run *r = job_live_run(p->job);
-    if (!first || !r || p->state != PART_WANTED)
+    if (!first || !r || p->data)
         return false;
     char subject[GKV_MAX_KEY_BYTES + 16];
     snprintf(subject, sizeof subject, "'%s'", p->name);
@@ -162,7 +146,7 @@ static gkv_status find_or_add(message *m, const char *name, part **out, fault *e
 {
     uint64_t id = key_id(name);
     part *p = map_get(&m->job->parts, id);
-    if (p && (p->collective.kind || strcmp(p->name, name) != 0))
+    if (p && (!part_is_key(p) || strcmp(p->name, name) != 0))
         return fault_set(err, GKV_E_UNSUPPORTED, "its name has the same hash as '%s': rename it",
                          p->name);
     *out = p ? p : part_new(m->job, id, name, true);
@@ -196,13 +180,11 @@ gkv_status handle_declare(message *m, fault *err)
     }
     if (!is_at_home(m, &info))
         return fault_protocol(err, "a declaration of '%s' away from its home", info.name);
-    if (!m->job->birth)
+    if (!job_exists(m->job))
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", m->job->name);
     part *p;
     TRY(find_or_add(m, info.name, &p, err));
-    if (p->state == PART_WANTED)
-        p->home = true;
-    if (!p->home)
+    if (p->data && !p->data->home)
         return fault_protocol(err, "'%s' is not at home here", info.name);
     bool repeated = !m->frame->call && waiter_find(p, WAIT_DECLARE, m->from) &&
                     !waiter_find(p, WAIT_DECLARE, m->from)->asked.call;
@@ -253,16 +235,16 @@ gkv_status handle_create(message *m, fault *err)
     }
     part *p = map_get(&m->job->parts, key_id(info.name));
     const run *r = m->from->run;
-    if (p && r && p->declared_run == r->id && p->ticket > m->frame->version)
+    if (p && r && p->declared_run == r->id && p->ticket > m->frame->ticket)
         return fault_set(err, GKV_E_LOST, "its home has gone on without this rank");
     /* The home has no such key, so a part that is here is left over from an earlier one. */
-    if (p && strcmp(p->name, info.name) == 0 && !p->collective.kind)
+    if (p && strcmp(p->name, info.name) == 0 && part_is_key(p))
         remove_key(p, m->from);
     if (m->from->dismissed)
         return GKV_OK;
     TRY(find_or_add(m, info.name, &p, err));
-    gkv_status status = begin_filling(p, &info, m->from, m->frame->flags, err);
-    p->ticket = m->frame->version;
+    gkv_status status = begin_filling(p, &info, false, m->from, m->frame->flags, err);
+    p->ticket = m->frame->ticket;
     if (status == GKV_OK && !waiter_new(WAIT_CREATE, m->from, p, m->frame))
         status = fault_no_memory(err);
     if (status == GKV_OK)
@@ -278,10 +260,10 @@ gkv_status handle_commit(message *m, fault *err)
     waiter *creating = p ? waiter_find(p, WAIT_CREATE, m->from) : NULL;
     if (!creating)
         return fault_set(err, GKV_E_NOT_FOUND, "it was removed while it was being created");
-    if (!p->arrays[GKV_ARRAY_VALUE].pages)
+    if (!p->data->arrays[GKV_ARRAY_VALUE].pages)
         return fault_protocol(err, "a commit of '%s' before its value", p->name);
     waiter_free(creating);
-    part_set_state(p, PART_READY);
+    part_note(p, (change){CHANGE_COMMIT});
     peer_reply(m->from, m->frame, NULL);
     declarations_settle(p);
     return GKV_OK;
@@ -292,69 +274,9 @@ gkv_status handle_delete(message *m, fault *err)
 {
     (void)err;
     part *p = map_get(&m->job->parts, m->frame->key);
-    if (p && p->state != PART_WANTED && p->birth == m->frame->birth && !p->collective.kind)
+    if (p && p->data && p->data->birth == m->frame->birth && part_is_key(p))
         remove_key(p, m->from);
     if (!m->from->dismissed)
         peer_reply(m->from, m->frame, NULL);
-    return GKV_OK;
-}
-
-/* Drops the values that a lower rank has already set for the coming round. */
-static void defer_to_lower_ranks(part *p, peer *from, hyper_change *change)
-{
-    part_next_round(p);
-    for (int i = 0; i < HYPER_FIRST_FIXED; i++) {
-        if (!(change->mask >> i & 1))
-            continue;
-        uint32_t other = p->configured_by[i] - 1U; /* RANK_ANY if nobody has */
-        if (other != RANK_ANY && other != from->rank && p->hyper[i] != change->values[i] && p->home)
-            peer_notice(from, "key '%s': rank %u configures %s=%s, and rank %u %s; the lower wins",
-                        p->name, from->rank, hyper_name(i), text_real(change->values[i]).text,
-                        other, text_real(p->hyper[i]).text);
-        if (other < from->rank)
-            change->mask &= ~(1U << i);
-        else
-            p->configured_by[i] = (uint16_t)(from->rank + 1);
-    }
-}
-
-/* A member sends this after its last round has closed, and the next cannot close without it. So to
- * apply the change at once is to apply it from that round on, on every part alike. */
-gkv_status handle_configure(message *m, fault *err)
-{
-    hyper_change change;
-    TRY(get_hyper_change(&m->body, &change, err));
-    part *p = part_find(m, err);
-    if (!p)
-        return m->frame->flags & FLAG_WANT ? err->status : GKV_OK;
-    if (m->from->run && p->spec.consistency == CONSISTENCY_SYNC)
-        defer_to_lower_ranks(p, m->from, &change);
-    if (hyper_change_check_table(&change, &p->spec, err) != GKV_OK ||
-        hyper_change_apply(&change, p->spec.optimizer, p->hyper, err) != GKV_OK ||
-        part_reserve(p, err) != GKV_OK)
-        return fault_prefix(err, "configuring key '%s'", p->name);
-    if (m->frame->flags & FLAG_WANT)
-        peer_reply(m->from, m->frame, NULL);
-    return GKV_OK;
-}
-
-/* Accepts what a failed run left: of one key, at a version and step that all its parts then share,
- * or with no key, of the batches that were half written. */
-gkv_status handle_mend(message *m, fault *err)
-{
-    (void)err;
-    peer_reply(m->from, m->frame, NULL);
-    if (m->frame->key == 0) {
-        LIST_EACH (part, each, &m->job->keys, link)
-            each->batch = BATCH_UNWRITTEN;
-        return GKV_OK;
-    }
-    part *p = map_get(&m->job->parts, m->frame->key);
-    if (p && p->state == PART_READY && !part_in_flux(p)) {
-        p->version = m->frame->version;
-        p->steps = m->frame->offset;
-        p->torn = false;
-        part_drop_packets(p);
-    }
     return GKV_OK;
 }

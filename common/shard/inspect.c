@@ -1,9 +1,12 @@
-/* Questions about keys and jobs. Each answer takes bounded time, so asking never stalls a run. */
+#include "shard/inspect.h"
 
-#include "shard/table.h"
+#include "shard/declare.h"
+#include "shard/members.h"
+#include "shard/round.h"
 #include "wire/reports.h"
 
 #include <fnmatch.h>
+#include <string.h>
 
 #define LIST_PAGE_PARTS 1024
 #define LIST_PAGE_BYTES (256 * KIB)
@@ -13,7 +16,7 @@
 static part *resume_listing(const job *j, uint64_t id, uint64_t serial)
 {
     part *last = map_get(&j->parts, id);
-    if (last && last->serial == serial && !last->collective.kind)
+    if (last && last->serial == serial && part_is_key(last))
         return LIST_AFTER(&j->keys, last, part, link);
     LIST_EACH (part, p, &j->keys, link)
         if (p->serial > serial)
@@ -26,17 +29,17 @@ gkv_status handle_list(message *m, fault *err)
     uint64_t id = get_u64(&m->body), serial = get_u64(&m->body);
     const char *glob = get_text(&m->body, GKV_MAX_KEY_BYTES);
     TRY(check_read(&m->body, "listing", err));
-    if (!m->job->birth)
+    if (!job_exists(m->job))
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", m->job->name);
     writer body = {0};
     size_t records = put_record(&body);
     part *p = resume_listing(m->job, id, serial);
     for (size_t n = 0; p && n < LIST_PAGE_PARTS && body.len < LIST_PAGE_BYTES; n++) {
-        bool wanted = p->state == PART_READY && (p->home || m->frame->flags & FLAG_ALL_PARTS);
+        bool wanted = part_is_ready(p) && (p->data->home || m->frame->flags & FLAG_ALL_PARTS);
         wanted &= is_state_key(p->name) == is_state_key(glob);
         if (wanted && fnmatch(glob, p->name, 0) == 0) {
             part_info info;
-            part_describe(p, &info);
+            stored_describe(p->data, &info);
             put_part_info(&body, &info);
         }
         id = p->id;
@@ -76,14 +79,11 @@ gkv_status handle_summarize(message *m, fault *err)
     part *p = part_find(m, err);
     if (!p)
         return err->status;
-    uint64_t at = f->offset - p->first, len = p->table ? MAX_KEY_ELEMS : p->len;
-    if (f->offset < p->first || at > len || f->len_elems > min_u64(len - at, SUMMARIZE_ELEMS))
+    uint64_t at = f->offset - p->data->first, len = p->data->table ? MAX_KEY_ELEMS : p->data->len;
+    if (f->offset < p->data->first || at > len || f->len_elems > min_u64(len - at, SUMMARIZE_ELEMS))
         return fault_protocol(err, "statistics beyond this part of '%s'", p->name);
-    tally t = {p->spec.dtype, f->flags & FLAG_WANT, min, max};
-    if (p->table)
-        table_visit(p->table, at, f->len_elems, tally_values, &t);
-    for (uint64_t end = at + f->len_elems; !p->table && at < end; at = page_end(at, end))
-        tally_values(&t, array_at(&p->arrays[GKV_ARRAY_VALUE], at), page_end(at, end) - at);
+    tally t = {p->data->spec.dtype, f->flags & FLAG_WANT, min, max};
+    stored_visit(p->data, at, f->len_elems, tally_values, &t);
     writer body = {0};
     put_summary(&body, &t.summary, t.bins);
     peer_reply(m->from, f, &body);
@@ -94,18 +94,19 @@ static void put_ranks(writer *w, const job *j)
 {
     uint64_t now_us = j->shard->now_us;
     size_t list_start = put_record(w);
-    if (j->run && (j->run->live || !gathering_waits(&j->gathering))) {
-        for (uint32_t rank = 0; rank < j->run->size && w->len < MIB / 2; rank++) {
-            const member *m = &j->run->members[rank];
+    if (j->roster.run && (j->roster.run->live || !gathering_waits(&j->roster.gathering))) {
+        for (uint32_t rank = 0; rank < j->roster.run->size && w->len < MIB / 2; rank++) {
+            const member *m = &j->roster.run->members[rank];
             static const char *const states[] = {"joining", "active", "draining", "closed", "lost"};
-            const char *state = j->run->live || member_gone(m) ? states[m->state] : "stopped";
+            const char *state =
+                j->roster.run->live || member_gone(m) ? states[m->state] : "stopped";
             put_rank_report(
                 w, &(rank_report){rank, m->who.pid, m->who.name, m->who.host, m->address, state,
                                   m->last_push_us ? now_us - m->last_push_us : UINT64_MAX,
-                                  j->run->kept_waiting_us[rank]});
+                                  j->roster.run->kept_waiting_us[rank]});
         }
     }
-    LIST_EACH (applicant, a, &j->gathering.applicants, link) {
+    LIST_EACH (applicant, a, &j->roster.gathering.applicants, link) {
         const peer *p = a->peer;
         uint32_t rank = job_live_run(j) ? RANK_ANY : a->form.entry.rank;
         if (!p->run && a->form.entry.seat.server == 0 && w->len < MIB / 2)
@@ -127,14 +128,14 @@ static void put_waits(writer *w, const job *j)
     const run *r = job_live_run(j);
     size_t list_start = put_record(w), count = 0;
     stall s;
-    if (gathering_explain(&j->gathering, r, &s))
+    if (gathering_explain(&j->roster.gathering, r, &s))
         put_stall(w, j, &s, &count);
-    if (r && j->seat.server == 0 && j->seat.lane == 0 && run_explain_drain(r, &s))
+    if (r && j->slot.seat.server == 0 && j->slot.seat.lane == 0 && run_explain_drain(r, &s))
         put_stall(w, j, &s, &count);
     LIST_EACH (open_round, open, &j->rounds, link) {
         if (count == MOST_WAITS)
             break;
-        if (open->part->home && round_explain(open, &s))
+        if (open->part->data->home && round_explain(open, &s))
             put_stall(w, j, &s, &count);
     }
     LIST_EACH (waiter, waiting, &j->waiters, in_job) {
@@ -149,25 +150,26 @@ static void put_waits(writer *w, const job *j)
 
 static void put_job(writer *w, const job *j)
 {
-    bool failed = j->failure.status != GKV_OK, gathers = gathering_waits(&j->gathering);
-    const applicant *first = LIST_HEAD_OF(&j->gathering.applicants, applicant, link);
+    bool failed = j->roster.failure.status != GKV_OK,
+         gathers = gathering_waits(&j->roster.gathering);
+    const applicant *first = LIST_HEAD_OF(&j->roster.gathering.applicants, applicant, link);
     bool starting = gathers && !job_live_run(j);
     job_report report = {
         .name = j->name,
-        .state = job_live_run(j) ? "running"
-                 : gathers       ? "gathering"
-                 : failed        ? "failed"
-                 : j->birth      ? "idle"
-                                 : "on disk",
-        .failure = failed ? j->failure.message : "",
+        .state = job_live_run(j)         ? "running"
+                 : gathers               ? "gathering"
+                 : failed                ? "failed"
+                 : j->slot.history.birth ? "idle"
+                                         : "on disk",
+        .failure = failed ? j->roster.failure.message : "",
         .temporary = starting ? first->form.entry.temporary : j->temporary,
-        .leads = starting || (j->seat.server == 0 && j->seat.lane == 0),
-        .size = starting ? first->form.entry.size
-                : j->run ? j->run->size
-                         : 0,
-        .keys = j->stats.keys,
-        .value_bytes = j->stats.value_bytes,
-        .memory_bytes = j->stats.memory_bytes,
+        .leads = starting || (j->slot.seat.server == 0 && j->slot.seat.lane == 0),
+        .size = starting        ? first->form.entry.size
+                : j->roster.run ? j->roster.run->size
+                                : 0,
+        .keys = j->slot.totals.keys,
+        .value_bytes = j->slot.totals.value_bytes,
+        .memory_bytes = j->memory.bytes,
         .rounds = j->stats.rounds,
         .bytes_in = j->stats.wire_bytes_in,
         .bytes_out = j->stats.wire_bytes_out,
@@ -187,7 +189,8 @@ gkv_status handle_jobs(message *m, fault *err)
         if (body.len > 32 * KIB)
             break;
         if (strcmp(j->name, after) > 0 && !j->is_view &&
-            (j->birth || j->has_checkpoints || gathering_waits(&j->gathering)) &&
+            (j->slot.history.birth || j->checkpoints.exist ||
+             gathering_waits(&j->roster.gathering)) &&
             peer_may_see(m->from, j->name))
             put_job(&body, j);
     }
@@ -212,9 +215,11 @@ gkv_status handle_why(message *m, fault *err)
 
 void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job), void *arg)
 {
-    LIST_EACH (job, j, &s->jobs, link)
-        if (j->birth && !j->is_view)
-            visit(arg,
-                  &(job_view){j->name, job_live_run(j) != NULL, &j->stats,
-                              j->run ? j->run->size : 0, j->run ? j->run->kept_waiting_us : NULL});
+    LIST_EACH (job, j, &s->jobs, link) {
+        const run *r = j->roster.run;
+        job_stats stats = job_get_stats(j);
+        if (job_exists(j) && !j->is_view)
+            visit(arg, &(job_view){j->name, job_live_run(j) != NULL, &stats, r ? r->size : 0,
+                                   r ? r->kept_waiting_us : NULL});
+    }
 }

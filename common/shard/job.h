@@ -1,12 +1,10 @@
-/* A job on one shard, and the beginning and end of its runs. */
+/* A job on one shard: its slot, its roster, and what is under way between them. */
 #pragma once
 
-#include "base/map.h"
-#include "roster/gathering.h"
-#include "shard/snapshot.h"
+#include "roster/roster.h"
+#include "shard/disk.h"
 
 #define MAX_JOBS 4096
-#define MOST_DISK_REQUESTS 16 /* of one peer */
 
 struct shard {
     shard_config config;
@@ -15,26 +13,34 @@ struct shard {
     uint64_t clock_origin_us;
     uint64_t now_us; /* of the event in hand */
     uint64_t trimmed_us;
-    uint64_t last_run_id;
     size_t peer_count;
     list jobs; /* sorted by name */
     size_t job_count;
     size_t waiting_pulls;
-    reduce_input inputs[GKV_MAX_RANKS + 1]; /* scratch for closing a round */
+    reduce_input inputs[GKV_MAX_RANKS + 1]; /* for closing a round */
 };
+
+/* A job's dealings with the disk. */
+typedef struct checkpoints {
+    list requests;
+    bool exist;
+    generation written; /* last, with this outcome: */
+    fault write_failure;
+    snapshot *staged; /* loaded and yet to be installed; NULL if it is the one restored */
+    generation staged_as;
+    generation restored; /* if nothing has changed since */
+} checkpoints;
 
 /* It is in memory while any peer names it, but exists for clients only once it has a birth. */
 typedef struct job {
     shard *shard;
     list link;
     char name[GKV_MAX_JOB_BYTES + 1];
-    size_t users; /* peers and requests */
+    size_t users; /* peers and requests to the disk */
     bool is_view; /* it is one observer's own, for reading a checkpoint */
-    budget *budget;
-
-    uint64_t birth;
-    seat seat;
     bool temporary;
+    account memory;
+    slot slot;
 
     map parts; /* by id: of keys and of collectives */
     list keys; /* parts of keys, oldest first */
@@ -42,29 +48,13 @@ typedef struct job {
     uint64_t next_serial;
     list rounds; /* that are open, oldest first */
     list waiters;
+    uint64_t era; /* grows whenever the count of rounds starts again */
 
-    gathering gathering;
-    run *run; /* the live or last one, or NULL */
-    uint64_t last_run_id;
-    bool clean, touched; /* as in job_state */
-    fault failure;       /* of the last run that ended */
-    job_state at_start;  /* what the live run found */
-    uint64_t era;        /* grows whenever the count of rounds starts again */
-    job_stats stats;
-
-    list disk_requests;
-    bool has_checkpoints;
-    generation written; /* last, with this outcome: */
-    fault write_failure;
-    snapshot *staged; /* loaded and yet to be installed; NULL if it is the one restored */
-    generation staged_as;
-    generation restored; /* if nothing has changed since */
+    roster roster;
+    job_state at_start; /* what the live run found */
+    checkpoints checkpoints;
+    job_stats stats; /* but for what job_get_stats() adds */
 } job;
-
-static inline run *job_live_run(const job *j)
-{
-    return j->run && j->run->live ? j->run : NULL;
-}
 
 /* A frame in hand. Handlers that fail leave the answer to the caller. */
 typedef struct message {
@@ -75,29 +65,32 @@ typedef struct message {
     reader body; /* over the payload */
 } message;
 
-gkv_status handle_join(message *m, fault *err);
-gkv_status handle_enter(message *m, fault *err);
-gkv_status handle_drain(message *m, fault *err);
-gkv_status handle_leave(message *m, fault *err);
-gkv_status handle_fail(message *m, fault *err);
-gkv_status handle_establish(message *m, fault *err);
-gkv_status handle_drop(message *m, fault *err);
-gkv_status handle_evict(message *m, fault *err);
-
-/* Ends the live run, if there is one, and tells its members why. */
-void job_fail(job *j, const fault *why);
-
-/* The peer's connection has ended. May free the job. */
-void job_detach(peer *p, const fault *why);
-
 /* Finds the job or makes it. It lasts while it has data or users. */
 gkv_status job_obtain(shard *s, const char *name, bool is_view, job **out, fault *err);
 void job_unuse(job *j);
-
-void job_tick(job *j);
 void job_free(job *j);
 
-gkv_status job_reserve(job *j, uint64_t bytes, fault *err);
-void job_release(job *j, uint64_t bytes);
+/* Forgets its data. Its last run's id stays, so that the run's stragglers are still refused. */
+void job_wipe(job *j);
 
-bool peer_may_see(const peer *p, const char *job_name);
+/* Every change of its slot goes through here. */
+gkv_status job_apply(job *j, const change *c, fault *err);
+void job_note(job *j, const change *c); /* one that cannot fail */
+void job_rewrite_history(job *j, history h);
+
+job_stats job_get_stats(const job *j);
+
+static inline bool job_exists(const job *j)
+{
+    return j->slot.history.birth != 0;
+}
+
+static inline run *job_live_run(const job *j)
+{
+    return roster_live_run(&j->roster);
+}
+
+static inline void job_fail(job *j, const fault *why)
+{
+    roster_fail(&j->roster, why, j->shard->now_us);
+}

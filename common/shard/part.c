@@ -1,24 +1,21 @@
 #include "shard/part.h"
 
-#include "shard/table.h"
+#include "shard/round.h"
 
 #include <inttypes.h>
-
-static pool *pool_of(const job *j)
-{
-    return j->shard->tools.pool;
-}
+#include <string.h>
 
 part *part_new(job *j, uint64_t id, const char *name, bool is_key)
 {
     size_t name_bytes = strlen(name) + 1;
-    part *p = pool_alloc(pool_of(j), sizeof *p + name_bytes);
+    part *p = pool_alloc(j->shard->tools.pool, sizeof *p + name_bytes);
     if (!p || !map_put(&j->parts, id, p)) {
         pool_release(p);
         return NULL;
     }
     p->job = j;
     p->id = id;
+    p->kind = &tensor_kind;
     p->serial = ++j->next_serial;
     memcpy(p->name, name, name_bytes);
     list_init(&p->packets);
@@ -27,72 +24,38 @@ part *part_new(job *j, uint64_t id, const char *name, bool is_key)
     return p;
 }
 
-gkv_dtype part_accumulator(const part *p)
-{
-    return p->collective.kind == COLLECTIVE_BROADCAST ? p->spec.dtype
-                                                      : dtypes[p->spec.dtype].accumulator;
-}
-
-bool part_has_master(const part *p)
-{
-    bool coarse = p->spec.pull_codec != CODEC_NONE && p->spec.consistency == CONSISTENCY_SYNC;
-    return p->spec.optimizer != OPTIMIZER_NONE && (coarse || part_accumulator(p) != p->spec.dtype);
-}
-
-static uint64_t bytes_needed(const part *p)
-{
-    const key_spec *spec = &p->spec;
-    const run *r = job_live_run(p->job);
-    uint64_t ranks = r ? r->size : 1;
-    uint64_t wide_arrays = r && r->deterministic ? ranks : 1;
-    wide_arrays += (uint64_t)__builtin_popcount(optimizer_states(spec->optimizer, p->hyper));
-    wide_arrays += part_has_master(p) || codec_feeds_back(spec->pull_codec);
-    uint64_t bytes_per_elem = wide_arrays * dtype_size(part_accumulator(p));
-    if (!p->collective.kind)
-        bytes_per_elem += dtype_size(spec->dtype) + (spec->pull_codec != CODEC_NONE ? 2 : 0);
-    return p->len * bytes_per_elem + sizeof *p + strlen(p->name) + ranks * sizeof(contribution);
-}
-
 gkv_status part_reserve(part *p, fault *err)
 {
-    uint64_t needed = bytes_needed(p);
-    if (needed > p->reserved_bytes)
-        TRY(job_reserve(p->job, needed - p->reserved_bytes, err));
-    else
-        job_release(p->job, p->reserved_bytes - needed);
-    p->reserved_bytes = needed;
-    return GKV_OK;
+    const run *r = job_live_run(p->job);
+    uint64_t ranks = r ? r->size : 1, needed = sizeof *p + ranks * sizeof(contribution);
+    if (r && r->deterministic)
+        needed += (ranks - 1) * p->data->len * dtype_size(stored_accumulator(p->data));
+    return account_resize(&p->job->memory, &p->reserved_bytes, needed, err);
 }
 
-gkv_status part_define(part *p, const key_spec *spec, uint64_t first, uint64_t len, fault *err)
+gkv_status part_apply(part *p, change c, fault *err)
 {
-    key_spec previous = p->spec;
-    p->spec = *spec;
-    p->first = first;
-    p->len = len;
-    memcpy(p->hyper, spec->hyper, sizeof p->hyper);
-    bool made = !spec->dim || p->table || (p->table = table_new(p));
-    if ((made ? part_reserve(p, err) : fault_no_memory(err)) != GKV_OK) {
-        table_free(p->table);
-        p->spec = previous;
-        memcpy(p->hyper, previous.hyper, sizeof p->hyper);
-        return err->status;
-    }
-    for (int i = 0; i < ARRAY_COUNT; i++) {
-        p->arrays[i].len = len;
-        p->arrays[i].dtype = i == GKV_ARRAY_VALUE ? spec->dtype : part_accumulator(p);
-    }
-    return GKV_OK;
+    c.key = p->id;
+    return job_apply(p->job, &c, err);
 }
 
-void part_set_state(part *p, part_state state)
+void part_note(part *p, change c)
 {
-    if (!p->collective.kind && !is_state_key(p->name)) {
-        int change = (state == PART_READY) - (p->state == PART_READY);
-        p->job->stats.keys += (uint64_t)(change * p->home);
-        p->job->stats.value_bytes += (uint64_t)change * p->len * dtype_size(p->spec.dtype);
-    }
-    p->state = state;
+    c.key = p->id;
+    job_note(p->job, &c);
+}
+
+gkv_status part_define(part *p, change c, fault *err)
+{
+    TRY(part_apply(p, c, err));
+    const stored *data = p->data = slot_find(&p->job->slot, p->id);
+    p->kind = !stored_is_key(data) ? collective_part_kind(data->collective.kind)
+              : data->table        ? &table_kind
+                                   : &tensor_kind;
+    if (part_reserve(p, err) == GKV_OK)
+        return GKV_OK;
+    part_empty(p);
+    return err->status;
 }
 
 void part_drop_packets(part *p)
@@ -105,13 +68,12 @@ void part_drop_packets(part *p)
 
 void part_empty(part *p)
 {
-    part_set_state(p, PART_WANTED);
     round_free(p->round);
-    table_free(p->table);
     part_drop_packets(p);
-    for (int i = 0; i < ARRAY_COUNT; i++)
-        array_clear(&p->arrays[i]);
-    job_release(p->job, p->reserved_bytes);
+    if (p->data)
+        part_note(p, (change){CHANGE_DELETE});
+    p->data = NULL;
+    account_release(&p->job->memory, p->reserved_bytes);
     p->reserved_bytes = 0;
 }
 
@@ -137,7 +99,7 @@ void parts_remove(list *parts, const fault *why)
 part *part_find(const message *m, fault *err)
 {
     part *p = map_get(&m->job->parts, m->frame->key);
-    if (p && p->state == PART_READY && p->birth == m->frame->birth && !p->collective.kind)
+    if (p && part_is_ready(p) && p->data->birth == m->frame->birth && part_is_key(p))
         return p;
     fault_format(err, GKV_E_NOT_FOUND, "it has been deleted, or this server has lost its part");
     return NULL;
@@ -153,20 +115,15 @@ uint32_t part_next_round(part *p)
     return p->rounds;
 }
 
-bool part_in_flux(const part *p)
-{
-    return p->round && p->round->sealed;
-}
-
 gkv_status part_check_range(const part *p, const frame *f, uint64_t cursor, fault *err)
 {
     uint64_t end = cursor + f->len_elems;
     bool whole_chunks = f->len_elems > 0 && f->len_elems % CODEC_CHUNK_ELEMS == 0;
-    if (f->offset == p->first + cursor && end <= page_end(cursor, p->len) &&
-        (whole_chunks || end == p->len))
+    if (f->offset == p->data->first + cursor && end <= page_end(cursor, p->data->len) &&
+        (whole_chunks || end == p->data->len))
         return GKV_OK;
     return fault_protocol(err, "%u elements of '%s' at %" PRIu64 ", where %" PRIu64 " is next",
-                          f->len_elems, p->name, f->offset, p->first + cursor);
+                          f->len_elems, p->name, f->offset, p->data->first + cursor);
 }
 
 gkv_status message_values(message *m, slice *values, fault *err)
@@ -182,70 +139,7 @@ gkv_status message_values(message *m, slice *values, fault *err)
 
 void part_send(part *p, peer *to, const frame *f, slice values, packing how)
 {
-    p->job->stats.plain_bytes_out += f->len_elems * dtype_size(p->spec.dtype);
+    p->job->stats.plain_bytes_out += f->len_elems * dtype_size(p->data->spec.dtype);
     how.zstd &= !to->local;
     outbox_add_values(&to->out, f, values, how);
-}
-
-waiter *waiter_new(waiter_kind kind, peer *from, part *p, const frame *asked)
-{
-    waiter *w = pool_alloc(pool_of(p->job), sizeof *w);
-    if (!w)
-        return NULL;
-    w->kind = kind;
-    w->peer = from;
-    w->part = p;
-    w->asked = *asked;
-    w->since_us = p->job->shard->now_us;
-    list_append(&p->waiters, &w->in_part);
-    list_append(&p->job->waiters, &w->in_job);
-    p->job->shard->waiting_pulls += kind == WAIT_PULL;
-    return w;
-}
-
-waiter *waiter_find(const part *p, waiter_kind kind, const peer *from)
-{
-    LIST_EACH (waiter, w, &p->waiters, in_part)
-        if (w->kind == kind && (!from || w->peer == from))
-            return w;
-    return NULL;
-}
-
-void waiter_free(waiter *w)
-{
-    job *j = w->part->job;
-    if (w->kind == WAIT_SET) {
-        array_clear(&w->set.value);
-        job_release(j, w->set.reserved_bytes);
-    }
-    row_frames_drop(&w->rows, j);
-    j->shard->waiting_pulls -= w->kind == WAIT_PULL;
-    list_remove(&w->in_part);
-    list_remove(&w->in_job);
-    pool_release(w);
-}
-
-void waiters_forget(job *j, const peer *p)
-{
-    bool declaring = false;
-    LIST_EACH (waiter, w, &j->waiters, in_job) {
-        if (w->peer != p)
-            continue;
-        if (w->kind == WAIT_CREATE)
-            part_empty(w->part);
-        declaring |= w->kind == WAIT_CREATE || w->kind == WAIT_DECLARE;
-        waiter_free(w);
-    }
-    if (declaring)
-        waiters_reconsider(j);
-}
-
-void waiters_reconsider(job *j)
-{
-    LIST_EACH (part, p, &j->keys, link) {
-        if (p->state == PART_WANTED)
-            declarations_settle(p);
-        else
-            access_settle(p);
-    }
 }

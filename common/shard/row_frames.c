@@ -1,10 +1,10 @@
-/* Frames of rows, checked and held until their operation is whole. */
-#include "shard/table.h"
+#include "shard/row_frames.h"
+
 #include "wire/rows.h"
 
 static void row_frame_free(row_frame *c, job *j)
 {
-    job_release(j, c->reserved_bytes);
+    account_release(&j->memory, c->reserved_bytes);
     slice_drop(&c->payload);
     slice_drop(&c->values);
     pool_release(c);
@@ -37,7 +37,7 @@ static gkv_status unpack(row_frame *c, const part *p, message *m, bool has_value
     slice rest = {c->payload.owner, c->payload.data + id_bytes, c->payload.len - id_bytes};
     m->job->stats.wire_bytes_in += c->payload.len;
     m->job->stats.plain_bytes_in += id_bytes + m->frame->len_elems * sizeof(float);
-    return rows_decode(tools, m->frame, rest, p->table->dim, &c->values, err);
+    return rows_decode(tools, m->frame, rest, p->data->table->dim, &c->values, err);
 }
 
 gkv_status row_frames_add(row_frames *all, const part *p, message *m, fault *err)
@@ -46,7 +46,7 @@ gkv_status row_frames_add(row_frames *all, const part *p, message *m, fault *err
     bool has_values = f->type == FRAME_PUSH_ROWS || f->type == FRAME_SET_ROWS;
     if (f->id_count > m->payload->len / sizeof(uint64_t) ||
         all->count + f->id_count > GKV_MAX_IDS ||
-        f->len_elems != (has_values ? f->id_count * p->table->dim : 0))
+        f->len_elems != (has_values ? f->id_count * p->data->table->dim : 0))
         return fault_protocol(err, "rows that do not fit table '%s'", p->name);
     if (f->id_count == 0)
         return GKV_OK;
@@ -57,7 +57,7 @@ gkv_status row_frames_add(row_frames *all, const part *p, message *m, fault *err
     gkv_status status = unpack(c, p, m, has_values, err);
     uint64_t bytes =
         KIB + c->payload.len + (c->values.owner == c->payload.owner ? 0 : c->values.len);
-    if (status == GKV_OK && job_reserve(m->job, bytes, err) != GKV_OK)
+    if (status == GKV_OK && account_reserve(&m->job->memory, bytes, err) != GKV_OK)
         status = fault_prefix(err, "receiving rows of table '%s'", p->name);
     if (status != GKV_OK) {
         row_frame_free(c, m->job);
@@ -70,9 +70,14 @@ gkv_status row_frames_add(row_frames *all, const part *p, message *m, fault *err
     return GKV_OK;
 }
 
-uint64_t *row_frames_copy_ids(const row_frames *all, uint64_t *out)
+size_t row_progress_take(row_progress *at, size_t most)
 {
-    for (const row_frame *c = all->first; c; out += c->count, c = c->next)
-        memcpy(out, c->ids, c->count * sizeof *out);
-    return out;
+    size_t count = min_u64(at->frame->count - at->in_frame, most);
+    at->done += count;
+    at->in_frame += count;
+    if (at->in_frame == at->frame->count) {
+        at->frame = at->frame->next;
+        at->in_frame = 0;
+    }
+    return count;
 }

@@ -5,6 +5,7 @@
 #include "base/budget.h"
 #include "base/log.h"
 #include "math/kernels.h"
+#include "slot/watch.h"
 #include "wire/endpoint.h"
 #include "wire/hello.h"
 
@@ -19,6 +20,8 @@ typedef struct shard_config {
     budget *(*budget_open)(void *arg, const char *job);
     void (*budget_close)(void *arg, budget *b);
     void *budget_arg;
+
+    slot_tap tap; /* of every slot */
 } shard_config;
 
 /* NULL when out of memory. Run ids count microseconds from `clock_origin_us` before time 0, which
@@ -57,9 +60,7 @@ pool *shard_pool(const shard *s);
 
 /* One job's counters on one shard. Summed over all shards, they are the job's. */
 typedef struct job_stats {
-    uint64_t keys; /* those at home here */
-    uint64_t value_bytes;
-    uint64_t table_rows, evicted_rows;
+    slot_totals stored;
     uint64_t memory_bytes; /* reserved */
     uint64_t rounds;       /* of the keys and collectives at home here */
     uint64_t skipped_rounds;

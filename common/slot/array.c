@@ -57,10 +57,8 @@ bool array_share(array *p, pool *from, const array *original)
     return true;
 }
 
-void array_move(array *p, pool *to, array *original)
+void array_move(array *p, pool *to)
 {
-    p->pages = original->pages;
-    original->pages = NULL;
     if (p->pages)
         pool_adopt_object(to, p->pages);
     for (size_t i = 0; p->pages && i < array_page_count(p); i++)

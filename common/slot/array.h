@@ -73,8 +73,8 @@ bool array_store(array *p, pool *from, uint64_t at, size_t len, slice values);
 /* Makes an empty array refer to the pages of another. */
 bool array_share(array *p, pool *from, const array *original);
 
-/* Gives an empty array the pages of one that is left empty, and the pool those pages. */
-void array_move(array *p, pool *to, array *original);
+/* Makes its pages another pool's. */
+void array_move(array *p, pool *to);
 
 bool array_is_whole(const array *p);
 

@@ -103,12 +103,11 @@ static bool grow_directory(void *directory, size_t *capacity, size_t needed)
     return true;
 }
 
-bool rowmap_make_room(rowmap *m, uint64_t more)
+static bool grow(rowmap *m)
 {
     row_slabs *s = &m->rows;
-    size_t slabs = slabs_for(m, more), segments = segments_for(m, slabs);
-    if (s->count + more > ROWMAP_MAX_CELLS ||
-        !grow_directory(&s->slabs, &m->slab_capacity, slabs) ||
+    size_t slabs = slabs_for(m, 1), segments = segments_for(m, slabs);
+    if (s->count == ROWMAP_MAX_CELLS || !grow_directory(&s->slabs, &m->slab_capacity, slabs) ||
         !grow_directory(&m->segments, &m->segment_capacity, segments))
         return false;
     for (; m->segment_count < segments; m->segment_count++) {
@@ -302,6 +301,8 @@ static row *become_newest(row_slabs *s, uint32_t cell)
 
 row *rowmap_add(rowmap *m, uint64_t id)
 {
+    if (rowmap_room(m) == 0 && !grow(m))
+        return NULL;
     row_slabs *s = &m->rows;
     uint32_t cell = m->first_free != NO_CELL ? m->first_free : s->cells;
     if (!unshare(m, cell) || !unshare(m, s->newest))

@@ -79,7 +79,6 @@ uint64_t rowmap_bytes(const rowmap *m, uint64_t more);
 uint64_t rowmap_room(const rowmap *m);
 
 /* Those that return a bool or a pointer fail only for want of memory. */
-bool rowmap_make_room(rowmap *m, uint64_t more);
 
 uint32_t rowmap_find(const rowmap *m, uint64_t id); /* NO_CELL if it is not there */
 
@@ -87,8 +86,7 @@ uint32_t rowmap_find(const rowmap *m, uint64_t id); /* NO_CELL if it is not ther
 #define ROWMAP_PREFETCH_IDS 32
 void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t width);
 
-/* Each gives a row to write, and makes it the newest. An added one needs room, and holds anything.
- */
+/* Each gives a row to write, and makes it the newest. An added one holds anything. */
 row *rowmap_add(rowmap *m, uint64_t id);
 row *rowmap_update(rowmap *m, uint32_t cell);
 

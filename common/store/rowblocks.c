@@ -31,13 +31,13 @@ static gkv_status write_set(block_file *f, uint32_t type, const seat *at, row_se
     return GKV_OK;
 }
 
-gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const image *im,
+gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const table *t,
                             fault *err)
 {
     uint8_t *room = malloc(BLOCK_MAX_BYTES);
     gkv_status status = room ? GKV_OK : fault_no_memory(err);
     for (row_set set = 0; status == GKV_OK && set < ROW_SET_COUNT; set++)
-        status = write_set(f, type, at, set, &im->rows[set].rows, room, err);
+        status = write_set(f, type, at, set, &t->sets[set].rows, room, err);
     free(room);
     return status;
 }
@@ -48,10 +48,10 @@ static bool lanes_overlap(const seat *at, uint64_t lane, uint64_t lanes)
     return lane * at->lanes < (at->lane + 1) * lanes && at->lane * lanes < (lane + 1) * at->lanes;
 }
 
-gkv_status row_block_read(block_file *f, const disk_request *e, image *im, fault *err)
+gkv_status row_block_read(block_file *f, const assembly *a, draft *d, fault *err)
 {
     reader *r = &f->description;
-    const seat *at = &e->seat;
+
     uint8_t set = get_u8(r);
     uint64_t row_bytes = get_u32(r) * sizeof(float);
     uint32_t lane = get_u32(r), lanes = get_u32(r);
@@ -59,9 +59,11 @@ gkv_status row_block_read(block_file *f, const disk_request *e, image *im, fault
     if (r->failed || set >= ROW_SET_COUNT || lane >= lanes || count * row_bytes != f->data_bytes)
         return block_damaged(f, "rows are described wrongly", err);
     const uint8_t *data;
-    if (!e->snapshot)
+    if (!a)
         return block_data(f, &data, err);
-    if (!im || !im->info.spec.dim || row_bytes != im->rows[set].rows.width * sizeof(float))
+    const seat *at = &a->result->seat;
+    const table *t = d ? d->part->table : NULL;
+    if (!t || row_bytes != t->sets[set].rows.width * sizeof(float))
         return block_damaged(f, "rows do not fit their table", err);
     if (!lanes_overlap(at, lane, lanes))
         return GKV_OK;
@@ -71,7 +73,7 @@ gkv_status row_block_read(block_file *f, const disk_request *e, image *im, fault
         if (row_server(id, at->servers) != at->server || row_lane(id, lanes) != lane)
             return block_damaged(f, "a row belongs elsewhere", err);
         if (row_lane(id, at->lanes) == at->lane &&
-            image_add_row(im, set, id, data + i * row_bytes, err) != GKV_OK)
+            draft_add_row(d, set, id, data + i * row_bytes, err) != GKV_OK)
             return fault_prefix(err, "%s", f->path);
     }
     return GKV_OK;

@@ -6,12 +6,11 @@
  */
 #pragma once
 
-#include "shard/snapshot.h"
+#include "store/assembly.h"
 #include "store/blocks.h"
 
-gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const image *im,
+gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const table *t,
                             fault *err);
 
-/* Gives `im` those rows of the present block that are the request's seat's. With no cut, it only
- * checks the block. */
-gkv_status row_block_read(block_file *f, const disk_request *e, image *im, fault *err);
+/* Gives the draft its rows of the present block. With no assembly, it only checks the block. */
+gkv_status row_block_read(block_file *f, const assembly *a, draft *d, fault *err);

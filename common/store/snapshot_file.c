@@ -54,9 +54,9 @@ static size_t compress(session *s, const uint8_t *data, size_t bytes, size_t wid
     return lossless_compress(s->lossless, data, bytes, width, s->room);
 }
 
-static gkv_status write_array(session *s, const image *im, gkv_array id, fault *err)
+static gkv_status write_array(session *s, const stored *part, gkv_array id, fault *err)
 {
-    const array *p = &im->arrays[id];
+    const array *p = &part->arrays[id];
     for (uint64_t at = 0; at < p->len; at = page_end(at, p->len)) {
         if (!array_page(p, at))
             continue;
@@ -64,7 +64,7 @@ static gkv_status write_array(session *s, const image *im, gkv_array id, fault *
         size_t packed = compress(s, array_at(p, at), bytes, dtype_size(p->dtype));
         uint8_t room[16];
         writer w = WRITER_ON(room);
-        put_u64(&w, im->info.first + at);
+        put_u64(&w, part->first + at);
         put_u32(&w, (uint32_t)len);
         put_u8(&w, (uint8_t)id);
         put_u8(&w, packed != 0);
@@ -74,38 +74,39 @@ static gkv_status write_array(session *s, const image *im, gkv_array id, fault *
     return GKV_OK;
 }
 
-static gkv_status write_image(session *s, const seat *at, const image *im, fault *err)
+static gkv_status write_part(session *s, const seat *at, const stored *p, fault *err)
 {
     writer w = {0};
-    if (im->collective.kind) {
-        put_u64(&w, im->id);
-        put_collective(&w, &im->collective, &im->info.spec);
+    part_info info;
+    stored_describe(p, &info);
+    if (stored_is_key(p)) {
+        put_part_info(&w, &info);
     } else {
-        put_part_info(&w, &im->info);
+        put_u64(&w, p->id);
+        put_collective(&w, &p->collective, &p->spec);
     }
-    TRY(block_write(&s->file, im->collective.kind ? BLOCK_COLLECTIVE : BLOCK_KEY, &w, NULL, 0,
-                    err));
+    TRY(block_write(&s->file, stored_is_key(p) ? BLOCK_KEY : BLOCK_COLLECTIVE, &w, NULL, 0, err));
     for (int id = 0; id < ARRAY_COUNT; id++)
-        TRY(write_array(s, im, id, err));
-    return im->info.spec.dim ? row_blocks_write(&s->file, BLOCK_ROWS, at, im, err) : GKV_OK;
+        TRY(write_array(s, p, id, err));
+    return p->table ? row_blocks_write(&s->file, BLOCK_ROWS, at, p->table, err) : GKV_OK;
 }
 
 static gkv_status write_snapshot(session *s, const disk_request *e, fault *err)
 {
-    const snapshot_header *h = &e->snapshot->header;
+    const history *h = &e->snapshot->history;
     writer w = {0};
     put_text(&w, e->job);
     put_generation(&w, e->generation);
     put_u32(&w, e->seat.server);
     put_u32(&w, e->seat.servers);
     put_u64(&w, h->birth);
-    put_u64(&w, h->last_run);
-    put_u8(&w, h->clean);
+    put_u64(&w, e->snapshot->last_run);
+    put_u8(&w, !h->failed);
     put_u8(&w, h->touched);
     TRY(block_write(&s->file, BLOCK_JOB, &w, NULL, 0, err));
-    LIST_EACH (image, im, &e->snapshot->images, link) {
-        TRY(write_image(s, &e->seat, im, err));
-        im->written = true;
+    LIST_EACH (stored, p, &e->snapshot->parts, link) {
+        TRY(write_part(s, &e->seat, p, err));
+        e->snapshot->written++;
     }
     return GKV_OK;
 }
@@ -126,57 +127,46 @@ gkv_status snapshot_file_write(const char *path, const disk_request *e, fault *e
 
 /* ---- Reading ---- */
 
-static gkv_status read_job(session *s, disk_request *e, fault *err)
+static gkv_status read_job(session *s, const disk_request *e, snapshot *into, fault *err)
 {
     reader *r = &s->file.description;
     const char *job_name = get_text(r, GKV_MAX_JOB_BYTES);
     generation g = get_generation(r);
-    snapshot_header h = {e->seat};
-    h.seat.server = get_u32(r);
-    h.seat.servers = get_u32(r);
-    h.birth = get_u64(r);
-    h.last_run = get_u64(r);
-    h.clean = get_u8(r);
-    h.touched = get_u8(r);
+    uint32_t server = get_u32(r), servers = get_u32(r);
+    uint64_t birth = get_u64(r), last_run = get_u64(r);
+    bool clean = get_u8(r), touched = get_u8(r);
     if (s->file.type != BLOCK_JOB || r->failed || strcmp(job_name, e->job) != 0 ||
-        generation_compare(g, e->generation) != 0 || h.seat.server != e->seat.server ||
-        h.seat.servers != e->seat.servers)
+        generation_compare(g, e->generation) != 0 || server != e->seat.server ||
+        servers != e->seat.servers)
         return block_damaged(&s->file, "it belongs to another job, checkpoint or server", err);
-    if (!e->snapshot)
+    if (!into)
         return GKV_OK;
     /* Each lane knew only of the writes to its own parts. */
-    const snapshot_header *earlier = &e->snapshot->header;
-    h.clean &= earlier->clean || !earlier->birth;
-    h.touched |= earlier->touched;
-    h.last_run = max_u64(h.last_run, earlier->last_run);
-    e->snapshot->header = h;
+    into->history.birth = birth;
+    into->history.failed |= !clean;
+    into->history.touched |= touched;
+    into->last_run = max_u64(into->last_run, last_run);
     return GKV_OK;
 }
 
-static gkv_status read_part(session *s, disk_request *e, image **out, fault *err)
+static gkv_status read_part(session *s, assembly *a, draft **out, fault *err)
 {
     reader *r = &s->file.description;
-    part_info info = {0};
-    collective call = {0};
-    uint64_t id = 0;
-    gkv_status status;
-    if (s->file.type == BLOCK_KEY) {
-        status = get_part_info(r, &info, err);
-    } else {
-        id = get_u64(r);
-        status = get_collective(r, &call, &info.spec, err);
-        info.name = call.name;
-    }
-    if (status != GKV_OK)
+    definition d = {0};
+    bool is_key = s->file.type == BLOCK_KEY;
+    d.id = is_key ? 0 : get_u64(r);
+    if ((is_key ? get_part_info(r, &d.info, err)
+                : get_collective(r, &d.collective, &d.info.spec, err)) != GKV_OK)
         return block_damaged(&s->file, err->message, err);
+    if (is_key)
+        d.id = key_id(d.info.name);
+    else
+        d.info.name = d.collective.name;
     *out = NULL;
-    return e->snapshot
-               ? snapshot_image_for(e->snapshot, &e->seat, call.kind ? id : key_id(info.name),
-                                    &info, &call, out, err)
-               : GKV_OK;
+    return a ? assembly_describe(a, &d, out, err) : GKV_OK;
 }
 
-static gkv_status read_values(session *s, snapshot *c, image *im, fault *err)
+static gkv_status read_values(session *s, assembly *a, draft *d, fault *err)
 {
     reader *r = &s->file.description;
     uint64_t first = get_u64(r);
@@ -186,12 +176,12 @@ static gkv_status read_values(session *s, snapshot *c, image *im, fault *err)
     if (r->failed || id >= ARRAY_COUNT || len > PAGE_ELEMS || first > MAX_KEY_ELEMS)
         return block_damaged(&s->file, "values are described wrongly", err);
     const uint8_t *data;
-    if (!c)
+    if (!a)
         return block_data(&s->file, &data, err);
-    if (!im || !image_overlaps(im, first, len))
+    if (!d || !draft_overlaps(d, first, len))
         return GKV_OK;
     TRY(block_data(&s->file, &data, err));
-    size_t bytes = len * dtype_size(im->arrays[id].dtype), got = s->file.data_bytes;
+    size_t bytes = len * dtype_size(d->part->arrays[id].dtype), got = s->file.data_bytes;
     if (packed) {
         if (!lossless_reserve(s->lossless, bytes))
             return fault_no_memory(err);
@@ -200,24 +190,24 @@ static gkv_status read_values(session *s, snapshot *c, image *im, fault *err)
     }
     if (got != bytes)
         return block_damaged(&s->file, "values have the wrong size", err);
-    return image_fill(c, im, id, first, len, data) ? GKV_OK : fault_no_memory(err);
+    return draft_fill(a, d, id, first, len, data) ? GKV_OK : fault_no_memory(err);
 }
 
-static gkv_status read_snapshot(session *s, disk_request *e, fault *err)
+static gkv_status read_snapshot(session *s, const disk_request *e, assembly *a, fault *err)
 {
     TRY(block_next(&s->file, err));
-    TRY(read_job(s, e, err));
-    for (image *im = NULL;;) {
+    TRY(read_job(s, e, a ? a->result : NULL, err));
+    for (draft *d = NULL;;) {
         TRY(block_next(&s->file, err));
         uint32_t type = s->file.type;
         if (type == BLOCK_END)
             return GKV_OK;
         if (type == BLOCK_KEY || type == BLOCK_COLLECTIVE)
-            TRY(read_part(s, e, &im, err));
+            TRY(read_part(s, a, &d, err));
         else if (type == BLOCK_VALUES)
-            TRY(read_values(s, e->snapshot, im, err));
+            TRY(read_values(s, a, d, err));
         else if (type == BLOCK_ROWS)
-            TRY(row_block_read(&s->file, e, im, err));
+            TRY(row_block_read(&s->file, a, d, err));
         else if (type < BLOCK_OPTIONAL)
             return fault_set(err, GKV_E_DATA,
                              "%s has a block of type %u, which needs a newer gradkv", s->file.path,
@@ -225,14 +215,14 @@ static gkv_status read_snapshot(session *s, disk_request *e, fault *err)
     }
 }
 
-gkv_status snapshot_file_read(const char *path, disk_request *e, fault *err)
+gkv_status snapshot_file_read(const char *path, const disk_request *e, assembly *a, fault *err)
 {
     session s = {0};
     gkv_status status = session_init(&s, err);
     if (status == GKV_OK)
         status = block_file_open(&s.file, path, err);
     if (status == GKV_OK)
-        status = read_snapshot(&s, e, err);
+        status = read_snapshot(&s, e, a, err);
     session_fini(&s);
     return status;
 }

@@ -2,13 +2,12 @@
  * read it. docs/checkpoints.md has the format. */
 #pragma once
 
-#include "shard/snapshot.h"
+#include "shard/disk.h"
+#include "store/assembly.h"
 
 gkv_status snapshot_file_write(const char *path, const disk_request *e, fault *err);
 
-/* Adds the request's seat's share of the file to its snapshot. With no cut, only checks all of the
- * file.
- */
-gkv_status snapshot_file_read(const char *path, disk_request *e, fault *err);
+/* Adds the assembly's share of the file. With no assembly, only checks all of the file. */
+gkv_status snapshot_file_read(const char *path, const disk_request *e, assembly *a, fault *err);
 
 bool snapshot_file_job_name(const char *path, char name[GKV_MAX_JOB_BYTES + 1]);

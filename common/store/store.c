@@ -249,6 +249,15 @@ static gkv_status write_snapshot(const store *s, disk_request *e)
     return snapshot_file_write(file_path(directory.text, e->seat).text, e, &e->error);
 }
 
+static gkv_status read_files(const char *directory, seat writers, disk_request *e, assembly *a)
+{
+    for (writers.lane = 0; writers.lane < writers.lanes; writers.lane++)
+        TRY(snapshot_file_read(file_path(directory, writers).text, e, a, &e->error));
+    if (a && assembly_finish(a, &writers, &e->error) != GKV_OK)
+        return fault_prefix(&e->error, "%s", directory);
+    return GKV_OK;
+}
+
 static gkv_status read_snapshot(const store *s, disk_request *e)
 {
     path directory = generation_path(s, e->job, e->generation);
@@ -259,13 +268,18 @@ static gkv_status read_snapshot(const store *s, disk_request *e)
         e->seat.server = at.server;
         e->seat.servers = at.servers;
     }
-    if (e->kind == DISK_READ && !(e->snapshot = snapshot_new()))
-        return fault_no_memory(&e->error);
-    for (at.lane = 0; at.lane < at.lanes; at.lane++)
-        TRY(snapshot_file_read(file_path(directory.text, at).text, e, &e->error));
-    if (e->snapshot && snapshot_check(e->snapshot, &at, &e->error) != GKV_OK)
-        return fault_prefix(&e->error, "%s", directory.text);
-    return GKV_OK;
+    if (e->kind == DISK_VERIFY)
+        return read_files(directory.text, at, e, NULL);
+    assembly a;
+    gkv_status status = assembly_init(&a, &e->seat, &e->error);
+    if (status == GKV_OK)
+        status = read_files(directory.text, at, e, &a);
+    if (status == GKV_OK) {
+        e->snapshot = a.result;
+        a.result = NULL;
+    }
+    assembly_fini(&a);
+    return status;
 }
 
 gkv_status store_run(const store *s, disk_request *e)

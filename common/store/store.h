@@ -8,7 +8,7 @@
  * JOB is a hint of the name and its hash. Every call blocks. Any threads may share a store. */
 #pragma once
 
-#include "shard/snapshot.h"
+#include "shard/disk.h"
 
 typedef struct store store;
 

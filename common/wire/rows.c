@@ -2,29 +2,43 @@
 
 _Static_assert(GKV_MAX_TABLE_DIM <= PAGE_ELEMS, "a row fits a frame");
 
-bool id_groups_init(id_groups *g, pool *from, const uint64_t *ids, size_t count)
+bool id_groups_init(id_groups *g, pool *from, size_t count)
 {
-    size_t cells = 4;
-    while (cells < 2 * count)
-        cells *= 2;
-    *g = (id_groups){.memory = pool_take(from, (2 * count + cells) * sizeof(uint32_t))};
+    *g = (id_groups){.capacity = count, .cells = 4};
+    while (g->cells < 2 * count)
+        g->cells *= 2;
+    g->memory = pool_take(from, (2 * count + g->cells) * sizeof(uint32_t));
     if (!g->memory)
         return false;
     g->first = (uint32_t *)g->memory->data;
     g->next = g->first + count;
-    uint32_t *latest = g->next + count; /* a hash table of 1 + an id's latest position */
-    memset(g->next, 0, (count + cells) * sizeof(uint32_t));
-    for (uint32_t at = 0; at < count; at++) {
-        size_t cell = random_mix(~ids[at]) & (cells - 1);
+    g->latest = g->next + count;
+    return true;
+}
+
+bool id_groups_add(id_groups *g, const uint64_t *ids, size_t most)
+{
+    enum { CELLS_CLEARED_PER_ID = 8 };
+    size_t clearing = min_u64(g->cells - g->cleared, CELLS_CLEARED_PER_ID * most);
+    memset(g->latest + g->cleared, 0, clearing * sizeof *g->latest);
+    g->cleared += clearing;
+    if (g->cleared < g->cells)
+        return false;
+    uint32_t *latest = g->latest;
+    size_t end = min_u64(g->added + most, g->capacity), mask = g->cells - 1;
+    for (uint32_t at = (uint32_t)g->added; at < end; at++) {
+        size_t cell = random_mix(~ids[at]) & mask;
         while (latest[cell] && ids[latest[cell] - 1] != ids[at])
-            cell = (cell + 1) & (cells - 1);
+            cell = (cell + 1) & mask;
+        g->next[at] = 0;
         if (latest[cell])
             g->next[latest[cell] - 1] = at;
         else
             g->first[g->count++] = at;
         latest[cell] = at + 1;
     }
-    return true;
+    g->added = end;
+    return end == g->capacity;
 }
 
 void id_groups_fini(id_groups *g)

@@ -16,10 +16,18 @@ typedef struct id_groups {
     size_t count;
     uint32_t *first; /* per group, in the order of first appearance */
     uint32_t *next;  /* per position: the next one with its id, or 0 */
+
+    size_t added, cleared, capacity;
+    uint32_t *latest; /* a hash table of 1 + an id's latest position */
+    size_t cells;
     buffer *memory;
 } id_groups;
 
-bool id_groups_init(id_groups *g, pool *from, const uint64_t *ids, size_t count);
+/* Makes room for `count` ids. False when out of memory. */
+bool id_groups_init(id_groups *g, pool *from, size_t count);
+
+/* Groups the list, in steps that take about as long as `most` ids. True when all of it is done. */
+bool id_groups_add(id_groups *g, const uint64_t *ids, size_t most);
 void id_groups_fini(id_groups *g);
 
 /* The most rows in one frame. */

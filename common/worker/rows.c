@@ -54,8 +54,9 @@ static bool sort_ids(op *o, const uint64_t *ids, size_t count)
     const worker *w = worker_of(o);
     uint32_t shards = layout_shards(&w->layout);
     id_groups groups;
-    if (!id_groups_init(&groups, w->tools.pool, ids, count))
+    if (!id_groups_init(&groups, w->tools.pool, count))
         return false;
+    id_groups_add(&groups, ids, count + 1);
     row_plan *plan = pool_alloc(w->tools.pool, sizeof *plan + groups.count * sizeof *ids +
                                                    (groups.count + shards + 2) * sizeof(uint32_t));
     if (!plan) {

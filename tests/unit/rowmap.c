@@ -7,7 +7,7 @@ TestSuite(rowmap, .timeout = 60);
 
 static void add(rowmap *m, uint64_t id)
 {
-    CHECK(rowmap_make_room(m, 1));
+
     *row_values(rowmap_add(m, id)) = (float)id;
 }
 

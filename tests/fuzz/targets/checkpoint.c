@@ -64,18 +64,19 @@ static void run(reader input)
     REQUIRE(!snapshot_file_job_name(path, name) || text_is_utf8(name));
     disk_request e = {.job = JOB_NAME, .seat = {0, 1, 0, 1}, .generation = first_checkpoint};
     fault err;
-    accepted(snapshot_file_read(path, &e, &err), &err);
+    accepted(snapshot_file_read(path, &e, NULL, &err), &err);
 
-    e.snapshot = snapshot_new();
-    if (accepted(snapshot_file_read(path, &e, &err), &err) &&
-        accepted(snapshot_check(e.snapshot, &e.seat, &err), &err)) {
+    assembly a;
+    REQUIRE(assembly_init(&a, &e.seat, &err) == GKV_OK);
+    if (accepted(snapshot_file_read(path, &e, &a, &err), &err) &&
+        accepted(assembly_finish(&a, &e.seat, &err), &err)) {
         rig *r = rig_new();
         play_one(r, DO_RESTART, ONE_SHARD, 0, 0);
-        if (accepted(shard_revive(r->shards[0], JOB_NAME, e.snapshot, &err), &err))
-            use_job(r, e.snapshot);
+        if (accepted(shard_revive(r->shards[0], JOB_NAME, a.result, &err), &err))
+            use_job(r, a.result);
         rig_free(r);
     }
-    snapshot_free(e.snapshot);
+    assembly_fini(&a);
 }
 
 static void sow_blocks(sow_fn *sow, const char *path)

@@ -1,7 +1,8 @@
 /* Turns a reduced gradient into a part's next value, a range at a time. */
 #pragma once
 
-#include "shard/part.h"
+#include "slot/stored.h"
+#include "wire/payload.h"
 
 typedef struct update {
     uint64_t at;
@@ -21,5 +22,5 @@ typedef struct update {
     bool overflowed;
 } update;
 
-/* False when out of memory. */
-bool update_apply(part *p, update *u);
+/* For slot_apply(). False when out of memory. */
+bool dense_update(scratch *tools, stored *p, update *u);

@@ -1,9 +1,4 @@
-#include "shard/update.h"
-
-static scratch *tools_of(const part *p)
-{
-    return &p->job->shard->tools;
-}
+#include "slot/dense.h"
 
 static void fill(array *target, uint64_t at, double value)
 {
@@ -17,9 +12,8 @@ static void fill(array *target, uint64_t at, double value)
 
 /* The range's elements in a array, ready to be written, or NULL. Only values are there from the
  * start: the other arrays get their pages when they are first updated. */
-static void *writable(part *p, gkv_array id, const update *u)
+static void *writable(scratch *tools, stored *p, gkv_array id, const update *u)
 {
-    scratch *tools = tools_of(p);
     array *target = &p->arrays[id];
     if (array_page(target, u->at)) {
         bool ours = u->continues_page || array_unshare(target, tools->pool, u->at);
@@ -42,64 +36,63 @@ static void *writable(part *p, gkv_array id, const update *u)
 
 /* Encodes f32 values, and leaves in `decoded` what a receiver will get. If the codec cannot carry
  * them, the update stays unpacked and `decoded` is untouched. */
-static bool pack(part *p, update *u, void *values, float *residual, float *decoded)
+static bool pack(scratch *tools, stored *p, update *u, void *values, float *residual,
+                 float *decoded)
 {
     codec_params codec = spec_pull_codec(&p->spec);
     u->packed_as = (frame){.dtype = GKV_DTYPE_F32, .len_elems = (uint32_t)u->len};
     u->packed = (slice){.data = values, .len = u->len * sizeof(float)};
-    bool ok = payload_encode(tools_of(p), &u->packed_as, &u->packed, &codec, residual);
+    bool ok = payload_encode(tools, &u->packed_as, &u->packed, &codec, residual);
     if (u->packed_as.codec == CODEC_NONE)
         u->packed = (slice){0};
     else
-        codec_decode(tools_of(p)->kernels, codec.id, u->packed.data, u->packed.len, decoded,
-                     u->len);
+        codec_decode(tools->kernels, codec.id, u->packed.data, u->packed.len, decoded, u->len);
     return ok;
 }
 
 /* Makes values at accumulator width the range's new value. */
-static bool publish(part *p, update *u, slice wide)
+static bool publish(scratch *tools, stored *p, update *u, slice wide)
 {
-    scratch *tools = tools_of(p);
-    gkv_dtype dtype = p->spec.dtype, accumulator = part_accumulator(p);
+    gkv_dtype dtype = p->spec.dtype, accumulator = stored_accumulator(p);
     array *value = &p->arrays[GKV_ARRAY_VALUE];
     bool whole_page = u->at == page_start(u->at) && u->at + u->len == page_end(u->at, p->len);
-    if (dtype == accumulator && wide.owner && (p->collective.kind || whole_page)) {
+    if (dtype == accumulator && wide.owner && (!stored_is_key(p) || whole_page)) {
         u->plain = slice_ref(wide);
-        return p->collective.kind || array_put(value, tools->pool, u->at, wide.owner);
+        return !stored_is_key(p) || array_put(value, tools->pool, u->at, wide.owner);
     }
-    if (p->collective.kind ? !slice_new(tools->pool, u->len * dtype_size(dtype), &u->plain)
-                           : !writable(p, GKV_ARRAY_VALUE, u))
+    if (!stored_is_key(p) ? !slice_new(tools->pool, u->len * dtype_size(dtype), &u->plain)
+                          : !writable(tools, p, GKV_ARRAY_VALUE, u))
         return false;
-    if (!p->collective.kind)
+    if (stored_is_key(p))
         u->plain = array_slice(value, u->at, u->len);
     tools->kernels->convert(dtype, u->plain.data, accumulator, wide.data, u->len);
     return true;
 }
 
-static bool replace(part *p, update *u)
+static bool replace(scratch *tools, stored *p, update *u)
 {
     if (p->spec.pull_codec != CODEC_NONE) {
         float *residual = NULL, *sum = (float *)u->gradient.data;
         if (codec_feeds_back(p->spec.pull_codec) &&
-            !(residual = writable(p, GKV_ARRAY_RESIDUAL, u)))
+            !(residual = writable(tools, p, GKV_ARRAY_RESIDUAL, u)))
             return false;
-        if (!pack(p, u, sum, residual, sum))
+        if (!pack(tools, p, u, sum, residual, sum))
             return false;
     }
-    return publish(p, u, u->gradient);
+    return publish(tools, p, u, u->gradient);
 }
 
 /* The value follows the master through the codec. What it lags by is the next change's start, and
  * so the error feeds back without a residual of its own. */
-static bool follow_by_change(part *p, update *u, float *master, float *temp)
+static bool follow_by_change(scratch *tools, stored *p, update *u, float *master, float *temp)
 {
-    const kernels *k = tools_of(p)->kernels;
-    void *value = writable(p, GKV_ARRAY_VALUE, u);
+    const kernels *k = tools->kernels;
+    void *value = writable(tools, p, GKV_ARRAY_VALUE, u);
     if (!value)
         return false;
     reduce_input difference[] = {{master, GKV_DTYPE_F32, 1}, {value, p->spec.dtype, -1}};
     k->reduce(REDUCE_SUM, GKV_DTYPE_F32, temp, difference, 2, u->len);
-    if (!pack(p, u, temp, NULL, temp))
+    if (!pack(tools, p, u, temp, NULL, temp))
         return false;
     if (u->packed.data) {
         u->packed_as.flags = FLAG_DELTA;
@@ -111,31 +104,32 @@ static bool follow_by_change(part *p, update *u, float *master, float *temp)
     return true;
 }
 
-static bool follow_master(part *p, update *u, float *master)
+static bool follow_master(scratch *tools, stored *p, update *u, float *master)
 {
     slice exact = {.data = (uint8_t *)master}, temp;
     if (p->spec.pull_codec == CODEC_NONE || p->spec.consistency == CONSISTENCY_ASYNC)
-        return publish(p, u, exact);
-    if (!slice_new(tools_of(p)->pool, u->len * sizeof(float), &temp))
+        return publish(tools, p, u, exact);
+    if (!slice_new(tools->pool, u->len * sizeof(float), &temp))
         return false;
-    bool ok = spec_pulls_deltas(&p->spec) ? follow_by_change(p, u, master, (float *)temp.data)
-                                          : pack(p, u, master, NULL, (float *)temp.data) &&
-                                                publish(p, u, u->packed.data ? temp : exact);
+    bool ok = spec_pulls_deltas(&p->spec)
+                  ? follow_by_change(tools, p, u, master, (float *)temp.data)
+                  : pack(tools, p, u, master, NULL, (float *)temp.data) &&
+                        publish(tools, p, u, u->packed.data ? temp : exact);
     slice_drop(&temp);
     return ok;
 }
 
-static bool optimize(part *p, update *u)
+static bool optimize(scratch *tools, stored *p, update *u)
 {
-    bool has_master = part_has_master(p);
+    bool has_master = stored_has_master(p);
     optimizer_step step = {
         .id = p->spec.optimizer,
         .hyper = p->hyper,
         .step = u->step,
         .new_states = u->new_states,
-        .dtype = part_accumulator(p),
+        .dtype = stored_accumulator(p),
         .limit = dtypes[p->spec.dtype].max_finite,
-        .weights = writable(p, has_master ? GKV_ARRAY_MASTER : GKV_ARRAY_VALUE, u),
+        .weights = writable(tools, p, has_master ? GKV_ARRAY_MASTER : GKV_ARRAY_VALUE, u),
         .gradient = u->gradient.data,
         .len = u->len,
     };
@@ -143,21 +137,20 @@ static bool optimize(part *p, update *u)
     unsigned states = optimizer_states(step.id, step.hyper);
     for (int i = 0; ok && i < OPTIMIZER_MAX_STATES; i++)
         if (states >> i & 1)
-            ok = (step.states[i] = writable(p, GKV_ARRAY_STATE_0 + i, u)) != NULL;
+            ok = (step.states[i] = writable(tools, p, GKV_ARRAY_STATE_0 + i, u)) != NULL;
     if (!ok)
         return false;
-    u->overflowed = !optimizer_apply(tools_of(p)->kernels, &step);
+    u->overflowed = !optimizer_apply(tools->kernels, &step);
     if (has_master)
-        return follow_master(p, u, step.weights);
+        return follow_master(tools, p, u, step.weights);
     u->plain = array_slice(&p->arrays[GKV_ARRAY_VALUE], u->at, u->len);
     return true;
 }
 
-bool update_apply(part *p, update *u)
+bool dense_update(scratch *tools, stored *p, update *u)
 {
     if (u->len == 0)
         return true;
     p->exact = false;
-    job_release_written(p->job);
-    return p->spec.optimizer == OPTIMIZER_NONE ? replace(p, u) : optimize(p, u);
+    return p->spec.optimizer == OPTIMIZER_NONE ? replace(tools, p, u) : optimize(tools, p, u);
 }

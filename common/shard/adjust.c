@@ -1,0 +1,62 @@
+#include "shard/adjust.h"
+
+#include "base/text.h"
+#include "shard/round.h"
+
+/* Drops the values that a lower rank has already set for the coming round. */
+static void defer_to_lower_ranks(part *p, peer *from, hyper_change *wish)
+{
+    part_next_round(p);
+    for (int i = 0; i < HYPER_FIRST_FIXED; i++) {
+        if (!(wish->mask >> i & 1))
+            continue;
+        uint32_t other = p->configured_by[i] - 1U; /* RANK_ANY if nobody has */
+        if (other != RANK_ANY && other != from->rank && p->data->hyper[i] != wish->values[i] &&
+            p->data->home)
+            peer_notice(from, "key '%s': rank %u configures %s=%s, and rank %u %s; the lower wins",
+                        p->name, from->rank, hyper_name(i), text_real(wish->values[i]).text, other,
+                        text_real(p->data->hyper[i]).text);
+        if (other < from->rank)
+            wish->mask &= ~(1U << i);
+        else
+            p->configured_by[i] = (uint16_t)(from->rank + 1);
+    }
+}
+
+/* A member sends this after its last round has closed, and the next cannot close without it. So to
+ * apply the change at once is to apply it from that round on, on every part alike. */
+gkv_status handle_configure(message *m, fault *err)
+{
+    hyper_change wish;
+    TRY(get_hyper_change(&m->body, &wish, err));
+    part *p = part_find(m, err);
+    if (!p)
+        return m->frame->flags & FLAG_WANT ? err->status : GKV_OK;
+    if (m->from->run && part_is_sync(p))
+        defer_to_lower_ranks(p, m->from, &wish);
+    if (part_apply(p, (change){CHANGE_CONFIGURE, .hyper = &wish}, err) != GKV_OK)
+        return fault_prefix(err, "configuring key '%s'", p->name);
+    if (m->frame->flags & FLAG_WANT)
+        peer_reply(m->from, m->frame, NULL);
+    return GKV_OK;
+}
+
+/* Accepts what a failed run left: of one key, at a version and step that all its parts then share,
+ * or with no key, of the batches that were half written. */
+gkv_status handle_mend(message *m, fault *err)
+{
+    (void)err;
+    peer_reply(m->from, m->frame, NULL);
+    if (m->frame->key == 0) {
+        LIST_EACH (part, each, &m->job->keys, link)
+            if (each->data)
+                part_note(each, (change){CHANGE_TAG, .batch = BATCH_UNWRITTEN});
+        return GKV_OK;
+    }
+    part *p = map_get(&m->job->parts, m->frame->key);
+    if (p && part_is_ready(p) && !part_in_flux(p)) {
+        part_note(p, (change){CHANGE_MEND, .counts = {m->frame->version, m->frame->steps}});
+        part_drop_packets(p);
+    }
+    return GKV_OK;
+}

@@ -1,0 +1,22 @@
+/* Closing a sync round, range by range, as its frontier moves. */
+#pragma once
+
+#include "shard/round.h"
+
+/* The next range to close: what goes into it, and what comes out. */
+typedef struct range {
+    double weight;
+    size_t input_count; /* in the shard's `inputs` */
+    const held *only;   /* set if the one input is held values */
+    update update;
+} range;
+
+/* Closes what can be closed. May free the round, and a collective's part. */
+gkv_status round_advance(open_round *r, fault *err);
+
+/* After the members have changed. A failure must end the run. */
+gkv_status rounds_reconsider(job *j, fault *err);
+
+/* For the kinds of parts. A range is reduced, sunk and answered. */
+gkv_status close_ranges(open_round *r, fault *err);
+gkv_status sink_into_slot(open_round *r, range *next, fault *err);

@@ -1,0 +1,11 @@
+/* Operations on a table's rows. The frames of one are held until the last has come, and then take
+ * effect at one instant. */
+#pragma once
+
+#include "shard/part.h"
+
+gkv_status handle_rows(message *m, fault *err); /* a pull, set or delete */
+gkv_status handle_scan(message *m, fault *err);
+
+/* Evicts some of what is beyond max_rows. GKV_E_PENDING if there is more. */
+gkv_status rows_evict(part *p, fault *err);

@@ -1,0 +1,10 @@
+/* Summing the contributions to a sync round: as they come, or held until their range closes. */
+#pragma once
+
+#include "shard/close.h"
+
+/* Takes the values of a frame at the contribution's cursor. False when out of memory. */
+bool sum_take(open_round *r, contribution *s, const frame *f, slice values);
+
+/* Finishes the sum of a range, as its gradient. False when out of memory. */
+bool sum_reduce(open_round *r, range *next);

@@ -1,0 +1,74 @@
+/* What is stored of one part: the run of a key's elements that one lane holds, or its share of a
+ * table's rows. A collective has one too while it lasts, for its codec's residual.
+ *
+ * It belongs to a slot or to a snapshot. Offsets named `at` count from its first element. */
+#pragma once
+
+#include "base/list.h"
+#include "slot/array.h"
+#include "wire/messages.h"
+
+typedef struct stored {
+    list link;
+    uint64_t id;
+    uint32_t birth;
+    bool home;
+    bool ready; /* it has its first value, and the other parts have theirs */
+    uint64_t first, len;
+    key_spec spec;             /* as declared */
+    double hyper[HYPER_COUNT]; /* as configured */
+    collective collective;     /* its kind is 0 for a key */
+
+    uint64_t version, steps, batch;
+    bool torn;
+    bool loose;   /* made by a set, so the first declaration may give it options */
+    bool adopted; /* and one has */
+    bool exact;   /* the value comes from an init or a set */
+
+    /* The value is exactly what every reader gets, even through a lossy pull_codec. */
+    array arrays[ARRAY_COUNT];
+    struct table *table; /* NULL unless it is a table's */
+    uint64_t reserved_bytes;
+    char name[];
+} stored;
+
+/* All of a part but its contents. */
+typedef struct definition {
+    uint64_t id;
+    bool home;
+    part_info info;
+    collective collective;
+} definition;
+
+/* These two give NULL when out of memory. A share refers to the original's pages and rows, and
+ * another thread may read it. */
+stored *stored_new(pool *from, const definition *d);
+stored *stored_share(pool *from, const stored *original);
+void stored_free(stored *p);
+
+/* Makes it, and its pages, another pool's. */
+void stored_move(stored *p, pool *to);
+
+void stored_describe(const stored *p, part_info *out);
+
+static inline bool stored_is_key(const stored *p)
+{
+    return p->collective.kind == 0;
+}
+
+/* Whether it is worth keeping between rounds, and so in a checkpoint. */
+static inline bool stored_lasts(const stored *p)
+{
+    return stored_is_key(p) || p->arrays[GKV_ARRAY_RESIDUAL].pages;
+}
+
+/* The type in which it is summed. */
+gkv_dtype stored_accumulator(const stored *p);
+bool stored_has_master(const stored *p);
+
+/* The most memory that it can come to need, with one round's sums and without a table's rows. */
+uint64_t stored_bytes(const stored *p);
+
+/* Shows the values of these elements. A table's are the weights of its cells, as one array. */
+typedef void (*value_visitor)(void *arg, const void *values, size_t len);
+void stored_visit(const stored *p, uint64_t at, uint64_t len, value_visitor visit, void *arg);

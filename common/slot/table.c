@@ -1,0 +1,341 @@
+/* Which rows a table has: their first values, their updates, their admission and their eviction. */
+#include "slot/table.h"
+
+#include "math/random.h"
+#include "math/states.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Under max_rows, how many ids that await admission are remembered for each row. */
+#define CANDIDATES_PER_ROW 4
+
+static uint32_t state_len(const key_spec *spec)
+{
+    return spec->rowwise ? 1 : (uint32_t)spec->dim;
+}
+
+/* The floats of a row that come before that state. */
+static uint32_t width_before(const key_spec *spec, int state)
+{
+    unsigned earlier = optimizer_states(spec->optimizer, spec->hyper) & ((1U << state) - 1);
+    return (uint32_t)spec->dim + (uint32_t)__builtin_popcount(earlier) * state_len(spec);
+}
+
+table *table_new(const stored *p)
+{
+    table *t = calloc(1, sizeof *t);
+    if (!t)
+        return NULL;
+    const key_spec *spec = &p->spec;
+    t->part = p;
+    t->dim = (size_t)spec->dim;
+    unsigned states = optimizer_states(spec->optimizer, spec->hyper);
+    for (int i = 0; i < OPTIMIZER_MAX_STATES; i++)
+        t->state_at[i] = states >> i & 1 ? width_before(spec, i) : 0;
+    rowmap_init(&t->sets[ROWS_STORED], width_before(spec, OPTIMIZER_MAX_STATES),
+                spec->max_rows > 0);
+    rowmap_init(&t->sets[ROWS_CANDIDATE], 1, spec->max_rows > 0);
+    return t;
+}
+
+void table_free(table *t)
+{
+    for (int i = 0; t && i < ROW_SET_COUNT; i++)
+        rowmap_fini(&t->sets[i]);
+    free(t);
+}
+
+bool table_lend(table *t, table *to)
+{
+    for (int i = 0; i < ROW_SET_COUNT; i++)
+        if (!rowmap_lend(&t->sets[i], &to->sets[i].rows))
+            return false;
+    return true;
+}
+
+/* ---- Reading ---- */
+
+static void initial_row(const table *t, uint64_t id, float *out)
+{
+    const key_spec *spec = &t->part->spec;
+    if (spec->init == ROW_INIT_NORMAL)
+        random_normal((uint64_t)spec->seed, id, (float)spec->scale, out, t->dim);
+    else if (spec->init == ROW_INIT_UNIFORM)
+        random_uniform((uint64_t)spec->seed, id, (float)spec->scale, out, t->dim);
+    else
+        memset(out, 0, t->dim * sizeof *out);
+}
+
+static void fill(float *out, size_t len, float value)
+{
+    for (size_t i = 0; i < len; i++)
+        out[i] = value;
+}
+
+static float initial_state(const key_spec *spec, int state)
+{
+    return (float)optimizer_initial_state(spec->optimizer, spec->hyper, state);
+}
+
+void table_read_row(const table *t, gkv_array which, uint64_t id, const float *stored_row,
+                    float *out)
+{
+    const key_spec *spec = &t->part->spec;
+    int state = (int)which - GKV_ARRAY_STATE_0;
+    if (which == GKV_ARRAY_VALUE && stored_row)
+        memcpy(out, stored_row, t->dim * sizeof *out);
+    else if (which == GKV_ARRAY_VALUE)
+        initial_row(t, id, out);
+    else if (!stored_row)
+        fill(out, t->dim, initial_state(spec, state));
+    else if (spec->rowwise)
+        fill(out, t->dim, stored_row[t->state_at[state]]);
+    else
+        memcpy(out, stored_row + t->state_at[state], t->dim * sizeof *out);
+}
+
+void table_read(const table *t, gkv_array which, const uint64_t *ids, size_t count, float *out)
+{
+    const rowmap *m = &t->sets[ROWS_STORED];
+    for (size_t i = 0; i < count; i++, out += t->dim) {
+        if (i % ROWMAP_PREFETCH_IDS == 0)
+            rowmap_prefetch(m, ids + i, count - i, t->dim);
+        uint32_t cell = rowmap_find(m, ids[i]);
+        table_read_row(t, which, ids[i],
+                       cell == NO_CELL ? NULL : row_values(row_at(&m->rows, cell)), out);
+    }
+}
+
+void table_visit(const table *t, uint64_t at, uint64_t len, value_visitor visit, void *arg)
+{
+    const row_slabs *s = &t->sets[ROWS_STORED].rows;
+    uint64_t end = min_u64(ceil_div(at + len, t->dim), s->cells);
+    for (uint64_t cell = ceil_div(at, t->dim); cell < end; cell++)
+        if (!cell_is_free(s, (uint32_t)cell))
+            visit(arg, row_values(row_at(s, (uint32_t)cell)), t->dim);
+}
+
+/* ---- Room ---- */
+
+uint64_t table_bytes(const table *t, row_counts more)
+{
+    uint64_t bytes = 0;
+    for (int i = 0; i < ROW_SET_COUNT; i++)
+        bytes += rowmap_bytes(&t->sets[i], more.of[i]);
+    return bytes;
+}
+
+bool table_has_room(const table *t, uint64_t count, bool pushed)
+{
+    return rowmap_room(&t->sets[ROWS_STORED]) >= count &&
+           (!pushed || t->part->spec.admit_after <= 1 ||
+            rowmap_room(&t->sets[ROWS_CANDIDATE]) >= count);
+}
+
+/* A float holds the count exactly, as admit_after is at most 2^24. */
+static int64_t pushes_at(const table *t, uint32_t cell)
+{
+    return cell == NO_CELL ? 0 : (int64_t)*row_values(row_at(&t->sets[ROWS_CANDIDATE].rows, cell));
+}
+
+void table_count_new(const table *t, const uint64_t *ids, size_t count, bool pushed,
+                     row_counts *more)
+{
+    int64_t admit_after = pushed ? t->part->spec.admit_after : 0;
+    for (size_t i = 0; i < count; i++) {
+        if (i % ROWMAP_PREFETCH_IDS == 0) {
+            rowmap_prefetch(&t->sets[ROWS_STORED], ids + i, count - i, 0);
+            rowmap_prefetch(&t->sets[ROWS_CANDIDATE], ids + i, count - i, 1);
+        }
+        if (rowmap_find(&t->sets[ROWS_STORED], ids[i]) != NO_CELL)
+            continue;
+        int64_t pushes = pushes_at(t, rowmap_find(&t->sets[ROWS_CANDIDATE], ids[i]));
+        more->of[ROWS_STORED] += pushes + 1 >= admit_after;
+        more->of[ROWS_CANDIDATE] += pushes == 0 && admit_after > 1;
+    }
+}
+
+static uint64_t share_of(uint64_t total, uint32_t index, uint32_t count)
+{
+    return total / count + (index < total % count);
+}
+
+static bool overflows(const table *t, const seat *at, row_set set)
+{
+    uint64_t most = share_of((uint64_t)t->part->spec.max_rows, at->server, at->servers);
+    most = max_u64(1, share_of(most, at->lane, at->lanes));
+    return t->sets[set].rows.count > most * (set == ROWS_CANDIDATE ? CANDIDATES_PER_ROW : 1);
+}
+
+bool table_overflows(const table *t, const seat *at)
+{
+    return t->part->spec.max_rows > 0 &&
+           (overflows(t, at, ROWS_STORED) || overflows(t, at, ROWS_CANDIDATE));
+}
+
+bool table_evict(table *t, const seat *at, uint64_t most)
+{
+    for (row_set set = 0; set < ROW_SET_COUNT; set++)
+        for (uint64_t n = 0; n < most && overflows(t, at, set); n++)
+            if (!rowmap_remove(&t->sets[set], t->sets[set].rows.oldest))
+                return false;
+    return true;
+}
+
+/* ---- Writing ---- */
+
+static bool forget(rowmap *m, uint64_t id)
+{
+    uint32_t cell = rowmap_find(m, id);
+    return cell == NO_CELL || rowmap_remove(m, cell);
+}
+
+/* Counts a push of the id, and says whether it may have a row. */
+static bool admit(table *t, uint64_t id, bool *admitted)
+{
+    int64_t admit_after = t->part->spec.admit_after;
+    *admitted = admit_after <= 1 || rowmap_find(&t->sets[ROWS_STORED], id) != NO_CELL;
+    if (*admitted)
+        return true;
+    uint32_t cell = rowmap_find(&t->sets[ROWS_CANDIDATE], id);
+    int64_t pushes = pushes_at(t, cell) + 1;
+    *admitted = pushes >= admit_after;
+    if (*admitted)
+        return true;
+    row *r = cell == NO_CELL ? rowmap_add(&t->sets[ROWS_CANDIDATE], id)
+                             : rowmap_update(&t->sets[ROWS_CANDIDATE], cell);
+    if (r)
+        *row_values(r) = (float)pushes;
+    return r != NULL;
+}
+
+/* A new row has its initial optimizer state, and weights that are unset. */
+static float *row_to_write(table *t, uint64_t id, bool *is_new)
+{
+    uint32_t cell = rowmap_find(&t->sets[ROWS_STORED], id);
+    *is_new = cell == NO_CELL;
+    if (*is_new && !forget(&t->sets[ROWS_CANDIDATE], id))
+        return NULL;
+    row *r = *is_new ? rowmap_add(&t->sets[ROWS_STORED], id)
+                     : rowmap_update(&t->sets[ROWS_STORED], cell);
+    if (!r)
+        return NULL;
+    const key_spec *spec = &t->part->spec;
+    for (int i = 0; *is_new && i < OPTIMIZER_MAX_STATES; i++)
+        if (t->state_at[i])
+            fill(row_values(r) + t->state_at[i], state_len(spec), initial_state(spec, i));
+    return row_values(r);
+}
+
+bool table_set(table *t, const row_batch *b)
+{
+    bool weights = b->which == GKV_ARRAY_VALUE, is_new;
+    size_t at = weights ? 0 : t->state_at[b->which - GKV_ARRAY_STATE_0];
+    size_t len = weights ? t->dim : state_len(&t->part->spec);
+    for (size_t i = 0; i < b->count; i++) {
+        if (i % ROWMAP_PREFETCH_IDS == 0)
+            rowmap_prefetch(&t->sets[ROWS_STORED], b->ids + i, b->count - i, t->dim);
+        if (!weights && rowmap_find(&t->sets[ROWS_STORED], b->ids[i]) == NO_CELL)
+            continue;
+        float *target = row_to_write(t, b->ids[i], &is_new);
+        if (!target)
+            return false;
+        memcpy(target + at, b->values + i * t->dim, len * sizeof *target);
+    }
+    return true;
+}
+
+bool table_delete(table *t, const row_batch *b)
+{
+    for (size_t i = 0; i < b->count; i++) {
+        if (i % ROWMAP_PREFETCH_IDS == 0)
+            rowmap_prefetch(&t->sets[ROWS_STORED], b->ids + i, b->count - i, 0);
+        if (!forget(&t->sets[ROWS_STORED], b->ids[i]) ||
+            !forget(&t->sets[ROWS_CANDIDATE], b->ids[i]))
+            return false;
+    }
+    return true;
+}
+
+/* ---- Updating ---- */
+
+/* Of what the optimizer descends along. The order of the additions is the same on every CPU. */
+static float mean_square(const optimizer_step *step)
+{
+    enum { LANES = 8 };
+    const float *gradient = step->gradient, *weights = step->weights;
+    float sign = step->hyper[HYPER_MAXIMIZE] != 0 ? -1 : 1;
+    float decay = (float)step->hyper[HYPER_WEIGHT_DECAY], sums[LANES] = {0}, total = 0;
+    size_t at = 0;
+    for (; at + LANES <= step->len; at += LANES) {
+        for (int i = 0; i < LANES; i++) {
+            float g = sign * gradient[at + i] + decay * weights[at + i];
+            sums[i] += g * g;
+        }
+    }
+    for (; at < step->len; at++) {
+        float g = sign * gradient[at] + decay * weights[at];
+        total += g * g;
+    }
+    for (int i = 0; i < LANES; i++)
+        total += sums[i];
+    return total / (float)step->len;
+}
+
+/* With one sum for the whole row, Adagrad is SGD at a rate of the row's own. */
+static bool apply_rowwise(const kernels *k, optimizer_step step)
+{
+    const double *h = step.hyper;
+    float *state = step.states[ADAGRAD_SUM], sum = *state + mean_square(&step);
+    if (!isfinite(sum))
+        return false;
+    *state = sum;
+    double lr = h[HYPER_LR] / (1 + (double)(step.step - 1) * h[HYPER_LR_DECAY]);
+    const double hyper[HYPER_COUNT] = {
+        [HYPER_LR] = fmin(lr / (sqrt((double)sum) + h[HYPER_EPS]), FLT_MAX),
+        [HYPER_WEIGHT_DECAY] = h[HYPER_WEIGHT_DECAY],
+        [HYPER_MAXIMIZE] = h[HYPER_MAXIMIZE],
+    };
+    step.id = OPTIMIZER_SGD;
+    step.hyper = hyper;
+    return optimizer_apply(k, &step);
+}
+
+static bool update_row(table *t, const kernels *k, uint64_t id, optimizer_step *step,
+                       bool *overflowed)
+{
+    float *values = row_to_write(t, id, &step->new_states);
+    if (!values)
+        return false;
+    if (step->id == OPTIMIZER_NONE) {
+        memcpy(values, step->gradient, t->dim * sizeof *values);
+        return true;
+    }
+    if (step->new_states)
+        initial_row(t, id, values);
+    step->weights = values;
+    for (int i = 0; i < OPTIMIZER_MAX_STATES; i++)
+        step->states[i] = values + t->state_at[i];
+    *overflowed |= !(t->part->spec.rowwise ? apply_rowwise(k, *step) : optimizer_apply(k, step));
+    return true;
+}
+
+bool table_update(table *t, const kernels *k, row_batch *b)
+{
+    optimizer_step step = {t->part->spec.optimizer, t->part->hyper,   b->step,
+                           .dtype = GKV_DTYPE_F32,  .limit = FLT_MAX, .len = t->dim};
+    for (size_t i = 0; i < b->count; i++) {
+        if (i % ROWMAP_PREFETCH_IDS == 0)
+            rowmap_prefetch(&t->sets[ROWS_STORED], b->ids + i, b->count - i,
+                            t->sets[ROWS_STORED].rows.width);
+        bool admitted;
+        step.gradient = b->gradients[i];
+        if (!admit(t, b->ids[i], &admitted) ||
+            (admitted && !update_row(t, k, b->ids[i], &step, &b->overflowed)))
+            return false;
+    }
+    return true;
+}

@@ -1,0 +1,75 @@
+/* A table's rows on one lane. Its part has no elements, and gives it what every key has. */
+#pragma once
+
+#include "math/kernels.h"
+#include "slot/rowmap.h"
+#include "slot/stored.h"
+
+/* These numbers go into checkpoints. */
+typedef enum row_set {
+    ROWS_STORED,    /* each with its weights, and then each state of its optimizer */
+    ROWS_CANDIDATE, /* under admit_after: ids, each with how often it has been pushed */
+    ROW_SET_COUNT,
+} row_set;
+
+typedef struct table {
+    const stored *part;
+    size_t dim;
+    uint32_t state_at[OPTIMIZER_MAX_STATES]; /* within a row, after its weights; 0 if unused */
+    rowmap sets[ROW_SET_COUNT];
+    uint64_t reserved_bytes;
+} table;
+
+typedef struct row_counts {
+    uint64_t of[ROW_SET_COUNT];
+} row_counts;
+
+table *table_new(const stored *p); /* NULL when out of memory */
+void table_free(table *t);         /* accepts NULL */
+
+/* Makes an empty table refer to the rows, without their index. False when out of memory. */
+bool table_lend(table *t, table *to);
+
+static inline uint64_t table_rows(const table *t)
+{
+    return t->sets[ROWS_STORED].rows.count;
+}
+
+/* The memory of its rows, with room for `more`. */
+uint64_t table_bytes(const table *t, row_counts more);
+
+/* Whether so many ids can be written, whichever they are, in the memory that it has. */
+bool table_has_room(const table *t, uint64_t count, bool pushed);
+
+/* Adds what writing these ids would. An id that is there twice counts twice. */
+void table_count_new(const table *t, const uint64_t *ids, size_t count, bool pushed,
+                     row_counts *more);
+
+/* Whether it has more than the seat's share of max_rows. */
+bool table_overflows(const table *t, const seat *at);
+
+/* One array of a row, from all that is `stored` of it or with NULL as it would begin. A rowwise
+ * state is repeated. */
+void table_read_row(const table *t, gkv_array which, uint64_t id, const float *stored_row,
+                    float *out);
+void table_read(const table *t, gkv_array which, const uint64_t *ids, size_t count, float *out);
+void table_visit(const table *t, uint64_t at, uint64_t len, value_visitor visit, void *arg);
+
+/* Some rows of one write. */
+typedef struct row_batch {
+    const uint64_t *ids;
+    size_t count;
+
+    gkv_array which; /* of a set. A state is set only in a row that is stored. */
+    const float *values;
+
+    const float *const *gradients; /* of an update: each id's, reduced */
+    uint64_t step;
+    bool overflowed; /* its outcome */
+} row_batch;
+
+/* For slot_apply(). Each returns false when out of memory. */
+bool table_update(table *t, const kernels *k, row_batch *b);
+bool table_set(table *t, const row_batch *b);
+bool table_delete(table *t, const row_batch *b);
+bool table_evict(table *t, const seat *at, uint64_t most);

@@ -1,0 +1,38 @@
+/* Putting one seat's snapshot together, from files that any number of lanes have written. */
+#pragma once
+
+#include "slot/snapshot.h"
+
+/* A part that is being put together. */
+typedef struct draft {
+    list link;
+    stored *part;
+    uint64_t filled[ARRAY_COUNT];         /* elements that have been read */
+    uint32_t earlier_rows[ROW_SET_COUNT]; /* that came from files before the present one */
+    uint64_t described;                   /* by all lanes' files: elements, or of a table parts */
+    struct draft *namesake;               /* a key and the remnant of its forerunner */
+} draft;
+
+typedef struct assembly {
+    snapshot *result;
+    list drafts;
+    map by_id;
+} assembly;
+
+gkv_status assembly_init(assembly *a, const seat *at, fault *err);
+void assembly_fini(assembly *a); /* also after a failure; frees the result unless it is taken */
+
+/* Takes in what one file says of a part. Gives its draft, or NULL if the seat has none of it. */
+gkv_status assembly_describe(assembly *a, definition *d, draft **out, fault *err);
+
+/* Whether some of these elements of the whole key are the draft's; and takes those that are. */
+bool draft_overlaps(const draft *d, uint64_t first, uint64_t len);
+bool draft_fill(assembly *a, draft *d, gkv_array which, uint64_t first, size_t len,
+                const uint8_t *values);
+
+/* Adds a row, which is the newest of its file so far. */
+gkv_status draft_add_row(draft *d, row_set set, uint64_t id, const void *values, fault *err);
+
+/* Completes the result, without the keys that were half made or half deleted when the lanes of
+ * `writers` wrote their files. Fails if a part lacks some of its values. */
+gkv_status assembly_finish(assembly *a, const seat *writers, fault *err);
