@@ -28,7 +28,7 @@ $(BUILD)/tests/system: $(call objects,$(wildcard tests/system/*.c)) $(TEST_SUPPO
 # A second make does the work, so that it sees what the first has installed.
 test:
 	deploy/install-deps build test
-	$(MAKE) $(PARALLEL) all test-programs
+	$(MAKE) $(PARALLEL) all test-programs release-peer
 	$(MAKE) -j1 test-canary test-unit test-system test-fuzz test-sim test-python
 
 .PHONY: test-programs
