@@ -21,10 +21,10 @@ def environment(job=None, **more):
     return {k: v for k, v in env.items() if k not in ("LD_PRELOAD", "ASAN_OPTIONS")}
 
 
-def cli(*words, job=None, status=0, env=None, **popen):
+def cli(*words, job=None, status=0, env=None, program=GRADKV, **popen):
     """Runs a command, on `job` if given, and checks its exit status."""
     done = subprocess.run(
-        [GRADKV, *map(str, words)],
+        [program, *map(str, words)],
         env=environment(job, **(env or {})),
         stdin=subprocess.DEVNULL,
         capture_output=True,
