@@ -27,13 +27,25 @@ $(BENCH)/redis: $(call bench_objects,redis) $(call objects,client/cli/bench/skew
 $(BENCH)/scenario: $(call bench_objects,scenario) $(BUILD)/lib/libgradkv.a
 	$(BENCH_LINK) $(CORE_LIBS)
 
+$(BENCH)/crowd: $(call bench_objects,crowd) $(BUILD)/lib/libgradkv.a
+	$(BENCH_LINK) $(CORE_LIBS)
+
+# The release with this tree's scenarios, laid out as a build directory. It may have no history.
+.PHONY: bench-release
+bench-release: OLD := $(BUILD)/release-optimized
+bench-release: release-peer-optimized $(call bench_objects)
+	@mkdir -p $(OLD)/tests/bench
+	test -e $(OLD)/no-history || $(LINK) -I$(OLD)/source/include $(ALL_CPPFLAGS) $(ALL_CFLAGS) \
+		-o $(OLD)/tests/bench/scenario tests/bench/scenario.c $(filter %.o,$^) \
+		$(OLD)/lib/libgradkv.a $(CORE_LIBS)
+
 .PHONY: bench bench-programs
-bench-programs: $(BENCH)/bare $(BENCH)/delay $(BENCH)/scenario $(if $(MPICC),$(BENCH)/mpi) \
-	$(if $(shell pkg-config --exists hiredis && echo yes),$(BENCH)/redis)
+bench-programs: $(BENCH)/bare $(BENCH)/delay $(BENCH)/scenario $(BENCH)/crowd \
+	$(if $(MPICC),$(BENCH)/mpi) $(if $(shell pkg-config --exists hiredis && echo yes),$(BENCH)/redis)
 
 # A peer that could not be installed is reported as skipped.
 bench:
 	deploy/install-deps build
 	-deploy/install-deps bench
-	$(MAKE) $(PARALLEL) all python bench-programs
+	$(MAKE) $(PARALLEL) all python bench-programs bench-release
 	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(BENCH_FLAGS)

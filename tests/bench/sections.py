@@ -8,6 +8,8 @@ from .checkpoint import checkpoint
 from .crew import Absent, hire
 from .ddp import ddp
 from .network import Network, line_time_us
+from .ranks import ranks
+from .release import release
 from .results import Table, attempt
 from .systems import Bare, Gloo, Gradkv, MXNet, OpenMpi, Setup, Stage, System
 from .tables import bigtable, tables
@@ -263,4 +265,6 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "memory": (memory, "MiB"),
     "growth": (growth, "us"),
     "checkpoint": (checkpoint, "us"),
+    "ranks": (ranks, "us"),
+    "release": (release, "us"),
 }
