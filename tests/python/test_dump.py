@@ -1,8 +1,10 @@
 """`gradkv checkpoints`, `dump` and `load`, against runs that never moved."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import resource
 import shutil
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from cli_support import Terminal, cli, cli_json, fill, refusal
-from conftest import Job
+from conftest import ROOT, Job
 from durable import DurableJob, bits, flip_bit, take_steps, train, unbroken
 
 import gradkv
@@ -203,6 +205,88 @@ def test_progress_shows_on_a_terminal(ps, servers):
         with Terminal(command, "d", job=job) as terminal:
             assert terminal.wait() == 0
             assert label in terminal.text()
+
+
+# ---- Edits
+
+
+@contextlib.contextmanager
+def edited_manifest():
+    """That of a dump with every kind of file, copied to d."""
+    shutil.copytree(ROOT / "tests/data/format-1/dump", "d")
+    manifest = json.loads(Path("d/manifest.json").read_text())
+    yield manifest
+    Path("d/manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("member", ["table", "options", "configured", "version", "steps"])
+def test_a_key_that_has_lost_a_member_is_refused(ps, member):
+    with edited_manifest() as manifest:
+        del manifest["keys"]["adam"][member]
+    assert re.search(f"key 'adam': .*{member}", refusal("load", "d", job=ps))
+
+
+@pytest.mark.parametrize(
+    ("key", "options"), [("adam", ""), ("adam", "reduce=mean"), ("half", ""), ("coded", "")]
+)
+def test_options_that_were_emptied_are_named(durable, key, options):
+    with edited_manifest() as manifest:
+        manifest["keys"][key]["options"] = options
+    assert re.search(f"options .*'{key}'", cli("load", "d", job=durable("data", 1)).stderr)
+
+
+def test_a_table_whose_options_do_not_fit_its_state_replaces_nothing(ps):
+    with edited_manifest() as manifest:
+        manifest["keys"]["t"]["options"] = "dim=2"
+    fill(ps, {"old": np.ones(1)})
+    assert re.search("key 't': .*options.*state_0", refusal("load", "--force", "d", job=ps))
+    assert keys_of(ps) == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("file", "complaint"),
+    [
+        ("state_0", "for 3 trained keys"),
+        ("state_1", "for 1 trained key, such as 'adam'"),
+        ("master", "for 1 trained key, such as 'half'"),
+    ],
+)
+def test_an_array_that_a_trained_key_has_lost_is_named(durable, file, complaint):
+    with edited_manifest() as manifest:
+        del manifest["files"][f"{file}.safetensors"]
+        os.unlink(f"d/{file}.safetensors")
+    assert f"{file}.safetensors {complaint}" in cli("load", "d", job=durable("data", 1)).stderr
+
+
+def test_a_file_that_the_manifest_has_lost_is_named(durable):
+    with edited_manifest() as manifest:
+        del manifest["files"]["workers.safetensors"]
+    assert "workers.safetensors is not loaded" in cli("load", "d", job=durable("data", 1)).stderr
+
+
+def test_the_workers_state_without_its_checkpoint_is_named(durable):
+    with edited_manifest() as manifest:
+        manifest["checkpoint"] = None
+    assert "names no checkpoint" in cli("load", "d", job=durable("data", 1)).stderr
+
+
+def test_leaving_out_a_key_or_a_checksum_needs_no_word(durable):
+    with edited_manifest() as manifest:
+        del manifest["keys"]["adam"], manifest["files"]["values.safetensors"]["sha256"]
+    assert cli("load", "d", job=durable("data", 1)).stderr == ""
+
+
+def test_arrays_that_a_job_never_had_are_not_missed(ps, servers):
+    with ps.open() as kv:
+        train(kv, 3)
+        kv.init("untrained", np.ones(3), optimizer="adam")
+        kv.table("no rows", dim=2, optimizer="adam").push([], np.ones((0, 2), np.float32))
+        kv.init("momentum off", np.ones(3), optimizer="sgd", momentum=0.5)
+        kv.configure("momentum off", momentum=0)
+        kv.push("momentum off", np.ones(3))
+        kv.set(["half", "summed"], [kv.pull("half"), kv.pull("summed")])
+    cli("dump", "d", job=ps)
+    assert cli("load", "d", job=Job(servers)).stderr == ""
 
 
 # ---- Refusals

@@ -80,7 +80,7 @@ def test_an_old_save_is_loaded(files, daemon):
 
 def test_an_old_dump_is_loaded(files, daemon, tmp_path):
     job = job_in(daemon, tmp_path / "data")
-    cli("load", files / "dump", job=job)
+    assert cli("load", files / "dump", job=job).stderr == ""
     with job.open() as kv:
         assert kv.restore() == b"step 1"
         assert check_next_step(kv)[0] == [1, 0]

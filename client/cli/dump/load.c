@@ -8,6 +8,8 @@
 #include "math/dtype.h"
 
 #include <ctype.h>
+#include <string.h>
+#include <unistd.h>
 
 typedef struct settings {
     bool force;
@@ -19,11 +21,18 @@ static const flag flags[] = {
      {"force", OPTION_BOOL, offsetof(settings, force), NULL, "replace the job without asking"}},
 };
 
+typedef struct tally {
+    size_t count;
+    const char *first;
+} tally;
+
 typedef struct loader {
     invocation *call;
     gkv *kv;
     manifest manifest;
     tensor_file *files[DUMP_FILE_COUNT]; /* NULL for those that the dump lacks */
+    tally lacking[DUMP_FILE_COUNT];      /* keys that need a tensor there, and have none */
+    tally without_optimizer;
     uint64_t bytes;
     progress bar;
 } loader;
@@ -65,9 +74,11 @@ static gkv_status check_key(const loader *l, const dumped_key *key, fault *err)
     return GKV_OK;
 }
 
-static gkv_status rehearse_key(gkv *kv, const dumped_key *key, const tensor *value, fault *err)
+/* A dense key gets its arrays with its first update, so it is given one, of one element. */
+static gkv_status rehearse_key(gkv *kv, const dumped_key *key, const tensor *value,
+                               uint32_t *arrays, fault *err)
 {
-    gkv_tensor nothing = gkv_tensor_of(value->dtype, NULL, 0);
+    gkv_tensor zero = gkv_tensor_of(value->dtype, &(uint64_t){0}, 1);
     if (key->is_table) {
         float *row = NEW(float, value->shape.dims[1]);
         gkv_status status = gkv_init_table(kv, key->name, key->options);
@@ -77,25 +88,91 @@ static gkv_status rehearse_key(gkv *kv, const dumped_key *key, const tensor *val
         free(row);
         TRY(library(status, err));
     } else {
-        TRY(library(gkv_init(kv, key->name, nothing, key->options), err));
+        TRY(library(gkv_init(kv, key->name, zero, key->options), err));
     }
     if (*key->configured)
         TRY(library(gkv_configure(kv, key->name, key->configured), err));
+    if (!key->is_table && key->steps > 0)
+        TRY(library(gkv_pushpull(kv, key->name, zero, zero), err));
+    gkv_list *described;
+    TRY(library(gkv_stat(kv, key->name, false, &described), err));
+    *arrays = gkv_list_key(described, 0)->arrays;
+    gkv_list_free(described);
     return library(gkv_delete(kv, key->name), err);
 }
 
+static void count_key(tally *t, const dumped_key *key)
+{
+    if (t->count++ == 0)
+        t->first = key->name;
+}
+
+/* Compares the key's arrays in the dump with those that its options give it. */
+static gkv_status find_gaps(loader *l, const dumped_key *key, uint32_t arrays, fault *err)
+{
+    bool has_stepped = key->steps > 0 && find(l, GKV_ARRAY_VALUE, key)->len > 0;
+    /* A set drops the master and the residual, and counts in the version alone. */
+    bool may_have_been_set = key->version > key->steps;
+    bool has_state = false;
+    for (int file = GKV_ARRAY_VALUE + 1; file < DUMP_ARRAY_COUNT; file++) {
+        bool is_state = file >= GKV_ARRAY_STATE_0, is_used = arrays >> file & 1;
+        if (!find(l, file, key)) {
+            if (is_used && has_stepped && (is_state || !may_have_been_set))
+                count_key(&l->lacking[file], key);
+        } else if (key->is_table && !is_used) {
+            return fault_set(err, GKV_E_DATA,
+                             "key '%s': its options leave no room for what %s has of it", key->name,
+                             l->manifest.files[file].path);
+        } else {
+            has_state |= is_state;
+        }
+    }
+    if (!*key->options || (has_state && !strstr(key->options, "optimizer=")))
+        count_key(&l->without_optimizer, key);
+    return GKV_OK;
+}
+
+/* An edit may mean to leave these out, so they are no errors. */
+static void tell_gaps(const loader *l)
+{
+    const manifest *m = &l->manifest;
+    if (l->without_optimizer.count > 0)
+        notice("%s: the options of %s, such as '%s', are empty or lack the optimizer whose state "
+               "is in the dump",
+               m->path, spell_count(l->without_optimizer.count, "key").text,
+               l->without_optimizer.first);
+    for (int file = 0; file < DUMP_FILE_COUNT; file++) {
+        const tally *lacking = &l->lacking[file];
+        if (!m->files[file].present && access(m->files[file].path, F_OK) == 0)
+            notice("%s is not loaded, since it is not among the manifest's files",
+                   m->files[file].path);
+        if (lacking->count > 0)
+            notice("the dump has no %s for %s, such as '%s': that array starts afresh, though "
+                   "the steps count on",
+                   strrchr(m->files[file].path, '/') + 1,
+                   spell_count(lacking->count, "trained key").text, lacking->first);
+    }
+    if (l->files[DUMP_WORKERS] && !m->checkpoint)
+        notice("the workers' own state is left out, since the manifest names no checkpoint");
+}
+
 /* Only the library can judge names and options, so it is given them in a job of this process alone,
- * with no values. A slip in an edited manifest must not cost the job that the dump replaces. */
-static gkv_status rehearse(const loader *l, fault *err)
+ * without the values. A slip in an edited manifest must not cost the job that the dump replaces. */
+static gkv_status rehearse(loader *l, fault *err)
 {
     const manifest *m = &l->manifest;
     gkv *kv;
     TRY(library(gkv_open(&kv, "mode=allreduce role=worker rank=0 size=1 on_loss=fail "
-                              "deterministic=false job='' data_dir='' checkpoint='' trace=''"),
+                              "deterministic=false job='' data_dir='' checkpoint='' trace='' "
+                              "log=off"),
                 err));
     gkv_status status = GKV_OK;
-    for (const dumped_key *key = m->keys; status == GKV_OK && key < m->keys + m->key_count; key++)
-        status = rehearse_key(kv, key, find(l, GKV_ARRAY_VALUE, key), err);
+    for (const dumped_key *key = m->keys; status == GKV_OK && key < m->keys + m->key_count; key++) {
+        uint32_t arrays = 0;
+        status = rehearse_key(kv, key, find(l, GKV_ARRAY_VALUE, key), &arrays, err);
+        if (status == GKV_OK)
+            status = find_gaps(l, key, arrays, err);
+    }
     gkv_close(kv);
     if (status == GKV_OK)
         return GKV_OK;
@@ -121,7 +198,9 @@ static gkv_status open_dump(loader *l, fault *err)
     }
     for (size_t i = 0; i < m->key_count; i++)
         TRY(check_key(l, &m->keys[i], err));
-    return rehearse(l, err);
+    TRY(rehearse(l, err));
+    tell_gaps(l);
+    return GKV_OK;
 }
 
 /* A connection's defaults would turn on what the dump's keys have off. */
