@@ -2,11 +2,12 @@
 
 #include "base/list.h"
 #include "base/thread.h"
+#include "net/postbox.h"
 
 #include <event2/event.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
+
 #include <unistd.h>
 
 typedef struct letter {
@@ -22,15 +23,13 @@ struct lane {
 
     /* The thread's, once it has started. */
     struct event_base *base;
-    struct event *on_doorbell;
+
     shard_host *host;
     bool has_mail;
 
-    /* The mailbox. */
-    int doorbell;
-    pthread_mutex_t lock;
+    postbox letters;
+    pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t visited;
-    list letters;
     bool stop, visit_wanted;
     void (*visit)(void *arg, shard_host *h);
     void *visit_arg;
@@ -51,10 +50,13 @@ static void serve(lane *l, arrival *client)
 
 static letter *take_letter(lane *l)
 {
-    pthread_mutex_lock(&l->lock);
-    letter *next = LIST_POP(&l->letters, letter, node);
-    pthread_mutex_unlock(&l->lock);
-    return next;
+    list *next = postbox_take(&l->letters);
+    return next ? CONTAINER_OF(next, letter, node) : NULL;
+}
+
+static void on_mail(void *arg)
+{
+    ((lane *)arg)->has_mail = true;
 }
 
 /* Returns false when the lane is to stop. */
@@ -76,14 +78,6 @@ static bool read_mail(lane *l)
     return !stop;
 }
 
-static void on_doorbell(evutil_socket_t fd, short events, void *arg)
-{
-    (void)events;
-    lane *l = arg;
-    eventfd_read(fd, &(eventfd_t){0});
-    l->has_mail = true;
-}
-
 static void *run(void *arg)
 {
     lane *l = arg;
@@ -95,8 +89,7 @@ static void *run(void *arg)
 
 static gkv_status build(lane *l, const shard_config *config, fault *err)
 {
-    l->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    struct event_config *flags = l->doorbell >= 0 ? event_config_new() : NULL;
+    struct event_config *flags = event_config_new();
     if (flags) {
         event_config_set_flag(flags, EVENT_BASE_FLAG_NOLOCK);
         l->base = event_base_new_with_config(flags);
@@ -104,11 +97,9 @@ static gkv_status build(lane *l, const shard_config *config, fault *err)
     }
     if (!l->base)
         return fault_errno(err, "cannot make an event loop");
-    l->on_doorbell = event_new(l->base, l->doorbell, EV_READ | EV_PERSIST, on_doorbell, l);
+    TRY(postbox_init(&l->letters, l->base, on_mail, l, err));
     l->host = host_new(l->base, config);
-    if (!l->host || !l->on_doorbell || event_add(l->on_doorbell, NULL) != 0)
-        return fault_no_memory(err);
-    return GKV_OK;
+    return l->host ? GKV_OK : fault_no_memory(err);
 }
 
 gkv_status lane_start(lane *l, unsigned index, fault *err)
@@ -133,7 +124,7 @@ gkv_status lane_new(lane **out, const shard_config *config, const welcome *answe
     *l = (lane){.log = config->log, .answer = *answer};
     pthread_mutex_init(&l->lock, NULL);
     pthread_cond_init(&l->visited, NULL);
-    list_init(&l->letters);
+
     if (build(l, config, err) != GKV_OK) {
         lane_free(l);
         return err->status;
@@ -148,7 +139,7 @@ void lane_stop(lane *l, const char *why)
         pthread_mutex_lock(&l->lock);
         l->stop = true;
         pthread_mutex_unlock(&l->lock);
-        eventfd_write(l->doorbell, 1);
+        postbox_post(&l->letters, NULL);
         pthread_join(l->thread, NULL);
         l->started = false;
     }
@@ -164,12 +155,10 @@ void lane_free(lane *l)
     for (letter *next; (next = take_letter(l)); free(next))
         stream_close(&next->client.stream);
     host_free(l->host, "");
-    if (l->on_doorbell)
-        event_free(l->on_doorbell);
+    postbox_fini(&l->letters);
     if (l->base)
         event_base_free(l->base);
-    if (l->doorbell >= 0)
-        close(l->doorbell);
+
     pthread_cond_destroy(&l->visited);
     pthread_mutex_destroy(&l->lock);
     free(l);
@@ -183,10 +172,7 @@ void lane_adopt(lane *l, arrival *client)
         return;
     }
     next->client = *client;
-    pthread_mutex_lock(&l->lock);
-    list_append(&l->letters, &next->node);
-    pthread_mutex_unlock(&l->lock);
-    eventfd_write(l->doorbell, 1);
+    postbox_post(&l->letters, &next->node);
 }
 
 bool lane_visit(lane *l, void (*visit)(void *arg, shard_host *h), void *arg)
@@ -199,7 +185,7 @@ bool lane_visit(lane *l, void (*visit)(void *arg, shard_host *h), void *arg)
     l->visit = visit;
     l->visit_arg = arg;
     l->visit_wanted = true;
-    eventfd_write(l->doorbell, 1);
+    postbox_post(&l->letters, NULL);
     while (l->visit_wanted &&
            pthread_cond_clockwait(&l->visited, &l->lock, CLOCK_MONOTONIC, &deadline) == 0)
         continue;

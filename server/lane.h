@@ -1,4 +1,4 @@
-/* A lane: a thread that runs one host, and the mailbox by which the main thread reaches it.
+/* A lane: a thread that runs one host, and the postbox by which the main thread reaches it.
  * These calls are the main thread's. */
 #pragma once
 

@@ -1,4 +1,4 @@
-LIB_OBJECTS := $(call objects,$(wildcard client/lib/*.c))
+LIB_OBJECTS := $(call objects,$(wildcard client/lib/*.c client/lib/*/*.c))
 SONAME := libgradkv.so.0
 OBJCOPY ?= objcopy
 

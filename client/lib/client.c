@@ -1,8 +1,9 @@
-/* A connection's event loop, and the worker and host on it. */
 #include "client/lib/client.h"
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "client/lib/control/mesh.h"
+#include "client/lib/requests.h"
 #include "store/store.h"
 
 #include <event2/event.h>
@@ -167,6 +168,7 @@ void client_free(gkv *kv)
         event_base_free(kv->base);
     tls_context_unref(kv->security);
     settings_fini(&kv->settings);
+    slot_map_fini(&kv->map);
     free(kv->server_ids);
     free(kv->conns);
     free(kv);
@@ -252,12 +254,25 @@ gkv_status await_rounds(gkv *kv, fault *err)
     return client_run_until(kv, has_no_rounds, UINT64_MAX, err);
 }
 
-static bool is_written(gkv *kv)
+seat seat_of(const gkv *kv, uint32_t index)
 {
-    return !kv->writing;
+    const layout *l = worker_layout(kv->worker);
+    uint32_t server = 0;
+    while (index >= l->first_shard[server + 1])
+        server++;
+    const uint32_t *first = &l->first_shard[server];
+    uint32_t servers = kv->own_shard ? (uint32_t)kv->settings.size : l->servers;
+    return (seat){server, servers, index - first[0], first[1] - first[0]};
 }
 
-gkv_status await_checkpoint(gkv *kv, fault *err)
+address_text server_of(const gkv *kv, uint32_t server)
 {
-    return client_run_until(kv, is_written, UINT64_MAX, err);
+    return address_format(&kv->settings.addresses[kv->map.slots[server].node]);
+}
+
+gkv_status check_job(const gkv *kv, fault *err)
+{
+    if (kv->no_job.status != GKV_OK)
+        *err = kv->no_job;
+    return kv->no_job.status;
 }

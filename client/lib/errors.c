@@ -1,5 +1,7 @@
 /* The public calls that need no connection. */
-#include "client/lib/client.h"
+#include "client/lib/errors.h"
+#include "gradkv.h"
+#include "math/dtype.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 /* Gathering: the ranks first tell each other what they have, and then each broadcasts its own. */
 #include "base/hash.h"
-#include "client/lib/client.h"
+#include "client/lib/control/leader.h"
 #include "client/lib/listing.h"
 #include "wire/generation.h"
 
@@ -136,32 +136,4 @@ gkv_status gkv_allgather(gkv *kv, const char *name, gkv_tensor data, gkv_list **
 {
     TRY(check_arguments(kv, data, parts, thread_fault()));
     return gather(kv, name, data, EVERY_RANK, parts, thread_fault());
-}
-
-gkv_status share_verdict(gkv *kv, int leader, gkv_status status, uint64_t *news, size_t news_count,
-                         fault *err)
-{
-    uint8_t room[sizeof *err + 128]; /* a lack of memory, too, must be told */
-    writer w = WRITER_ON(room);
-    for (size_t i = 0; i < news_count; i++)
-        put_u64(&w, news[i]);
-    if (status != GKV_OK)
-        put_fault(&w, err);
-    gkv_list *all;
-    status = gather(kv, STATE_PREFIX "verdict", GKV_U8(w.data, kv->rank == leader ? w.len : 0),
-                    EVERY_RANK, &all, err);
-    writer_fini(&w);
-    TRY(status);
-    const gkv_tensor *said = gkv_list_tensor(all, (size_t)leader);
-    reader r = reader_of(said->data, said->len);
-    for (size_t i = 0; said->len > 0 && i < news_count; i++)
-        news[i] = get_u64(&r);
-    if (said->len == 0 || r.failed)
-        fault_format(err, GKV_E_LOST, "rank %d was lost while it worked for all", leader);
-    else if (r.len > 0)
-        get_fault(&r, err);
-    else
-        err->status = GKV_OK;
-    gkv_list_free(all);
-    return err->status;
 }

@@ -2,7 +2,7 @@
 #include "base/hash.h"
 #include "base/map.h"
 #include "base/text.h"
-#include "client/lib/client.h"
+#include "client/lib/calls.h"
 #include "client/lib/listing.h"
 #include "wire/reports.h"
 

@@ -1,18 +1,11 @@
-/* Listing and describing keys. */
-#include "client/lib/client.h"
+#include "client/lib/keys.h"
+
 #include "client/lib/listing.h"
 #include "wire/reports.h"
 #include "wire/rows.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-
-gkv_status check_job(const gkv *kv, fault *err)
-{
-    if (kv->no_job.status != GKV_OK)
-        *err = kv->no_job;
-    return kv->no_job.status;
-}
 
 static gkv_status visit_page(reader *reply, part_visitor visit, void *arg, fault *err)
 {
@@ -75,10 +68,30 @@ static gkv_status describer_init(describer *d, gkv *kv, gkv_list **out, fault *e
         if (kv->own_shard)
             snprintf(name.text, sizeof name.text, "rank %u", i);
         else
-            name = address_format(&kv->settings.addresses[i]);
+            name = server_of(kv, i);
         d->servers[i] = listing_text(d->list, name.text);
     }
     return d->list->failed ? fault_no_memory(err) : GKV_OK;
+}
+
+/* For each shard: a table's rows, and its cells as the elements that SUMMARIZE covers. */
+static gkv_status count_rows(gkv *kv, const part_info *info, span *cells, uint64_t *rows,
+                             fault *err)
+{
+    gkv_request *r;
+    frame f = {FRAME_SCAN, .key = key_id(info->name), .birth = info->birth};
+    TRY(call_all(kv, every_shard(kv), f, NULL, &r, err));
+    gkv_status status = GKV_OK;
+    for (uint32_t i = 0; status == GKV_OK && i < shard_count(kv); i++) {
+        reader reply = reply_of(r, i);
+        scan_page page;
+        get_scan_page(&reply, &page);
+        rows[i] = page.rows;
+        cells[i] = (span){.shard = i, .len = page.cells * (uint64_t)info->spec.dim};
+        status = check_read(&reply, "count of rows", err);
+    }
+    gkv_request_free(r);
+    return status;
 }
 
 static gkv_status describe_table(const describer *d, const part_info *info, gkv_key_info *key,
@@ -169,16 +182,16 @@ static gkv_status summarize_stretch(const describer *d, const gkv_key_info *key,
                                     uint64_t at, summary *all, gkv_summary *out, fault *err)
 {
     gkv_request *r;
-    TRY(request_new_blank(d->kv, OP_CALL, key->part_count, &r, err));
+    writer range = {0};
+    put_f64(&range, out->min);
+    put_f64(&range, out->max);
+    TRY(calls_new(d->kv, (audience){0, (uint32_t)key->part_count}, f, &range, &r, err));
     for (size_t i = 0; i < key->part_count; i++) {
         op *o = &r->core.ops[i];
         uint64_t from = min_u64(at, d->spans[i].len);
-        f.offset = d->spans[i].first + from;
-        f.len_elems = (uint32_t)min_u64(d->spans[i].len - from, SUMMARIZE_ELEMS);
+        o->call.frame.offset = d->spans[i].first + from;
+        o->call.frame.len_elems = (uint32_t)min_u64(d->spans[i].len - from, SUMMARIZE_ELEMS);
         o->call.shard = d->spans[i].shard;
-        o->call.frame = f;
-        put_f64(&o->call.body, out->min);
-        put_f64(&o->call.body, out->max);
     }
     gkv_status status = request_execute(r, err);
     for (size_t i = 0; status == GKV_OK && i < key->part_count; i++) {
@@ -258,5 +271,5 @@ gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t s
         return fault_set(thread_fault(), GKV_E_UNSUPPORTED,
                          "only role=observer can set a key's counts");
     frame f = {FRAME_MEND, .key = key_id(key), .steps = steps, .version = version};
-    return call_shards(kv, 0, f, NULL, NULL, thread_fault());
+    return call_all(kv, every_shard(kv), f, NULL, NULL, thread_fault());
 }

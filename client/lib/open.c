@@ -2,6 +2,8 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/client.h"
+#include "client/lib/control/join.h"
+#include "client/lib/control/leave.h"
 #include "roster/run.h"
 #include "store/store.h"
 

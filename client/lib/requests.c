@@ -1,6 +1,6 @@
-/* Requests, on their way from a caller's thread to the worker and back. */
+#include "client/lib/requests.h"
+
 #include "base/clock.h"
-#include "client/lib/client.h"
 #include "roster/run.h"
 
 #include <stdlib.h>
@@ -175,48 +175,6 @@ gkv_status settle_requests(gkv *kv, fault *err)
     gkv_status status = request_execute(r, err);
     unref(r);
     return status;
-}
-
-static gkv_status call(gkv *kv, uint32_t first, uint32_t count, frame f, writer *body,
-                       gkv_request **replies, fault *err)
-{
-    gkv_request *r = NULL;
-    gkv_status status = body && body->failed ? fault_no_memory(err)
-                                             : request_new_blank(kv, OP_CALL, count, &r, err);
-    for (uint32_t i = 0; status == GKV_OK && i < count; i++) {
-        op *o = &r->core.ops[i];
-        o->call.shard = first + i;
-        o->call.frame = f;
-        if (body)
-            put_bytes(&o->call.body, body->data, body->len);
-    }
-    if (body)
-        writer_fini(body);
-    if (status == GKV_OK)
-        status = request_execute(r, err);
-    if (status == GKV_OK && replies)
-        *replies = r;
-    else
-        gkv_request_free(r);
-    return status;
-}
-
-gkv_status call_shards(gkv *kv, uint32_t first, frame f, writer *body, gkv_request **replies,
-                       fault *err)
-{
-    return call(kv, first, shard_count(kv) - first, f, body, replies, err);
-}
-
-gkv_status call_shard(gkv *kv, uint32_t index, frame f, writer *body, writer *reply, fault *err)
-{
-    gkv_request *r;
-    TRY(call(kv, index, 1, f, body, &r, err));
-    if (reply) {
-        *reply = r->core.ops[0].call.body;
-        r->core.ops[0].call.body = (writer){0};
-    }
-    gkv_request_free(r);
-    return GKV_OK;
 }
 
 /* ---- The public calls ---- */

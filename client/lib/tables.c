@@ -1,8 +1,9 @@
 /* The calls on tables. */
-#include "client/lib/client.h"
+#include "client/lib/keys.h"
 #include "wire/rows.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static gkv_status run_op(gkv *kv, gkv_op one)
 {
@@ -113,22 +114,4 @@ gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t 
     *cursor = s.cursor;
     *count = s.count;
     return GKV_OK;
-}
-
-gkv_status count_rows(gkv *kv, const part_info *info, span *cells, uint64_t *rows, fault *err)
-{
-    gkv_request *r;
-    frame f = {FRAME_SCAN, .key = key_id(info->name), .birth = info->birth};
-    TRY(call_shards(kv, 0, f, NULL, &r, err));
-    gkv_status status = GKV_OK;
-    for (uint32_t i = 0; status == GKV_OK && i < shard_count(kv); i++) {
-        reader reply = reply_of(r, i);
-        scan_page page;
-        get_scan_page(&reply, &page);
-        rows[i] = page.rows;
-        cells[i] = (span){.shard = i, .len = page.cells * (uint64_t)info->spec.dim};
-        status = check_read(&reply, "count of rows", err);
-    }
-    gkv_request_free(r);
-    return status;
 }

@@ -1,11 +1,7 @@
-/* Making sure that a read mixes neither rounds nor batches.
- *
- * Each shard answers from one instant, but not from the same instant as the others. So the reader
- * compares: the parts of a key, and keys that were last written by the same group of keys, must
- * come from the same write. If not, it asks again for a version a little ahead, which the
- * shards catch as it goes by. The writer never waits. */
+#include "worker/consistency.h"
+
 #include "base/hash.h"
-#include "worker/state.h"
+#include "worker/finish.h"
 
 #include <stdlib.h>
 
@@ -14,7 +10,7 @@
 
 static bool writes(const op *o)
 {
-    return !o->merged && !o->result.created && (op_pushes(o) || o->kind == GKV_SET);
+    return o->state != OP_MERGED && !o->result.created && (op_pushes(o) || o->kind == GKV_SET);
 }
 
 /* Names the set of keys that the request reads, or writes. One key needs no name, and gets 0. */
@@ -71,8 +67,8 @@ static bool in_step(const piece *a, const piece *b)
 
 static bool parts_in_step(const op *o)
 {
-    for (size_t i = 1; i < o->piece_count; i++)
-        if (!in_step(&o->pieces[0], &o->pieces[i]))
+    for (size_t i = 1; i < o->step.piece_count; i++)
+        if (!in_step(&o->step.pieces[0], &o->step.pieces[i]))
             return false;
     return true;
 }
@@ -93,7 +89,7 @@ static bool is_checked(const op *o)
 /* A key that has yet to be written has no group. If all that are read are one, it belongs there. */
 static uint32_t group_of(const op *o, uint32_t all_read)
 {
-    uint64_t batch = o->pieces[0].batch;
+    uint64_t batch = o->step.pieces[0].batch;
     return batch == BATCH_UNWRITTEN ? all_read : batch_group(batch);
 }
 
@@ -103,7 +99,7 @@ static bool compare_groups(request *r, uint32_t all_read, map *groups, sighting 
         uint32_t group = is_checked(o) ? group_of(o, all_read) : 0;
         if (group == 0)
             continue;
-        const piece *p = &o->pieces[0];
+        const piece *p = &o->step.pieces[0];
         sighting *s = map_get(groups, group);
         if (!s) {
             s = room++;
@@ -123,8 +119,8 @@ static bool compare_groups(request *r, uint32_t all_read, map *groups, sighting 
 /* The version that the key should have after its group's latest write. */
 static uint64_t version_to_match(const op *o, const sighting *s)
 {
-    uint64_t lag = s->latest->batch - o->pieces[0].batch;
-    return lag <= MOST_WRITES_APART ? o->pieces[0].version + lag : s->newest_version;
+    uint64_t lag = s->latest->batch - o->step.pieces[0].batch;
+    return lag <= MOST_WRITES_APART ? o->step.pieces[0].version + lag : s->newest_version;
 }
 
 /* Sets the aim of each pull that must be made again, and returns one of them, or NULL. */
@@ -137,19 +133,20 @@ static op *find_torn(request *r)
         op_fail_no_memory(r->ops);
     op *torn = NULL;
     uint64_t lead = ((uint64_t)1 << min_u64(r->attempts, 12)) / 2;
-    for (op *o = r->ops; o < r->ops + r->count; o++) {
-        o->aim = 0;
+    EACH_OP (o, r) {
+        o->values.aim = 0;
         if (!is_checked(o))
             continue;
         const sighting *s = map_get(&groups, group_of(o, all_read));
         if (s && s->torn)
-            o->aim = max_u64(1, version_to_match(o, s) + lead);
-        else if (!parts_in_step(o) || o->reply_flags & FLAG_TORN)
-            o->aim = max_u64(1, o->result.version + lead);
+            o->values.aim = max_u64(1, version_to_match(o, s) + lead);
+        else if (!parts_in_step(o) || o->step.reply_flags & FLAG_TORN)
+            o->values.aim = max_u64(1, o->result.version + lead);
         /* No one version may suit all the parts, so every other attempt takes what is there. */
-        if (o->aim && o->version_low == o->result.version && r->attempts % 2 && !parts_in_step(o))
-            o->aim = 1;
-        torn = o->aim ? o : torn;
+        if (o->values.aim && o->values.version_low == o->result.version && r->attempts % 2 &&
+            !parts_in_step(o))
+            o->values.aim = 1;
+        torn = o->values.aim ? o : torn;
     }
     map_fini(&groups);
     free(room);
@@ -162,13 +159,13 @@ static bool is_hopeless(request *r, const op *torn)
     const worker *w = r->worker;
     uint64_t versions = 0;
     for (const op *o = r->ops; o < r->ops + r->count; o++)
-        versions += o->version_low + o->result.version;
+        versions += o->values.version_low + o->result.version;
     if (r->attempts == 0 || versions != r->seen_versions) {
         r->seen_versions = versions;
         r->seen_since_us = w->now_us;
         return w->now_us - r->submitted_us >= w->config.stall_timeout_us;
     }
-    return torn->reply_flags & FLAG_FAILED || r->cancelled ||
+    return torn->step.reply_flags & FLAG_FAILED || r->cancelled ||
            w->now_us - r->seen_since_us >= w->config.stall_warning_us;
 }
 
@@ -179,8 +176,8 @@ static bool may_have_met_write(const request *r)
     if (w->config.observer || w->draining || r->submitted_us <= w->drained_us)
         return true;
     for (const op *o = r->ops; o < r->ops + r->count; o++)
-        for (size_t i = 0; is_checked(o) && i < o->piece_count; i++)
-            if (o->pieces[i].batch & BATCH_OF_SETS)
+        for (size_t i = 0; is_checked(o) && i < o->step.piece_count; i++)
+            if (o->step.pieces[i].batch & BATCH_OF_SETS)
                 return true;
     return false;
 }
@@ -189,7 +186,7 @@ static bool may_have_met_write(const request *r)
 static bool is_overtaken(const request *r)
 {
     for (const op *o = r->ops; o < r->ops + r->count; o++)
-        if (o->aim && o->key->pushed_serial > r->serial)
+        if (o->values.aim && o->key->pushed_serial > r->serial)
             return true;
     return false;
 }
@@ -202,9 +199,9 @@ static void check_reads(request *r)
                      (r->attempts >= 3 || !may_have_met_write(r) || is_overtaken(r));
     if (torn && !tolerated && !is_hopeless(r, torn)) {
         r->attempts++;
-        for (op *o = r->ops; o < r->ops + r->count; o++) {
-            r->unread += o->aim != 0;
-            if (o->aim)
+        EACH_OP (o, r) {
+            r->unread += o->values.aim != 0;
+            if (o->values.aim)
                 op_requeue(o, false);
         }
         return;
@@ -217,17 +214,17 @@ static void check_reads(request *r)
                      torn->args.key);
         op_note_failure(torn, &why);
     }
-    /* Finishing the last one may free the request. */
-    size_t last = r->count - 1;
-    while (r->ops[last].kind != GKV_PULL || r->ops[last].finished)
-        last--;
-    for (op *o = r->ops, *end = o + last; o <= end; o++)
+    request_hold(r);
+    EACH_OP (o, r)
         if (o->kind == GKV_PULL)
             op_finish(o);
+    request_let_go(r);
 }
 
 void pull_over(op *o)
 {
+    op_step_aside(o);
+    o->state = OP_COMPARING;
     if (--o->request->unread == 0)
         check_reads(o->request);
 }

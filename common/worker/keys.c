@@ -1,8 +1,14 @@
-/* Looking keys up, and making, setting, configuring and deleting them. */
+#include "worker/keys.h"
+
 #include "base/hash.h"
-#include "worker/state.h"
+#include "worker/consistency.h"
+#include "worker/pull.h"
+#include "worker/rows.h"
+#include "worker/schedule.h"
+#include "worker/tensor.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static gkv_status check_tensor(const op *o, const gkv_tensor *t, fault *err)
 {
@@ -91,7 +97,7 @@ gkv_status key_take_description(op *o, const frame *reply, reader *body, fault *
         (moves_value && !(may_create(o) && same_tensor(o->spec, &info.spec))))
         return fault_protocol(err, "a description that does not fit key '%s'", o->args.key);
     learn(o, reply, &info);
-    o->pieces[0].version = reply->version;
+    o->step.pieces[0].version = reply->version;
     return GKV_OK;
 }
 
@@ -112,7 +118,7 @@ static void ask_about_part(op *o, piece *p, frame f, uint32_t birth)
 static void ask_to_delete(op *o, size_t first_piece, size_t end)
 {
     for (size_t i = first_piece; i < end; i++)
-        op_ask(o, &o->pieces[i], (frame){FRAME_DELETE, .birth = o->key->birth}, NULL);
+        op_ask(o, &o->step.pieces[i], (frame){FRAME_DELETE, .birth = o->key->birth}, NULL);
 }
 
 /* ---- Sending a value ---- */
@@ -120,32 +126,31 @@ static void ask_to_delete(op *o, size_t first_piece, size_t end)
 static void send_value(op *o, void (*then)(op *o))
 {
     key *k = o->key;
-    o->header =
-        (frame){FRAME_SET,
-                (uint8_t)op_dtype(o),
-                .array = o->args.array,
-                .key = o->id,
-                .batch = o->request->batch,
-                .birth = k->birth,
-                .priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority)};
+    frame header = {FRAME_SET,
+                    (uint8_t)op_dtype(o),
+                    .array = o->args.array,
+                    .key = o->id,
+                    .batch = o->request->batch,
+                    .birth = k->birth,
+                    .priority = op_priority(o)};
     /* A set may have to be made again, so its request goes on lending what this step drops. */
     if (!o->source.owner && !o->args.stream)
         o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
                             k->spec.len * dtype_size(op_dtype(o))};
     k->has_base = false;
-    op_send_values(o);
+    op_send_values(o, &header);
     op_wait(o, then);
 }
 
 static void after_set(op *o)
 {
-    if (o->reply_flags & FLAG_LOOKUP && !o->failed) {
+    if (o->step.reply_flags & FLAG_LOOKUP && !o->failed) {
         o->looked_again = true;
         key_forget(o->key);
         op_requeue(o, false);
         return;
     }
-    o->result.version = o->pieces[0].version;
+    o->result.version = o->step.pieces[0].version;
     op_finish(o);
 }
 
@@ -154,7 +159,7 @@ void set_start(op *o)
     uint8_t type = o->args.in.dtype ? FRAME_SET_ROWS : FRAME_DELETE_ROWS;
     if (op_has_rows(o))
         rows_ask(o, (frame){type, .batch = o->request->batch}, after_set);
-    else if (op_place(o, o->key->spec.len))
+    else if (op_place(o))
         send_value(o, after_set);
 }
 
@@ -178,7 +183,7 @@ static bool undone(op *o)
     if (!o->failed)
         return false;
     if (o->kind != GKV_INIT || worker_of(o)->size <= 1)
-        ask_to_delete(o, 0, o->piece_count);
+        ask_to_delete(o, 0, o->step.piece_count);
     op_wait(o, conclude_declaration);
     return true;
 }
@@ -206,7 +211,7 @@ static void after_fill(op *o)
 {
     if (undone(o))
         return;
-    op_ask(o, &o->pieces[0], (frame){FRAME_COMMIT}, NULL);
+    op_ask(o, &o->step.pieces[0], (frame){FRAME_COMMIT}, NULL);
     op_wait(o, after_commit);
 }
 
@@ -226,9 +231,9 @@ static void after_adoption(op *o)
 
 static void create_other_parts(op *o, uint32_t flags, void (*then)(op *o))
 {
-    frame f = {FRAME_CREATE, .flags = flags, .ticket = o->pieces[0].version};
-    for (size_t i = 1; i < o->piece_count; i++)
-        ask_about_part(o, &o->pieces[i], f, o->key->birth);
+    frame f = {FRAME_CREATE, .flags = flags, .ticket = o->step.pieces[0].version};
+    for (size_t i = 1; i < o->step.piece_count; i++)
+        ask_about_part(o, &o->step.pieces[i], f, o->key->birth);
     op_wait(o, then);
 }
 
@@ -240,9 +245,9 @@ static void declare(op *o, uint32_t flags, void (*then)(op *o))
          i++)
         outbox_add(&w->links[i]->out, &(frame){FRAME_ESTABLISH, .job_birth = w->config.seed}, NULL);
     w->established = true;
-    if (!op_place(o, o->spec->len))
+    if (!op_place_as(o, o->spec))
         return;
-    ask_about_part(o, &o->pieces[0], (frame){FRAME_DECLARE, .flags = flags}, new_birth(o));
+    ask_about_part(o, &o->step.pieces[0], (frame){FRAME_DECLARE, .flags = flags}, new_birth(o));
     op_wait(o, then);
 }
 
@@ -250,9 +255,9 @@ static void after_declaration(op *o)
 {
     if (o->failed)
         conclude_declaration(o);
-    else if (o->reply_flags & FLAG_NEW)
+    else if (o->step.reply_flags & FLAG_NEW)
         create_other_parts(o, 0, after_create);
-    else if (o->reply_flags & FLAG_ADOPT)
+    else if (o->step.reply_flags & FLAG_ADOPT)
         create_other_parts(o, FLAG_ADOPT, after_adoption);
     else
         after_adoption(o);
@@ -268,18 +273,17 @@ void init_start(op *o)
 static void after_lookup(op *o)
 {
     worker *w = worker_of(o);
-    if (o->failed && o->resolved && op_pushes(o)) {
+    if (o->failed && o->checked && op_pushes(o)) {
         fault why;
         fault_format(&why, GKV_E_NOT_FOUND, "key '%s' was deleted before a push of it",
                      o->args.key);
         worker_fail(w, &why, 0);
-    } else if (o->failed && o->resolved && o->kind == GKV_PULL && o->request->unresolved == 0) {
-        op_step_aside(o);
+    } else if (o->failed && o->checked && o->kind == GKV_PULL && o->request->unresolved == 0) {
         pull_over(o);
     } else if (o->failed) {
         op_resolve(o);
         op_finish(o);
-    } else if (o->reply_flags & FLAG_NEW) {
+    } else if (o->step.reply_flags & FLAG_NEW) {
         o->result.created = true;
         op_resolve(o);
         create_other_parts(o, FLAG_CLAIM, after_create);
@@ -290,11 +294,11 @@ static void after_lookup(op *o)
 
 static void look_up(op *o, void (*then)(op *o))
 {
-    if (!op_place(o, 0))
+    if (!op_place_as(o, &(key_spec){0}))
         return;
     writer body = {0};
     put_text(&body, o->args.key);
-    op_ask(o, &o->pieces[0], (frame){FRAME_DECLARE, .flags = FLAG_LOOKUP}, &body);
+    op_ask(o, &o->step.pieces[0], (frame){FRAME_DECLARE, .flags = FLAG_LOOKUP}, &body);
     op_wait(o, then);
 }
 
@@ -318,14 +322,14 @@ static void after_delete(op *o)
 static void delete_other_parts(op *o)
 {
     if (!o->failed)
-        ask_to_delete(o, 1, o->piece_count);
+        ask_to_delete(o, 1, o->step.piece_count);
     op_wait(o, after_delete);
 }
 
 /* The home goes first, so that a crash cannot leave a key that lacks parts. */
 static void delete_parts(op *o)
 {
-    if (!o->failed && !op_place(o, o->key->spec.len))
+    if (!o->failed && !op_place(o))
         return;
     if (!o->failed)
         ask_to_delete(o, 0, 1);
@@ -348,9 +352,9 @@ void configure_start(op *o)
     key *k = o->key;
     fault unused;
     hyper_change_apply(o->change, k->spec.optimizer, k->spec.hyper, &unused);
-    if (!op_place(o, k->spec.len))
+    if (!op_place(o))
         return;
-    for (piece *p = o->pieces; p < o->pieces + o->piece_count; p++) {
+    for (piece *p = o->step.pieces; p < o->step.pieces + o->step.piece_count; p++) {
         writer body = {0};
         put_hyper_change(&body, o->change);
         frame f = {FRAME_CONFIGURE, .key = o->id, .birth = k->birth};

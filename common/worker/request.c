@@ -232,7 +232,7 @@ static gkv_status allocate(request *r, size_t count, size_t room_bytes, fault *e
         o->request = r;
         o->pair[0] = o->pair[1] = RANK_ANY;
         list_init(&o->in_key);
-        list_init(&o->in_flight);
+        list_init(&o->step.in_flight);
     }
     return GKV_OK;
 }

@@ -24,6 +24,44 @@ typedef struct piece {
     uint64_t version, batch;
 } piece;
 
+typedef enum op_state {
+    OP_QUEUED,     /* behind its key's earlier operations, or its request's checks */
+    OP_MERGED,     /* a push that counts as an earlier one of its key, and ends with it */
+    OP_LOOKING_UP, /* its key */
+    OP_RUNNING,
+    OP_DELEGATED, /* its work is done by requests of its own, as in the ring */
+    OP_COMPARING, /* a pull that has its answers, and waits for the request's others */
+    OP_FINISHED,
+} op_state;
+
+/* What an operation has yet to give back. */
+enum {
+    HOLDS_LOAN = 1 << 0,  /* which keeps its request from completing */
+    HOLDS_FENCE = 1 << 1, /* a barrier or drain waits for it */
+    HOLDS_COPY = 1 << 2,  /* its source counts against the limit of copies */
+};
+
+/* The frames of an operation's present step, and their answers. */
+typedef struct exchange {
+    void (*then)(op *o); /* runs when nothing is unsent or awaited */
+    size_t unsent, awaited;
+    piece *pieces;
+    size_t piece_count;
+    frame header;         /* of the values that it sends */
+    uint32_t reply_flags; /* of all its answers */
+    double slowest;       /* the least share of its result that a piece has, of those with any */
+    uint64_t progress_us;
+    list in_flight; /* while it awaits answers */
+} exchange;
+
+/* The values that come back to an operation. */
+typedef struct intake {
+    bool wanted;
+    void *target;         /* where the first element goes */
+    uint64_t aim;         /* the version to ask for */
+    uint64_t version_low; /* the lowest that it got */
+} intake;
+
 struct op {
     gkv_op args; /* its key points into the request */
     int kind;    /* for a table, that of its like among the operations on tensors */
@@ -42,35 +80,23 @@ struct op {
         bool one_way; /* there is no reply */
     } call;
     bool declines;    /* a broadcast that this rank takes part in, but has no use for */
-    uint32_t pair[2]; /* of a step of the ring: the sender, and the receiver that hosts it */
+    uint32_t pair[2]; /* of a step of the ring: the sender, and the receiver that sums it */
 
     /* The rest is the worker's. */
+    op_state state;
+    unsigned holds;
+    bool checked; /* against its key */
+    bool failed;
+    bool looked_again; /* its key was found to have been replaced */
     struct key *key;
     list in_key;     /* its place in the key's queue */
-    list in_flight;  /* while it awaits answers */
     op *next_merged; /* further pushes of the key, which count as this one */
-    bool merged, resolved, running, failed, finished;
-    bool fenced;  /* a barrier or drain waits for it */
-    bool lending; /* it keeps the request from being reported */
-    bool copied;
-    bool in_ring; /* its work is done by a request of its own for each step */
 
-    void (*then)(op *o); /* runs when nothing is unsent or awaited */
-    size_t unsent, awaited;
-    piece *pieces;
-    size_t piece_count;
-    double slowest; /* the least share of its result that a piece has, of those that have any */
-    uint64_t progress_us;
-
+    const struct cargo *cargo;
+    slice source; /* the values that it sends */
     struct row_plan *plan;
-    frame header; /* of the values that it sends */
-    slice source; /* where they are */
-    void *target; /* where the result's first element goes */
-    bool wants_values;
-    uint32_t reply_flags; /* of all answers to the present step */
-
-    uint64_t aim, version_low; /* of a pull: the version to ask for, and the lowest that it got */
-    bool looked_again;
+    exchange step;
+    intake values;
 };
 
 typedef struct request {
@@ -107,6 +133,14 @@ gkv_status request_init(request *r, const gkv_op *ops, size_t count, size_t op_s
 gkv_status request_init_blank(request *r, int kind, size_t count, fault *err);
 
 void request_fini(request *r);
+
+#define EACH_OP(o, r) for (op * (o) = (r)->ops; (o) < (r)->ops + (r)->count; (o)++)
+
+/* Whether it has work of its own left. */
+static inline bool op_is_pending(const op *o)
+{
+    return o->state != OP_MERGED && o->state != OP_FINISHED;
+}
 
 static inline bool op_pushes(const op *o)
 {

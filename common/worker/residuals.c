@@ -1,6 +1,6 @@
 /* What a checkpoint keeps of a worker, and what a restore makes it forget. */
 #include "base/hash.h"
-#include "worker/state.h"
+#include "worker/key.h"
 
 #include <stdlib.h>
 

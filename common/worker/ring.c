@@ -1,10 +1,8 @@
-/* The textbook ring, for comparison with the direct algorithm.
- *
- * In each of 2 (N - 1) steps a rank passes one segment to its right neighbour and gets one from its
- * left. A step is an ordinary collective between two ranks, on the receiver's own shard: a sum for
- * the first N - 1 steps, and then a copy. */
+#include "worker/ring.h"
+
 #include "base/hash.h"
-#include "worker/state.h"
+#include "worker/collective.h"
+#include "worker/tensor.h"
 
 #include <stdlib.h>
 
@@ -55,6 +53,16 @@ static void step_released(request *transfer)
         take_step(r);
 }
 
+static bool place_at_receiver(op *o)
+{
+    worker_of(o)->spans[0] = (span){.shard = o->pair[1], .len = o->spec->len};
+    return op_place_on(o, 1);
+}
+
+static const cargo step_cargo = {
+    FRAME_PUSH,         NULL,       tensor_values, place_at_receiver, collective_next_frame,
+    tensor_destination, tensor_take};
+
 /* Describes the present step's transfer from `sender`, for either of its two ranks. */
 static void describe(ring *r, size_t index, uint32_t sender)
 {
@@ -70,6 +78,7 @@ static void describe(ring *r, size_t index, uint32_t sender)
     op *o = &r->transfer.ops[index];
     o->kind = sums ? GKV_ALLREDUCE : GKV_BROADCAST;
     o->id = hash_u64((uint64_t)r->step << 32 | sender, whole->id);
+    o->cargo = &step_cargo;
     o->pair[0] = sender;
     o->pair[1] = receiver;
     o->spec = &r->specs[index];
@@ -138,6 +147,6 @@ void ring_start(op *o)
     r->values = r->widened ? r->widened->data : o->args.out.data;
     if (in->len > 0 && r->values != in->data)
         tools->kernels->convert(wide, r->values, in->dtype, in->data, in->len);
-    o->in_ring = true;
+    o->state = OP_DELEGATED;
     take_step(r);
 }

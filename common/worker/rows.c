@@ -1,10 +1,9 @@
-/* Operations on the rows of a table. They go the way of any push, pull or set, but their pieces are
- * runs of a plan: the operation's ids, each once, sorted by shard. */
+#include "worker/rows.h"
+
 #include "wire/rows.h"
 
-#include "worker/state.h"
-
 #include <inttypes.h>
+#include <string.h>
 
 typedef struct row_plan {
     size_t count;
@@ -138,8 +137,10 @@ static gkv_status plan_values(op *o, fault *err)
     return ok ? GKV_OK : fault_no_memory(err);
 }
 
-gkv_status rows_merge(op *o, fault *err)
+/* A push that has been planned needs nothing of the caller's. */
+static gkv_status merge(op *o, fault *err)
 {
+    o->step.header.dtype = GKV_DTYPE_F32;
     TRY(plan_values(o, err));
     for (const op *each = o->next_merged; each; each = each->next_merged) {
         o->args.flags |= each->args.flags & GKV_SKIP;
@@ -149,26 +150,26 @@ gkv_status rows_merge(op *o, fault *err)
     return GKV_OK;
 }
 
-slice rows_values(const op *o)
+static slice values_of(const op *o)
 {
     return o->plan->values;
 }
 
 /* ---- Starting ---- */
 
-bool rows_place(op *o)
+static bool place(op *o)
 {
-    if (!op_place(o, 0))
+    if (!op_place(o))
         return false;
     const uint32_t *starts = o->plan->starts;
     size_t kept = 0;
-    for (size_t i = 0; i < o->piece_count; i++) {
-        uint32_t shard = o->pieces[i].span.shard, len = starts[shard + 1] - starts[shard];
+    for (size_t i = 0; i < o->step.piece_count; i++) {
+        uint32_t shard = o->step.pieces[i].span.shard, len = starts[shard + 1] - starts[shard];
         /* Every shard hears of a write, to keep count. For no rows, the home tells the version. */
         if (len > 0 || o->kind != GKV_PULL || (i == 0 && o->plan->count == 0))
-            o->pieces[kept++].span = (span){shard, starts[shard], len};
+            o->step.pieces[kept++].span = (span){shard, starts[shard], len};
     }
-    o->piece_count = kept;
+    o->step.piece_count = kept;
     return true;
 }
 
@@ -182,14 +183,13 @@ void rows_ask(op *o, frame header, void (*then)(op *o))
         op_fail_no_memory(o);
         return;
     }
-    if (!rows_place(o))
+    if (!place(o))
         return;
     header.key = o->id;
     header.array = o->args.array;
     header.birth = k->birth;
-    header.priority = (int32_t)((uint32_t)k->spec.priority + (uint32_t)o->args.priority);
-    o->header = header;
-    op_send_values(o);
+    header.priority = op_priority(o);
+    op_send_values(o, &header);
     op_wait(o, then);
 }
 
@@ -202,11 +202,13 @@ static size_t frame_rows(const piece *p, const worker_link *c, size_t dim)
     return min_u64(p->span.len - p->sent, c->local ? most : min_u64(most, paced + 1));
 }
 
-bool rows_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
+static bool next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
 {
     op *o = p->op;
     const key_spec *spec = &o->key->spec;
     scratch *tools = &c->worker->tools;
+    if (!piece_next_header(p, f))
+        return true;
     size_t dim = o->plan->values.owner ? (size_t)spec->dim : 0;
     size_t at = p->span.first + p->sent, count = frame_rows(p, c, dim);
     size_t id_bytes = count * sizeof(uint64_t);
@@ -236,7 +238,7 @@ bool rows_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
     return f->flags & FLAG_LAST;
 }
 
-gkv_status rows_take(op *o, piece *p, const frame *f, slice payload, fault *err)
+static gkv_status take(op *o, piece *p, const frame *f, slice payload, fault *err)
 {
     const row_plan *plan = o->plan;
     size_t dim = (size_t)o->key->spec.dim, count = f->len_elems / dim;
@@ -254,3 +256,5 @@ gkv_status rows_take(op *o, piece *p, const frame *f, slice payload, fault *err)
     slice_drop(&values);
     return GKV_OK;
 }
+
+const cargo rows_cargo = {FRAME_PUSH_ROWS, merge, values_of, place, next_frame, NULL, take};

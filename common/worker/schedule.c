@@ -1,231 +1,25 @@
-/* When an operation may start, and when its request is over.
- *
- * A request first resolves: every key that it names becomes known, and every tensor is checked
- * against its key. Only then is it launched, so that a bad batch changes nothing. */
-#include "worker/state.h"
+#include "worker/schedule.h"
 
-#include <stdlib.h>
+#include "worker/collective.h"
+#include "worker/consistency.h"
+#include "worker/finish.h"
+#include "worker/keys.h"
+#include "worker/pull.h"
+#include "worker/push.h"
+#include "worker/rows.h"
+#include "worker/tensor.h"
+
+#include <string.h>
 
 /* Of gradients that gkv_push() has copied so as not to wait for an open round. */
 #define MOST_COPIED_BYTES (256 * MIB)
-
-#define EACH_OP(o, r) for (op * (o) = (r)->ops; (o) < (r)->ops + (r)->count; (o)++)
-
-/* ---- Keys ---- */
-
-key *key_obtain(worker *w, uint64_t id)
-{
-    key *k = map_get(&w->keys, id);
-    if (k)
-        return k;
-    k = pool_alloc(w->tools.pool, sizeof *k);
-    if (!k || !map_put(&w->keys, id, k)) {
-        pool_release(k);
-        return NULL;
-    }
-    k->id = id;
-    list_init(&k->ops);
-    list_init(&k->in_ready);
-    list_append(&w->all_keys, &k->link);
-    return k;
-}
-
-void key_forget(key *k)
-{
-    free(k->residual);
-    free(k->base);
-    k->residual = NULL;
-    k->base = NULL;
-    k->known = k->has_base = false;
-}
-
-static void key_free(worker *w, key *k)
-{
-    key_forget(k);
-    map_remove(&w->keys, k->id);
-    list_remove(&k->link);
-    list_remove(&k->in_ready);
-    pool_release(k);
-}
-
-void keys_free(worker *w)
-{
-    LIST_EACH (key, k, &w->all_keys, link)
-        key_free(w, k);
-    map_fini(&w->keys);
-}
-
-static op *head_of(const key *k)
-{
-    return LIST_HEAD_OF(&k->ops, op, in_key);
-}
-
-static void key_nudge(worker *w, key *k)
-{
-    if (list_empty(&k->in_ready))
-        list_append(&w->ready, &k->in_ready);
-}
-
-/* ---- The end of operations and requests ---- */
-
-static void release_if_over(request *r)
-{
-    if (r->unfinished == 0 && !r->loan.returned) {
-        list_remove(&r->link);
-        r->released(r);
-    }
-}
-
-static void loan_returned(buffer *loan)
-{
-    request *r = CONTAINER_OF(loan, request, loan);
-    loan->returned = NULL;
-    r->reported(r);
-    release_if_over(r);
-}
-
-static void stop_lending(op *o)
-{
-    if (o->lending) {
-        o->lending = false;
-        buffer_unref(&o->request->loan);
-    }
-}
-
-static void unfence(op *o)
-{
-    worker *w = worker_of(o);
-    if (o->fenced && --w->fence->unsent == 0)
-        key_nudge(w, w->fence->key);
-    o->fenced = false;
-}
-
-static void drop_source(op *o)
-{
-    worker_of(o)->copied_bytes -= o->copied ? o->source.len : 0;
-    o->copied = false;
-    slice_drop(&o->source);
-}
-
-/* Whether its end is up to other ranks. */
-static bool awaits_round(const op *o)
-{
-    return (op_pushes(o) && o->key->spec.consistency == CONSISTENCY_SYNC) || op_is_collective(o);
-}
-
-void op_sent(op *o)
-{
-    if (awaits_round(o))
-        unfence(o);
-    drop_source(o);
-}
-
-void op_note_failure(op *o, const fault *why)
-{
-    request *r = o->request;
-    o->failed = true;
-    /* Once it is reported, the request's outcome is the caller's to read. */
-    if (r->error.status == GKV_OK && r->loan.returned)
-        r->error = *why;
-}
-
-void op_fail(op *o, const fault *why)
-{
-    op_note_failure(o, why);
-    op_finish(o);
-}
-
-void op_fail_no_memory(op *o)
-{
-    fault why;
-    fault_format(&why, GKV_E_MEMORY, "out of memory");
-    op_note_failure(o, &why);
-    /* Other ranks may be waiting for it. */
-    worker_fail(worker_of(o), &why, 0);
-}
-
-void op_step_aside(op *o)
-{
-    list_remove(&o->in_key);
-    key_nudge(worker_of(o), o->key);
-}
-
-void op_requeue(op *o, bool last)
-{
-    op_step_aside(o);
-    const op *head = head_of(o->key);
-    list *queue = &o->key->ops;
-    list_append(last || !head   ? queue
-                : head->running ? head->in_key.next
-                                : queue->next,
-                &o->in_key);
-    o->running = false;
-}
-
-void op_finish(op *o)
-{
-    request *r = o->request;
-    worker *w = r->worker;
-    if (o->finished)
-        return;
-    o->finished = true;
-    for (op *merged = o->next_merged; merged; merged = merged->next_merged) {
-        merged->finished = true;
-        r->unfinished--;
-        stop_lending(merged);
-    }
-    if (o->key) {
-        unfence(o);
-        op_step_aside(o);
-        o->key->users--;
-        o->key->declarations -= o->kind == GKV_INIT || o->kind == GKV_DELETE;
-    }
-    if (o->kind == OP_CALL)
-        map_remove(&w->calls, o->call.frame.call);
-    w->draining &= o->kind != GKV_DRAIN || !o->key;
-    list_remove(&o->in_flight);
-    pool_release(o->pieces);
-    o->pieces = NULL;
-    rows_drop_plan(o);
-    drop_source(o);
-    stop_lending(o);
-    r->unfinished--;
-    release_if_over(r);
-}
-
-static void fail_unstarted(request *r, const fault *why)
-{
-    r->unfinished++; /* so that it outlasts this loop */
-    EACH_OP (o, r)
-        if (!o->merged && !o->running)
-            op_fail(o, why);
-    r->unfinished--;
-    release_if_over(r);
-}
-
-void requests_fail(worker *w)
-{
-    if (w->fence) {
-        LIST_EACH (request, r, &w->requests, link)
-            EACH_OP (o, r)
-                o->fenced = false;
-        w->fence = NULL;
-    }
-    /* A ring's operation lasts until its step, a later request, has given the tensor back. So
-     * failing one request can release earlier ones, but never the next. */
-    LIST_EACH (request, r, &w->requests, link) {
-        EACH_OP (o, r)
-            o->running &= o->in_ring;
-        fail_unstarted(r, &w->failure);
-    }
-}
 
 /* ---- Launching ---- */
 
 /* Even the copy of an empty tensor has an owner, which tells it from a push of nothing. */
 static bool copy_source(const op *o, slice *copy)
 {
-    if (o->plan)
+    if (copy->owner != &o->request->loan)
         return buffer_ref(copy->owner) != NULL;
     if (!slice_new(worker_of(o)->tools.pool, o->source.len, copy))
         return false;
@@ -237,16 +31,16 @@ static bool copy_source(const op *o, slice *copy)
 static void detach(op *o)
 {
     worker *w = worker_of(o);
-    slice copy = o->plan ? rows_values(o) : o->source;
-    if (o->source.owner == &o->request->loan && head_of(o->key) != o &&
+    slice copy = o->cargo->values(o);
+    if (o->source.owner == &o->request->loan && key_head(o->key) != o &&
         w->copied_bytes + copy.len <= MOST_COPIED_BYTES && copy_source(o, &copy)) {
         slice_drop(&o->source);
         o->source = copy;
-        o->copied = true;
+        o->holds |= HOLDS_COPY;
         w->copied_bytes += copy.len;
     }
     for (op *each = o; each; each = each->next_merged)
-        stop_lending(each);
+        op_stop_lending(each);
 }
 
 static bool can_detach(const op *o)
@@ -262,20 +56,20 @@ static void launch(request *r)
     worker *w = r->worker;
     fault why = {0};
     EACH_OP (o, r) {
-        if (r->error.status != GKV_OK || !op_pushes(o) || o->merged)
+        if (r->error.status != GKV_OK || !op_pushes(o) || o->state == OP_MERGED)
             continue;
-        if (push_merge(o, &why) != GKV_OK)
+        if (o->cargo->merge(o, &why) != GKV_OK)
             op_note_failure(o, &why);
         else if (!r->skips)
             r->skips = !push_is_sound(o);
     }
     if (r->error.status != GKV_OK) {
-        fail_unstarted(r, &r->error);
+        request_fail_unstarted(r, &r->error);
         return;
     }
     r->batch = request_tag(r);
     EACH_OP (o, r) {
-        if (o->merged || o->finished)
+        if (!op_is_pending(o))
             continue;
         if (o->kind == OP_CALL)
             call_start(o);
@@ -297,26 +91,25 @@ static void count_resolved(request *r)
 void op_resolve(op *o)
 {
     request *r = o->request;
-    if (o->resolved)
+    if (o->checked)
         return;
-    o->resolved = true;
+    o->checked = true;
     fault why;
     for (op *each = o; each && !o->failed; each = each->next_merged)
         if (op_check_fit(each, &why) != GKV_OK)
             op_note_failure(o, &why);
-    r->unfinished++;
+    request_hold(r);
     count_resolved(r);
-    r->unfinished--;
-    release_if_over(r);
+    request_let_go(r);
 }
 
-void key_resolve_ops(key *k)
+static void key_resolve_ops(key *k)
 {
     /* A failed launch takes operations out of the queue, so start again after one. */
-    for (op *o = head_of(k); o && o->kind != GKV_INIT && o->kind != GKV_DELETE;) {
+    for (op *o = key_head(k); o && o->kind != GKV_INIT && o->kind != GKV_DELETE;) {
         size_t users = k->users;
         op_resolve(o);
-        o = users == k->users ? LIST_AFTER(&k->ops, o, op, in_key) : head_of(k);
+        o = users == k->users ? LIST_AFTER(&k->ops, o, op, in_key) : key_head(k);
     }
 }
 
@@ -325,16 +118,16 @@ void key_resolve_ops(key *k)
 /* A barrier cannot wait for what is queued behind an open round: that round may wait for it. */
 static bool must_precede(const op *o, const op *fence)
 {
-    if (o->finished || o->merged || !o->key || o->key == fence->key || o->args.flags & GKV_NEWER)
+    if (!op_is_pending(o) || !o->key || o->key == fence->key || o->args.flags & GKV_NEWER)
         return false;
-    const op *head = head_of(o->key);
-    bool sent = o->running && o->unsent == 0 && o->resolved && !o->in_ring;
-    if (awaits_round(o) && sent)
+    const op *head = key_head(o->key);
+    bool sent = o->state == OP_RUNNING && o->step.unsent == 0;
+    if (op_awaits_round(o) && sent)
         return false;
     if (fence->kind != GKV_BARRIER)
         return true;
     bool writes = op_pushes(o) || o->kind == GKV_SET || o->kind == GKV_DELETE;
-    return writes && (head == o || !awaits_round(head));
+    return writes && (head == o || !op_awaits_round(head));
 }
 
 static bool fence_passable(op *fence)
@@ -345,13 +138,13 @@ static bool fence_passable(op *fence)
         LIST_EACH (request, r, &w->requests, link)
             EACH_OP (o, r)
                 if (r->serial < fence->request->serial && must_precede(o, fence)) {
-                    o->fenced = true;
-                    fence->unsent++;
+                    o->holds |= HOLDS_FENCE;
+                    fence->step.unsent++;
                 }
     }
-    if (fence->unsent == 0)
+    if (fence->step.unsent == 0)
         w->fence = NULL;
-    return fence->unsent == 0;
+    return fence->step.unsent == 0;
 }
 
 static void start(op *o)
@@ -364,12 +157,12 @@ static void start(op *o)
         [GKV_SET] = set_start,
         [GKV_DELETE] = delete_start,
         [GKV_CONFIGURE] = configure_start,
-        [GKV_ALLREDUCE] = collective_start,
-        [GKV_BROADCAST] = collective_start,
+        [GKV_ALLREDUCE] = allreduce_start,
+        [GKV_BROADCAST] = broadcast_start,
         [GKV_BARRIER] = collective_start,
         [GKV_DRAIN] = drain_start,
     };
-    o->running = true;
+    o->state = OP_RUNNING;
     fault why;
     if (o->kind == OP_SETTLE) {
         op_finish(o);
@@ -380,7 +173,6 @@ static void start(op *o)
         worker_fail(worker_of(o), &why, 0);
     } else if (o->kind == GKV_PULL) {
         op_note_failure(o, &why);
-        op_step_aside(o);
         pull_over(o);
     } else {
         op_fail(o, &why);
@@ -394,16 +186,16 @@ static bool needs_key(const op *o)
 
 static void advance(worker *w, key *k)
 {
-    op *o = head_of(k);
+    op *o = key_head(k);
     if (!o) {
         if (k->users == 0 && !k->known && !k->residual && !k->has_priority)
             key_free(w, k);
-    } else if (o->running) {
+    } else if (o->state != OP_QUEUED) {
         return;
     } else if (needs_key(o) && !k->known) {
-        o->running = true;
+        o->state = OP_LOOKING_UP;
         lookup_start(o);
-    } else if (!o->resolved) {
+    } else if (!o->checked) {
         key_nudge(w, k);
         key_resolve_ops(k);
     } else if (o->request->unresolved == 0 && (!op_is_fence(o) || fence_passable(o))) {
@@ -431,7 +223,7 @@ static gkv_status check_role(const worker *w, const op *o, fault *err)
     if (takes_part && w->config.observer)
         return fault_set(err, GKV_E_UNSUPPORTED, "role=observer cannot %s: it is not part of a run",
                          op_verb(o));
-    if (takes_part && w->draining && o->pair[0] == RANK_ANY)
+    if (takes_part && w->draining && !o->cargo)
         return fault_set(err, GKV_E_INVALID, "cannot %s while this rank drains", op_verb(o));
     if (o->kind != GKV_BROADCAST)
         return GKV_OK;
@@ -448,12 +240,13 @@ static gkv_status check_role(const worker *w, const op *o, fault *err)
 /* Chains a push to an earlier one of its key in the same request, if there is one. */
 static bool merge_push(op *o, key *k)
 {
-    o->merged = k->pushed_by == o->request->serial;
-    if (o->merged)
+    if (k->pushed_by == o->request->serial) {
+        o->state = OP_MERGED;
         k->last_push->next_merged = o;
+    }
     k->last_push = o;
     k->pushed_by = o->request->serial;
-    return o->merged;
+    return o->state == OP_MERGED;
 }
 
 static bool enqueue(worker *w, op *o)
@@ -462,6 +255,10 @@ static bool enqueue(worker *w, op *o)
     if (!k)
         return o->kind == OP_CALL;
     o->key = k;
+    if (!o->cargo)
+        o->cargo = op_has_rows(o)        ? &rows_cargo
+                   : op_is_collective(o) ? &collective_cargo
+                                         : &tensor_cargo;
     k->pushed_serial = op_pushes(o) ? o->request->serial : k->pushed_serial;
     if (op_pushes(o) && merge_push(o, k))
         return true;
@@ -469,8 +266,8 @@ static bool enqueue(worker *w, op *o)
     k->users++;
     k->declarations += o->kind == GKV_INIT || o->kind == GKV_DELETE;
     w->draining |= o->kind == GKV_DRAIN;
-    o->resolved = !needs_key(o);
-    o->request->unresolved += !o->resolved;
+    o->checked = !needs_key(o);
+    o->request->unresolved += !o->checked;
     o->request->unread += o->kind == GKV_PULL;
     if (o->args.in.dtype && !o->args.stream)
         o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
@@ -492,7 +289,7 @@ static gkv_status admit(worker *w, request *r, fault *err)
         if (!enqueue(w, o))
             return fault_no_memory(err);
     EACH_OP (o, r)
-        if (o->key && !o->merged && o->key->known && o->key->declarations == 0)
+        if (o->key && o->state != OP_MERGED && o->key->known && o->key->declarations == 0)
             op_resolve(o);
     return GKV_OK;
 }
@@ -503,12 +300,9 @@ void worker_submit(worker *w, request *r, uint64_t now_us)
     r->worker = w;
     r->serial = ++w->next_serial;
     list_append(&w->requests, &r->link);
-    /* Each count has one more than its operations, which this function holds. */
-    r->loan = (buffer){.refs = r->count + 1, .returned = loan_returned};
-    r->unfinished = r->count + 1;
+    request_lend(r);
+    request_hold(r);
     r->unresolved = 1;
-    EACH_OP (o, r)
-        o->lending = true;
 
     bool nested = w->settling;
     w->settling = true;
@@ -516,9 +310,9 @@ void worker_submit(worker *w, request *r, uint64_t now_us)
     if (admit(w, r, &why) == GKV_OK)
         count_resolved(r);
     else
-        fail_unstarted(r, &why);
+        request_fail_unstarted(r, &why);
     w->settling = nested;
-    r->unfinished--;
     buffer_unref(&r->loan);
+    request_let_go(r);
     worker_settle(w);
 }

@@ -1,9 +1,12 @@
-/* A worker's life, its failure, and the watch that it keeps on stalls. */
-#include "base/text.h"
-#include "worker/state.h"
+#include "worker/worker.h"
 
-#include <stdio.h>
+#include "worker/key.h"
+#include "worker/link.h"
+#include "worker/schedule.h"
+#include "worker/stall.h"
+
 #include <stdlib.h>
+#include <string.h>
 
 #define TRIM_PERIOD_US 20000000
 
@@ -62,6 +65,7 @@ bool worker_add_link(worker *w, const link_config *config, endpoint *out)
     }
     c->worker = w;
     c->shard = index;
+    c->version = config->version;
     c->local = config->local;
     c->out = (outbox){.tools = &w->tools, .wake = config->wake, .wake_arg = config->wake_arg};
     memcpy(c->label, config->label, label_bytes);
@@ -125,7 +129,7 @@ bool worker_in_rounds(const worker *w)
 {
     LIST_EACH (request, r, &w->requests, link)
         for (const op *o = r->ops; o < r->ops + r->count; o++)
-            if (!o->finished && (op_pushes(o) || op_is_collective(o)))
+            if (o->state != OP_FINISHED && (op_pushes(o) || op_is_collective(o)))
                 return true;
     return false;
 }
@@ -136,35 +140,6 @@ void worker_forget_job(worker *w)
     w->config.seed += 2;
 }
 
-/* Only a shard knows whom an operation waits for. */
-static void ask_why(worker *w, op *o)
-{
-    const piece *p = o->pieces;
-    while (!p->awaited)
-        p++;
-    if (*o->args.key)
-        snprintf(w->stalled, sizeof w->stalled, "%s of '%s'", op_verb(o), o->args.key);
-    else
-        snprintf(w->stalled, sizeof w->stalled, "a %s", op_verb(o));
-    w->warned_us = w->now_us;
-    w->stalled_us = w->now_us - o->progress_us;
-    outbox_add(&w->links[p->span.shard]->out, &(frame){FRAME_WHY, .key = o->id, .call = WHY_CALL},
-               NULL);
-}
-
-void stall_explained(worker *w, const char *text)
-{
-    if (w->stalled_us < w->config.stall_timeout_us) {
-        if (*text)
-            log_warn(w->config.log, "waiting %s on %s", text_duration(w->stalled_us).text, text);
-        return;
-    }
-    fault why;
-    fault_format(&why, GKV_E_TIMEOUT, "gave up after %s (stall_timeout) on %s",
-                 text_duration(w->config.stall_timeout_us).text, *text ? text : w->stalled);
-    worker_fail(w, &why, FLAG_EVERYONE);
-}
-
 void worker_tick(worker *w, uint64_t now_us)
 {
     w->now_us = now_us;
@@ -172,11 +147,5 @@ void worker_tick(worker *w, uint64_t now_us)
         w->trimmed_us = now_us;
         pool_trim(w->tools.pool);
     }
-    op *oldest = LIST_HEAD_OF(&w->in_flight, op, in_flight);
-    if (!oldest)
-        return;
-    uint64_t waited_us = now_us - oldest->progress_us, warning_us = w->config.stall_warning_us;
-    if (waited_us >= w->config.stall_timeout_us ||
-        (waited_us >= warning_us && now_us - w->warned_us >= warning_us))
-        ask_why(w, oldest);
+    stalls_tick(w);
 }

@@ -34,6 +34,8 @@ typedef struct link_config {
     /* Told when the endpoint has something new to send. It must not send from within the call. */
     void (*wake)(void *arg);
     void *wake_arg;
+
+    uint32_t version; /* of the protocol, as both ends have agreed */
 } link_config;
 
 /* Gives the worker's end of a connection to the next shard. False when out of memory. */

@@ -1,23 +1,14 @@
-/* Joining a run or watching a job, regrouping, and leaving. */
-#include "base/clock.h"
+#include "client/lib/control/join.h"
+
 #include "base/hash.h"
 #include "base/text.h"
-#include "client/lib/client.h"
-#include "wire/generation.h"
+#include "client/lib/control/connect.h"
+#include "client/lib/control/leader.h"
+#include "client/lib/control/mesh.h"
+#include "client/lib/control/recovery.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
-
-seat seat_of(const gkv *kv, uint32_t index)
-{
-    const layout *l = worker_layout(kv->worker);
-    uint32_t server = 0;
-    while (index >= l->first_shard[server + 1])
-        server++;
-    const uint32_t *first = &l->first_shard[server];
-    uint32_t servers = kv->own_shard ? (uint32_t)kv->settings.size : l->servers;
-    return (seat){server, servers, index - first[0], first[1] - first[0]};
-}
+#include <string.h>
 
 static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
 {
@@ -41,7 +32,6 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
 
 static gkv_status refuse_lost_part(const gkv *kv, uint32_t index, uint32_t other, fault *err)
 {
-    const address *servers = kv->settings.addresses;
     /* A worker gets this only if it has no checkpoint to go back to. */
     const char *remedy = is_observer(kv)
                              ? "if the job has a checkpoint, the next run goes back to that, and "
@@ -51,8 +41,8 @@ static gkv_status refuse_lost_part(const gkv *kv, uint32_t index, uint32_t other
     return fault_set(err, GKV_E_DATA,
                      "server %s has lost its part of job '%s', or never had the one that server %s "
                      "holds: %s",
-                     address_format(&servers[seat_of(kv, index).server]).text, kv->settings.job,
-                     address_format(&servers[seat_of(kv, other).server]).text, remedy);
+                     server_of(kv, seat_of(kv, index).server).text, kv->settings.job,
+                     server_of(kv, seat_of(kv, other).server).text, remedy);
 }
 
 /* Sums up the shards' answers, which must all be of the same job. */
@@ -83,13 +73,10 @@ static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_st
 static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault *err)
 {
     gkv_request *r;
-    TRY(request_new_blank(kv, OP_CALL, shard_count(kv), &r, err));
+    TRY(calls_new(kv, every_shard(kv), (frame){FRAME_ENTER}, NULL, &r, err));
     for (uint32_t i = 0; i < r->core.count; i++) {
-        op *o = &r->core.ops[i];
         entry e = entry_for(kv, place, i);
-        o->call.shard = i;
-        o->call.frame.type = FRAME_ENTER;
-        put_entry(&o->call.body, &e);
+        put_entry(&r->core.ops[i].call.body, &e);
     }
     gkv_status status = request_execute(r, err);
     if (status == GKV_OK)
@@ -99,19 +86,20 @@ static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault
     return status;
 }
 
-/* The lowest rank that lives to the end of it does this for all. */
-static gkv_status put_right(gkv *kv, bool regrouped, job_state *state, const fault *lost,
-                            fault *err)
+typedef struct findings {
+    bool regrouped;
+    job_state *state;
+    const fault *lost;
+} findings;
+
+static gkv_status put_right(gkv *kv, void *arg, uint64_t *keys, fault *err)
 {
-    for (int leader = 0;; leader++) {
-        /* A rank that was lost in mid-push may have left parts a round apart. */
-        gkv_status status = kv->rank != leader ? GKV_OK
-                            : regrouped        ? mend_keys(kv, err)
-                                               : recover(kv, state, lost, err);
-        status = share_verdict(kv, leader, status, &state->keys, 1, err);
-        if (!needs_another_try(kv, status) || leader + 1 == kv->size)
-            return kv->failed ? client_health(kv, err) : status;
-    }
+    const findings *found = arg;
+    /* A rank that was lost in mid-push may have left parts a round apart. */
+    gkv_status status =
+        found->regrouped ? mend_keys(kv, err) : recover(kv, found->state, found->lost, err);
+    *keys = found->state->keys;
+    return status;
 }
 
 static gkv_status take_place(gkv *kv, const admission *place, job_state *state, fault *err)
@@ -129,7 +117,11 @@ static gkv_status take_place(gkv *kv, const admission *place, job_state *state, 
     bool routine = status == GKV_OK && state->clean && (!kv->durable || kv->settings.temporary);
     if (!place->regrouped && routine)
         return GKV_OK;
-    return put_right(kv, place->regrouped, state, status == GKV_OK ? NULL : &lost, err);
+    uint64_t news[MOST_NEWS] = {0};
+    findings found = {place->regrouped, state, status == GKV_OK ? NULL : &lost};
+    TRY(lead(kv, NULL, put_right, &found, news, err));
+    state->keys = news[0];
+    return GKV_OK;
 }
 
 /* ---- Joining ---- */
@@ -165,13 +157,12 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
 static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_request **out,
                         reader *addresses, fault *err)
 {
-    const layout *l = worker_layout(kv->worker);
+    audience to = place->regrouped ? (audience){0, 1} : every_server(kv);
     gkv_request *r;
-    TRY(request_new_blank(kv, OP_CALL, place->regrouped ? 1 : l->servers, &r, err));
+    TRY(calls_new(kv, to, (frame){FRAME_JOIN}, NULL, &r, err));
     for (uint32_t i = 0; i < r->core.count; i++) {
         op *o = &r->core.ops[i];
-        o->call.shard = l->first_shard[i];
-        o->call.frame.type = FRAME_JOIN;
+
         o->call.one_way = i > 0;
         put_form(&o->call.body, kv, place, o->call.shard, own_address);
     }
@@ -222,14 +213,9 @@ static gkv_status regroup(gkv *kv, fault *err)
     return place.run == kv->run ? GKV_OK : take_place(kv, &place, &state, err);
 }
 
-static bool is_idle(gkv *kv)
-{
-    return worker_idle(kv->worker);
-}
-
 static gkv_status finish_rounds(gkv *kv, fault *err)
 {
-    TRY(relay(gkv_drain(kv), err));
+    TRY(on_behalf(gkv_drain(kv), err));
     /* They have all closed, but their results may still be on the way. */
     return await_rounds(kv, err);
 }
@@ -253,7 +239,7 @@ gkv_status gkv_regroup(gkv *kv)
 static gkv_status choose_job(gkv *kv, fault *err)
 {
     gkv_list *jobs;
-    TRY(relay(gkv_jobs(kv, &jobs), err));
+    TRY(on_behalf(gkv_jobs(kv, &jobs), err));
     size_t count = gkv_list_count(jobs);
     char names[512] = "";
     for (size_t i = 0; i < count; i++)
@@ -285,71 +271,5 @@ gkv_status watch_job(gkv *kv, fault *err)
     if (status != GKV_E_MISMATCH && status != GKV_E_DATA)
         return status;
     kv->no_job = *err;
-    return GKV_OK;
-}
-
-/* ---- Leaving ---- */
-
-static gkv_status take_leave(gkv *kv, fault *err)
-{
-    TRY(await_checkpoint(kv, err));
-    TRY(settle_requests(kv, err));
-    /* The first shard last, since it may start the next run as soon as this one is over. */
-    TRY(call_shards(kv, 1, (frame){FRAME_LEAVE}, NULL, NULL, err));
-    return call_shard(kv, 0, (frame){FRAME_LEAVE}, NULL, NULL, err);
-}
-
-static bool all_have_left(gkv *kv)
-{
-    return !hosts_live_run(kv) || kv->failed;
-}
-
-static bool all_have_hung_up(gkv *kv)
-{
-    return shard_peer_count(host_shard(kv->own_shard)) == 0;
-}
-
-/* This rank holds part of every key, so it stays for as long as anyone may need it. */
-static gkv_status serve_the_others(gkv *kv, fault *err)
-{
-    const settings *s = &kv->settings;
-    uint64_t began_us = clock_now_us(), deadline_us = began_us + s->stall_timeout_us;
-    for (;;) {
-        uint64_t until_us = min_u64(deadline_us, clock_now_us() + s->stall_warning_us);
-        gkv_status status = client_run_until(kv, all_have_left, until_us, err);
-        if (status != GKV_E_PENDING)
-            return status;
-        short_text waited = text_duration(clock_now_us() - began_us);
-        if (until_us == deadline_us)
-            return fault_set(err, GKV_E_TIMEOUT,
-                             "rank %d gave up after %s (stall_timeout) on the others to close",
-                             kv->rank, waited.text);
-        log_warn(&kv->log, "waiting %s for the other ranks to close", waited.text);
-    }
-}
-
-gkv_status leave_run(gkv *kv, fault *err)
-{
-    driver_claim(&kv->driver);
-    driver_release(&kv->driver); /* which takes in what has been submitted */
-    driver_claim(&kv->driver);
-    worker_cancel_all(kv->worker);
-    driver_release(&kv->driver);
-    if (!is_observer(kv))
-        TRY(take_leave(kv, err));
-    TRY(client_run_until(kv, is_idle, UINT64_MAX, err));
-    if (kv->own_shard)
-        TRY(serve_the_others(kv, err));
-    TRY(client_health(kv, err));
-
-    fault closed;
-    fault_format(&closed, GKV_E_INVALID, "the connection is closed");
-    driver_claim(&kv->driver);
-    kv->leaving = true;
-    worker_fail(kv->worker, &closed, 0);
-    driver_release(&kv->driver);
-    if (kv->own_shard)
-        client_run_until(kv, all_have_hung_up, clock_now_us() + kv->settings.stall_timeout_us,
-                         &closed);
     return GKV_OK;
 }

@@ -3,7 +3,10 @@
  * The workers' own state travels as keys under STATE_PREFIX: one per replica set, one per rank for
  * its codecs' residuals, and a table of the ranks' sets. So it is striped, checksummed and part of
  * the same cut as everything else, with no mechanism of its own. */
-#include "client/lib/catalog.h"
+#include "client/lib/control/checkpoint.h"
+
+#include "client/lib/control/catalog.h"
+#include "client/lib/control/leader.h"
 #include "client/lib/listing.h"
 
 #include <inttypes.h>
@@ -19,6 +22,16 @@ static short_text numbered_key(const char *what, int number)
     return out;
 }
 
+static bool is_written(gkv *kv)
+{
+    return !kv->writing;
+}
+
+gkv_status await_checkpoint(gkv *kv, fault *err)
+{
+    return client_run_until(kv, is_written, UINT64_MAX, err);
+}
+
 /* Afterwards no rank has anything under way. `*ranks` gets each one's `word`, or none if it drains.
  */
 static gkv_status come_to_rest(gkv *kv, int32_t word, gkv_list **ranks, fault *err)
@@ -26,7 +39,7 @@ static gkv_status come_to_rest(gkv *kv, int32_t word, gkv_list **ranks, fault *e
     TRY(settle_requests(kv, err));
     TRY(await_rounds(kv, err));
     TRY(await_checkpoint(kv, err));
-    return relay(gkv_allgather(kv, STATE_PREFIX "rest", GKV_I32(&word, 1), ranks), err);
+    return on_behalf(gkv_allgather(kv, STATE_PREFIX "rest", GKV_I32(&word, 1), ranks), err);
 }
 
 static bool took_part(const gkv_list *ranks, int rank, int32_t *word)
@@ -58,8 +71,8 @@ static int count_ranks(const gkv_list *ranks)
 static gkv_status share_generation(gkv *kv, int leader, generation *g, gkv_status status,
                                    fault *err)
 {
-    uint64_t news[] = {g->run, g->sequence};
-    status = share_verdict(kv, leader, status, news, COUNT_OF(news), err);
+    uint64_t news[MOST_NEWS] = {g->run, g->sequence};
+    status = share_verdict(kv, leader, status, news, err);
     *g = (generation){news[0], (uint32_t)news[1]};
     return status;
 }
@@ -78,7 +91,7 @@ static gkv_status store_blob(gkv *kv, const char *name, gkv_tensor blob, fault *
     driver_claim(&kv->driver);
     worker_forget_key(kv->worker, key_id(name));
     driver_release(&kv->driver);
-    return relay(status, err);
+    return on_behalf(status, err);
 }
 
 static gkv_status store_residuals(gkv *kv, fault *err)
@@ -112,11 +125,11 @@ static bool is_stale(const char *name, const gkv_list *ranks)
 static gkv_status delete_stale(gkv *kv, const gkv_list *ranks, fault *err)
 {
     gkv_list *keys;
-    TRY(relay(gkv_keys(kv, STATE_PREFIX "*/*", &keys), err));
+    TRY(on_behalf(gkv_keys(kv, STATE_PREFIX "*/*", &keys), err));
     gkv_status status = GKV_OK;
     for (size_t i = 0; status == GKV_OK && i < gkv_list_count(keys); i++)
         if (is_stale(gkv_list_key(keys, i)->name, ranks))
-            status = relay(gkv_delete(kv, gkv_list_key(keys, i)->name), err);
+            status = on_behalf(gkv_delete(kv, gkv_list_key(keys, i)->name), err);
     gkv_list_free(keys);
     return status;
 }
@@ -158,7 +171,8 @@ static gkv_status plan(gkv *kv, generation *g, gkv_request *cleanups[2], fault *
                 room-- > 0)
                 put_generation(&body, e->generation);
         }
-        status = request_for_servers(kv, FRAME_PRUNE, &body, &cleanups[succeeded], err);
+        status =
+            calls_new(kv, every_server(kv), (frame){FRAME_PRUNE}, &body, &cleanups[succeeded], err);
     }
     catalog_fini(&c);
     return status;
@@ -191,20 +205,17 @@ static gkv_status cut_everywhere(gkv *kv, generation *g, gkv_request *cleanups[2
     TRY(plan(kv, g, cleanups, err));
     writer body = {0};
     put_generation(&body, *g);
-    return call_shards(kv, 0, (frame){FRAME_CUT}, &body, NULL, err);
+    return call_all(kv, every_shard(kv), (frame){FRAME_CUT}, &body, NULL, err);
 }
 
 /* Submits the request that completes when every shard has written its part. Takes the cleanups. */
 static gkv_status await_writing(gkv *kv, generation g, gkv_request *cleanups[2], gkv_request **out,
                                 fault *err)
 {
-    TRY(request_new_blank(kv, OP_CALL, shard_count(kv), out, err));
+    writer body = {0};
+    put_generation(&body, g);
+    TRY(calls_new(kv, every_shard(kv), (frame){FRAME_AWAIT}, &body, out, err));
     gkv_request *r = *out;
-    for (uint32_t i = 0; i < r->core.count; i++) {
-        r->core.ops[i].call.shard = i;
-        r->core.ops[i].call.frame.type = FRAME_AWAIT;
-        put_generation(&r->core.ops[i].call.body, g);
-    }
     r->after = after_writing;
     driver_claim(&kv->driver);
     kv->writing = true;
@@ -229,7 +240,7 @@ static gkv_status cut_with_ranks(gkv *kv, gkv_tensor state, int32_t set, generat
     int32_t tally[2] = {0}; /* of the ranks that have stored theirs, and that could not */
     tally[status != GKV_OK] = 1;
     fault own = *err;
-    TRY(relay(gkv_allreduce(kv, STATE_PREFIX "stored", GKV_I32(tally, 2), NULL), err));
+    TRY(on_behalf(gkv_allreduce(kv, STATE_PREFIX "stored", GKV_I32(tally, 2), NULL), err));
     if (tally[0] + tally[1] < expected)
         return fault_set(err, GKV_E_LOST, "a rank was lost while it stored its state");
     if (status != GKV_OK)
@@ -302,11 +313,11 @@ gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int repl
 static gkv_status fetch_blob(gkv *kv, const char *name, gkv_list *into, gkv_tensor *out, fault *err)
 {
     gkv_list *described;
-    TRY(relay(gkv_stat(kv, name, false, &described), err));
+    TRY(on_behalf(gkv_stat(kv, name, false, &described), err));
     const gkv_key_info *key = gkv_list_key(described, 0);
     *out = gkv_tensor_of(key->dtype, listing_alloc(into, key->bytes), key->len);
     gkv_list_free(described);
-    gkv_status status = out->data ? relay(gkv_pull(kv, name, *out), err) : fault_no_memory(err);
+    gkv_status status = out->data ? on_behalf(gkv_pull(kv, name, *out), err) : fault_no_memory(err);
     driver_claim(&kv->driver);
     worker_forget_key(kv->worker, key_id(name));
     driver_release(&kv->driver);

@@ -1,7 +1,9 @@
-/* Going on from what a failure left behind. */
+#include "client/lib/control/recovery.h"
+
 #include "base/clock.h"
 #include "base/map.h"
-#include "client/lib/catalog.h"
+#include "client/lib/control/catalog.h"
+#include "client/lib/keys.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -52,9 +54,9 @@ static gkv_status mend(gkv *kv, const survey *s, fault *err)
     LIST_EACH (finding, f, &s->findings, link) {
         if (!f->torn)
             continue;
-        TRY(call_shards(kv, 0,
-                        (frame){FRAME_MEND, .key = f->id, .steps = f->steps, .version = f->newest},
-                        NULL, NULL, err));
+        TRY(call_all(kv, every_shard(kv),
+                     (frame){FRAME_MEND, .key = f->id, .steps = f->steps, .version = f->newest},
+                     NULL, NULL, err));
         if (count++ < MOST_NAMED)
             text_append(names, sizeof names, "%s'%s'", *names ? ", " : "", f->name);
     }
@@ -62,7 +64,7 @@ static gkv_status mend(gkv *kv, const survey *s, fault *err)
         log_warn(&kv->log, "job '%s' goes on from %zu key%s caught in the middle of a round: %s%s",
                  kv->settings.job, count, count == 1 ? "" : "s", names,
                  count > MOST_NAMED ? ", ..." : "");
-    return call_shards(kv, 0, (frame){FRAME_MEND}, NULL, NULL, err);
+    return call_all(kv, every_shard(kv), (frame){FRAME_MEND}, NULL, NULL, err);
 }
 
 gkv_status mend_keys(gkv *kv, fault *err)
@@ -109,7 +111,7 @@ static gkv_status erase_checkpoints(gkv *kv, fault *err)
 {
     writer body = {0};
     put_generation(&body, (generation){UINT64_MAX, UINT32_MAX});
-    return call_servers(kv, FRAME_PRUNE, &body, err);
+    return call_all(kv, every_server(kv), (frame){FRAME_PRUNE}, &body, NULL, err);
 }
 
 /* `*done` says whether the job now is as a checkpoint had it. */

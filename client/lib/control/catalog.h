@@ -1,7 +1,7 @@
 /* A job's checkpoints, over all of its servers. */
 #pragma once
 
-#include "client/lib/client.h"
+#include "client/lib/calls.h"
 #include "wire/generation.h"
 
 typedef struct catalog_entry {
@@ -18,11 +18,6 @@ typedef struct catalog {
 
 gkv_status catalog_read(gkv *kv, catalog *out, fault *err); /* finish it in any case */
 void catalog_fini(catalog *c);
-
-/* Makes a request that calls the first lane of each server, and finishes `body`. */
-gkv_status request_for_servers(gkv *kv, frame_type type, writer *body, gkv_request **out,
-                               fault *err);
-gkv_status call_servers(gkv *kv, frame_type type, writer *body, fault *err);
 
 /* Loads a generation on every shard and, if all could, installs it. `keep_unused` spares the keys
  * that it lacks, if they have never been updated. */

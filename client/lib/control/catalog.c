@@ -1,33 +1,8 @@
-#include "client/lib/catalog.h"
+#include "client/lib/control/catalog.h"
 
 #include "client/lib/listing.h"
 
 #include <stdlib.h>
-
-gkv_status request_for_servers(gkv *kv, frame_type type, writer *body, gkv_request **out,
-                               fault *err)
-{
-    const layout *l = worker_layout(kv->worker);
-    gkv_status status =
-        body->failed ? fault_no_memory(err) : request_new_blank(kv, OP_CALL, l->servers, out, err);
-    for (uint32_t i = 0; status == GKV_OK && i < l->servers; i++) {
-        op *o = &(*out)->core.ops[i];
-        o->call.shard = l->first_shard[i];
-        o->call.frame.type = (uint8_t)type;
-        put_bytes(&o->call.body, body->data, body->len);
-    }
-    writer_fini(body);
-    return status;
-}
-
-gkv_status call_servers(gkv *kv, frame_type type, writer *body, fault *err)
-{
-    gkv_request *r;
-    TRY(request_for_servers(kv, type, body, &r, err));
-    gkv_status status = request_execute(r, err);
-    gkv_request_free(r);
-    return status;
-}
 
 static gkv_status add_holding(catalog *c, const holding *h, fault *err)
 {
@@ -70,8 +45,8 @@ gkv_status catalog_read(gkv *kv, catalog *out, fault *err)
 {
     *out = (catalog){0};
     gkv_request *r;
-    TRY(request_for_servers(kv, FRAME_CATALOG, &(writer){0}, &r, err));
-    gkv_status status = request_execute(r, err);
+    TRY(call_all(kv, every_server(kv), (frame){FRAME_CATALOG}, NULL, &r, err));
+    gkv_status status = GKV_OK;
     for (uint32_t i = 0; status == GKV_OK && i < r->core.count; i++)
         status = add_holdings(kv, out, i, reply_of(r, i), err);
     for (size_t i = 0; i < out->count; i++)
@@ -90,12 +65,12 @@ gkv_status install_generation(gkv *kv, generation g, bool keep_unused, uint64_t 
 {
     writer body = {0};
     put_generation(&body, g);
-    TRY(call_shards(kv, 0, (frame){FRAME_LOAD}, &body, NULL, err));
+    TRY(call_all(kv, every_shard(kv), (frame){FRAME_LOAD}, &body, NULL, err));
     put_generation(&body, g);
     put_u64(&body, kv->run ? kv->run : g.run | 1);
     put_u8(&body, keep_unused);
     gkv_request *replies;
-    TRY(call_shards(kv, 0, (frame){FRAME_INSTALL}, &body, &replies, err));
+    TRY(call_all(kv, every_shard(kv), (frame){FRAME_INSTALL}, &body, &replies, err));
     *rounds_lost = 0;
     for (size_t i = 0; i < replies->core.count; i++) {
         reader reply = reply_of(replies, i);
@@ -160,7 +135,7 @@ static gkv_status describe(gkv *kv, gkv_list *l, const catalog_entry *e, bool ve
     if (e->whole && verify) {
         writer body = {0};
         put_generation(&body, e->generation);
-        if (call_servers(kv, FRAME_VERIFY, &body, err) != GKV_OK)
+        if (call_all(kv, every_server(kv), (frame){FRAME_VERIFY}, &body, NULL, err) != GKV_OK)
             problem = err->message;
         TRY(client_health(kv, err));
         if (*problem && !is_still_whole(kv, e->generation))

@@ -1,128 +1,11 @@
-/* Connecting a worker to its shards: the lanes of the servers, or in allreduce mode the ranks. */
+#include "client/lib/control/mesh.h"
+
 #include "base/clock.h"
 #include "base/text.h"
-#include "client/lib/client.h"
-#include "net/dial.h"
+#include "client/lib/control/connect.h"
 
 #include <arpa/inet.h>
 #include <stdio.h>
-#include <stdlib.h>
-
-#define FIRST_WARNING_US 10000000
-
-typedef struct attempt {
-    gkv *kv;
-    char label[sizeof(address_text) + 32];
-    uint64_t began_us, warn_us;
-    const fault *last_try; /* with no message until one has failed */
-} attempt;
-
-static bool give_up(void *arg)
-{
-    attempt *a = arg;
-    uint64_t now_us = clock_now_us();
-    if (now_us >= a->warn_us) {
-        const char *why = a->last_try->message;
-        log_warn(&a->kv->log, "waiting %s for %s%s%s", text_duration(now_us - a->began_us).text,
-                 a->label, *why ? ": " : "", why);
-        a->warn_us = now_us + a->kv->settings.stall_warning_us;
-    }
-    return a->kv->failed || client_interrupted(a->kv);
-}
-
-/* With the loop held. Makes room for one more link, unless the worker has failed. */
-static gkv_status prepare_link(gkv *kv, fault *err)
-{
-    TRY(client_health(kv, err));
-    conn **conns = realloc(kv->conns, (shard_count(kv) + 1) * sizeof(conn *));
-    if (!conns)
-        return fault_no_memory(err);
-    kv->conns = conns;
-    conns[shard_count(kv)] = NULL;
-    return GKV_OK;
-}
-
-static gkv_status attach_stream(gkv *kv, stream s, const char *label, bool new_server, fault *err)
-{
-    if (prepare_link(kv, err) != GKV_OK) {
-        stream_close(&s);
-        return err->status;
-    }
-    conn *c = conn_new(kv->loop, s, worker_pool(kv->worker), kv->settings.timeout_us);
-    endpoint end;
-    if (c &&
-        worker_add_link(kv->worker, &(link_config){label, new_server, false, conn_wake, c}, &end)) {
-        conn_attach(c, end);
-        kv->conns[shard_count(kv) - 1] = c;
-        return GKV_OK;
-    }
-    fault_format(err, GKV_E_MEMORY, "out of memory");
-    if (c)
-        conn_close(c, err, CONN_QUIET);
-    return err->status;
-}
-
-/* Dials one lane, and makes it the worker's next shard. Only the first lane is waited for. */
-static gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how,
-                          welcome *answer, fault *err)
-{
-    gkv *kv = a->kv;
-    hello greeting = kv->greeting;
-    greeting.lane = lane;
-    a->began_us = clock_now_us();
-    a->warn_us = a->began_us + min_u64(FIRST_WARNING_US, kv->settings.stall_warning_us);
-    a->last_try = err;
-    *err->message = '\0';
-    how.security = kv->security;
-    how.give_up = give_up;
-    how.arg = a;
-    if (how.once)
-        how.deadline_us = a->began_us + max_u64(kv->settings.timeout_us, FIRST_WARNING_US);
-    stream s;
-    if (dial(to, &greeting, &how, &s, answer, err) != GKV_OK) {
-        TRY(client_health(kv, err));
-        return err->status;
-    }
-    driver_claim(&kv->driver);
-    gkv_status status = attach_stream(kv, s, a->label, lane == 0, err);
-    driver_release(&kv->driver);
-    return status;
-}
-
-static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, fault *err)
-{
-    const address *all = kv->settings.addresses, *to = &all[index];
-    attempt a = {kv};
-    snprintf(a.label, sizeof a.label, "server %s", address_format(to).text);
-    welcome first, other;
-    TRY(link_to(&a, to, 0, (dial_config){.deadline_us = deadline_us}, &first, err));
-    kv->server_ids[index] = first.server_id;
-    for (uint32_t i = 0; i < index; i++)
-        if (kv->server_ids[i] == first.server_id)
-            return fault_set(err, GKV_E_INVALID, "servers: %s and %s are the same server",
-                             address_format(&all[i]).text, address_format(to).text);
-    for (uint32_t lane = 1; lane < first.lanes; lane++) {
-        TRY(link_to(&a, to, lane, (dial_config){.once = true}, &other, err));
-        if (other.server_id != first.server_id || other.incarnation != first.incarnation)
-            return fault_set(err, GKV_E_LOST, "%s has restarted, or is more than one server",
-                             a.label);
-    }
-    log_info(&kv->log, "%s has %u lanes", a.label, first.lanes);
-    return GKV_OK;
-}
-
-gkv_status connect_servers(gkv *kv, fault *err)
-{
-    uint64_t deadline_us = clock_now_us() + kv->settings.connect_timeout_us;
-    kv->server_ids = calloc(kv->settings.address_count, sizeof *kv->server_ids);
-    if (!kv->server_ids)
-        return fault_no_memory(err);
-    for (uint32_t i = 0; i < kv->settings.address_count; i++)
-        TRY(connect_server(kv, i, deadline_us, err));
-    return GKV_OK;
-}
-
-/* ---- Allreduce mode ---- */
 
 static gkv_status attach_own_shard(gkv *kv, fault *err)
 {
@@ -133,7 +16,8 @@ static gkv_status attach_own_shard(gkv *kv, fault *err)
                        &(visitor){&kv->greeting, &GRANT_ALL, "local", true, local_link_wake, s},
                        &far))
         return fault_no_memory(err);
-    if (!worker_add_link(kv->worker, &(link_config){"this rank", true, true, local_link_wake, s},
+    if (!worker_add_link(kv->worker,
+                         &(link_config){"this rank", true, true, local_link_wake, s, WIRE_VERSION},
                          &near)) {
         fault_format(err, GKV_E_MEMORY, "out of memory");
         far.ops->closed(far.self, err, clock_now_us());
@@ -157,7 +41,7 @@ static void note_if_running(void *arg, const job_view *job)
     *(bool *)arg |= job->running;
 }
 
-bool hosts_live_run(gkv *kv)
+bool serves_live_run(gkv *kv)
 {
     bool running = false;
     shard_each_job(host_shard(kv->own_shard), note_if_running, &running);
@@ -166,7 +50,7 @@ bool hosts_live_run(gkv *kv)
 
 static bool is_full(gkv *kv)
 {
-    return hosts_live_run(kv) &&
+    return serves_live_run(kv) &&
            shard_peer_count(host_shard(kv->own_shard)) >= (size_t)kv->settings.size;
 }
 

@@ -1,0 +1,42 @@
+/* Calls: one frame to each of some shards, and their replies. */
+#pragma once
+
+#include "client/lib/requests.h"
+
+typedef struct audience {
+    uint32_t first, count;
+    bool of_servers; /* these count servers, whose first lanes are called, and not shards */
+} audience;
+
+static inline audience shards_from(const gkv *kv, uint32_t first)
+{
+    return (audience){first, shard_count(kv) - first};
+}
+
+static inline audience every_shard(const gkv *kv)
+{
+    return shards_from(kv, 0);
+}
+
+static inline audience every_server(const gkv *kv)
+{
+    return (audience){0, worker_layout(kv->worker)->servers, true};
+}
+
+/* Makes the request, whose operations the caller may still alter. Finishes `body`, if any. */
+gkv_status calls_new(gkv *kv, audience to, frame f, writer *body, gkv_request **out, fault *err);
+
+/* Executes it. On success `*replies` gets it, and otherwise, or with NULL, it is freed. */
+gkv_status calls_execute(gkv_request *r, gkv_request **replies, fault *err);
+
+/* Both in one. */
+gkv_status call_all(gkv *kv, audience to, frame f, writer *body, gkv_request **replies, fault *err);
+
+/* The same for one shard. The caller finishes `reply`, which may be NULL. */
+gkv_status call_shard(gkv *kv, uint32_t index, frame f, writer *body, writer *reply, fault *err);
+
+static inline reader reply_of(const gkv_request *r, size_t index)
+{
+    const writer *body = &r->core.ops[index].call.body;
+    return reader_of(body->data, body->len);
+}

@@ -1,0 +1,7 @@
+/* Taking checkpoints and restoring them. */
+#pragma once
+
+#include "client/lib/client.h"
+
+/* Waits for the one that is being written, if any. */
+gkv_status await_checkpoint(gkv *kv, fault *err);

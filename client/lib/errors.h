@@ -1,0 +1,14 @@
+/* Each thread's last failure. */
+#pragma once
+
+#include "base/fault.h"
+
+fault *thread_fault(void); /* what gkv_error() reads */
+
+/* For a public call that is made on behalf of another. */
+static inline gkv_status on_behalf(gkv_status status, fault *err)
+{
+    if (status != GKV_OK && err != thread_fault())
+        *err = *thread_fault();
+    return status;
+}

@@ -1,0 +1,27 @@
+/* Requests, on their way from a caller's thread to the worker and back. */
+#pragma once
+
+#include "client/lib/client.h"
+
+struct gkv_request {
+    request core;
+    gkv *kv;
+    list link; /* in the driver's inbox, and later among the completed */
+    _Atomic unsigned refs, state;
+    void (*after)(gkv_request *r); /* the library's own callback, which comes first */
+    gkv_callback callback;
+    void *callback_arg;
+};
+
+gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size, gkv_request **out,
+                       fault *err);
+gkv_status request_new_blank(gkv *kv, int kind, size_t count, gkv_request **out, fault *err);
+gkv_status request_execute(gkv_request *r, fault *err); /* submits and waits, and frees nothing */
+void request_submit_held(gkv_request *r);               /* by the thread that holds the loop */
+
+/* Waits until every earlier operation has finished, or has been sent to a round. */
+gkv_status settle_requests(gkv *kv, fault *err);
+
+/* For the loop. */
+void request_accept(void *arg, list *item);
+void requests_complete(gkv *kv);

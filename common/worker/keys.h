@@ -1,0 +1,15 @@
+/* Looking keys up, and making, setting, configuring and deleting them. */
+#pragma once
+
+#include "worker/send.h"
+
+/* Whether the operation suits its key, as far as that is known. */
+gkv_status op_check_fit(const op *o, fault *err);
+
+gkv_status key_take_description(op *o, const frame *reply, reader *body, fault *err);
+
+void lookup_start(op *o); /* makes the key known, or for a set creates it */
+void init_start(op *o);
+void delete_start(op *o);
+void configure_start(op *o);
+void set_start(op *o);
