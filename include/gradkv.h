@@ -490,7 +490,8 @@ gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int repl
  * Keys that the checkpoint lacks are deleted, unless they have never been updated.
  *
  * A newcomer to a live run may start as the others did: before its first push or collective, one
- * call involves nobody, rewinds nothing and gives NULL. */
+ * call involves nobody and rewinds nothing. It gives the state that the members last checkpointed
+ * or restored, or NULL. */
 gkv_status gkv_restore(gkv *kv, gkv_list **state);
 
 typedef struct gkv_checkpoint_info {
@@ -591,7 +592,7 @@ typedef struct gkv_wait_info {
 
 typedef struct gkv_job_info {
     const char *name;
-    const char *state;   /* "gathering", "running", "idle", "failed" or only "on disk" */
+    const char *state;   /* "gathering", "running", "idle", "failed", only "on disk", or "lost" */
     const char *failure; /* why the last run that ended failed; "" if it did not */
     bool temporary;
     int size; /* of the present or last run */
@@ -611,6 +612,25 @@ typedef struct gkv_job_info {
 gkv_status gkv_jobs(gkv *kv, gkv_list **jobs);
 
 const gkv_job_info *gkv_list_job(const gkv_list *list, size_t index);
+
+/* An observer may write between runs. Its request completes when every server has its share, and
+ * then stays. If the observer dies before that, readers and the next run are refused with
+ * GKV_E_DATA until the keys have been set again, or the job recovered.
+ *
+ * A write that the next run would discard is refused, with GKV_E_DATA, and one during a run with
+ * GKV_E_BUSY. This asks in advance. */
+gkv_status gkv_check_writable(gkv *kv);
+
+/* For an observer: puts the job in order as the next run would, by going back to its newest
+ * checkpoint or, with none, accepting what a failure has left. A job that is in order stays as it
+ * is. No other call on `kv` may overlap this one or the next two. */
+gkv_status gkv_recover(gkv *kv);
+
+/* For a tool that fills a job in many calls. The first drops the job, if there is one, and keeps
+ * runs and other writers away until the second. If the connection ends in between, no run opens the
+ * job until it has been replaced again. */
+gkv_status gkv_begin_replace(gkv *kv);
+gkv_status gkv_end_replace(gkv *kv);
 
 /* Administration, by an observer. On servers with credentials these need the admin role. */
 gkv_status gkv_drop(gkv *kv); /* deletes the observer's job, unless it has a live run */

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "base/thread.h"
+#include "store/startup.h"
 
 #include <semaphore.h>
 
@@ -64,9 +65,9 @@ static gkv_status load_save(const saves *s, const char *job, fault *err)
 static gkv_status load_job(void *arg, const stored_job *job, fault *err)
 {
     const saves *s = arg;
-    for (uint32_t lane = 0; job->has_checkpoints && lane < s->count; lane++) {
+    for (uint32_t lane = 0; lane < s->count; lane++) {
         seat at = {job->seat.server, job->seat.servers, lane, s->count};
-        TRY(shard_recall(host_shard(s->hosts[lane]), job->name, at, err));
+        TRY(shard_recall(host_shard(s->hosts[lane]), job, at, err));
     }
     if (!job->has_save)
         return GKV_OK;
@@ -83,7 +84,13 @@ static gkv_status load_job(void *arg, const stored_job *job, fault *err)
 static gkv_status discard_save(void *arg, const stored_job *job, fault *err)
 {
     const saves *s = arg;
-    return job->has_save ? store_discard_save(s->store, job->name, false, err) : GKV_OK;
+    if (!job->has_save)
+        return GKV_OK;
+    disk_request mark = {.kind = DISK_MARK, .seat = job->seat};
+    text_copy(mark.job, sizeof mark.job, job->name);
+    if (!job->has_mark && store_run(s->store, &mark) != GKV_OK)
+        log_warn(s->log, "job '%s': %s", job->name, mark.error.message);
+    return store_discard_save(s->store, job->name, false, err);
 }
 
 static gkv_status load_all(const saves *s, fault *err)

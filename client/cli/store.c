@@ -38,9 +38,10 @@ static gkv_status check_fit(gkv *kv, const tensor_file *file, const tensor *t,
 static gkv_status check_job(invocation *call, gkv *kv, const tensor_list *tensors,
                             const char *const *names, bool force, fault *err)
 {
+    TRY(library(gkv_check_writable(kv), err));
     const gkv_job_info *job;
     gkv_status status = observer_describe_job(call, kv, &job, err);
-    if (status == GKV_E_NOT_FOUND)
+    if (status == GKV_E_NOT_FOUND || (status == GKV_OK && job->keys == 0))
         return GKV_OK; /* the first write creates it */
     TRY(status);
     TRY(job_check_idle(job, err));

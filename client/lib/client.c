@@ -34,7 +34,7 @@ static void turn(void *arg)
 static bool busy(void *arg)
 {
     const gkv *kv = arg;
-    return kv->unreported > 0 || loop_busy(kv->loop);
+    return kv->unreported > 0 || !list_empty(&kv->completed) || loop_busy(kv->loop);
 }
 
 static void on_tick(evutil_socket_t fd, short what, void *arg)
@@ -97,7 +97,7 @@ static bool start_worker(gkv *kv)
         .priority = s->key_defaults.spec.priority,
         .observer = is_observer(kv),
         .deterministic = s->deterministic,
-        .survives_loss = s->on_loss == ON_LOSS_CONTINUE,
+        .survives_loss = s->on_loss == ON_LOSS_CONTINUE && !is_observer(kv),
         .ring = s->algorithm == ALGORITHM_RING,
         .seed = hash_u64(clock_read_us(CLOCK_REALTIME), salt) | 1,
         .failed = on_failure,
@@ -124,6 +124,7 @@ gkv_status client_start(gkv *kv, fault *err)
 {
     static const logger silent = {0}; /* the worker reports whatever its own shard would */
     list_init(&kv->completed);
+    gate_init(&kv->gate);
     kv->base = new_base();
     if (!kv->base)
         return fault_errno(err, "cannot make an event loop");
@@ -168,6 +169,7 @@ void client_free(gkv *kv)
         event_base_free(kv->base);
     tls_context_unref(kv->security);
     settings_fini(&kv->settings);
+    writer_fini(&kv->state);
     slot_map_fini(&kv->map);
     free(kv->server_ids);
     free(kv->conns);
@@ -217,15 +219,15 @@ bool client_interrupted(const gkv *kv)
     return kv->hooks.interrupted && kv->hooks.interrupted(kv->hooks.arg);
 }
 
-typedef struct condition {
+typedef struct goal {
     gkv *kv;
     bool (*holds)(gkv *kv);
     bool held;
-} condition;
+} goal;
 
-static bool condition_met(void *arg)
+static bool goal_met(void *arg)
 {
-    condition *c = arg;
+    goal *c = arg;
     if (!c->held && driver_current() == &c->kv->driver)
         c->held = c->holds(c->kv);
     return c->held;
@@ -233,9 +235,9 @@ static bool condition_met(void *arg)
 
 gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err)
 {
-    condition c = {kv, done};
+    goal c = {kv, done};
     for (uint64_t now_us; (now_us = clock_now_us()) < deadline_us;) {
-        if (driver_wait(&kv->driver, condition_met, &c,
+        if (driver_wait(&kv->driver, goal_met, &c,
                         min_u64(deadline_us, now_us + INTERRUPT_PERIOD_US)))
             return GKV_OK;
         if (client_interrupted(kv))
@@ -246,7 +248,7 @@ gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us
 
 static bool has_no_rounds(gkv *kv)
 {
-    return !worker_in_rounds(kv->worker);
+    return !worker_in_rounds(kv->worker) && gate_is_idle(kv);
 }
 
 gkv_status await_rounds(gkv *kv, fault *err)
@@ -267,7 +269,11 @@ seat seat_of(const gkv *kv, uint32_t index)
 
 address_text server_of(const gkv *kv, uint32_t server)
 {
-    return address_format(&kv->settings.addresses[kv->map.slots[server].node]);
+    address_text name;
+    if (!kv->own_shard)
+        return address_format(&kv->settings.addresses[kv->map.slots[server].node]);
+    snprintf(name.text, sizeof name.text, "rank %u", server);
+    return name;
 }
 
 gkv_status check_job(const gkv *kv, fault *err)

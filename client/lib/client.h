@@ -1,6 +1,7 @@
 /* The inside of a connection: its event loop, and the worker and shard on it. */
 #pragma once
 
+#include "client/lib/control/gate.h"
 #include "client/lib/driver.h"
 #include "client/lib/errors.h"
 #include "client/lib/settings.h"
@@ -31,9 +32,14 @@ struct gkv {
     /* For any thread. */
     _Atomic int rank, size;
     _Atomic uint64_t run;
-    _Atomic bool newcomer; /* a regroup has let it in, and it has yet to meet the others */
+    _Atomic bool newcomer;  /* a regroup has let it in, and it has yet to meet the others */
+    _Atomic bool replacing; /* between gkv_begin_replace() and gkv_end_replace() */
     _Atomic bool failed;
     fault failure; /* set before `failed` */
+
+    /* Under on_loss=continue, for newcomers: the state that was last checkpointed or restored. */
+    writer state;
+    bool has_state;
 
     /* For the thread that holds the loop. */
     struct event_base *base;
@@ -46,6 +52,7 @@ struct gkv {
     size_t unreported;
     list completed;
     tracer *tracer;
+    gate gate;
     bool writing;              /* a checkpoint, or pruning after it */
     gkv_request *cleanups[2];  /* on the rank that prunes: if it fails, and if it does not */
     bool had_residuals;        /* in the checkpoint that it restored */
@@ -70,7 +77,7 @@ static inline uint32_t shard_count(const gkv *kv)
 
 seat seat_of(const gkv *kv, uint32_t index);
 
-/* The address of the node that holds the slot of this position. */
+/* The name of the node that holds the slot of this position. */
 address_text server_of(const gkv *kv, uint32_t server);
 
 gkv_status client_start(gkv *kv, fault *err);

@@ -1,4 +1,4 @@
-/* The servers' jobs: putting the shards' reports together, and administration. */
+/* The servers' jobs: putting the shards' reports together. */
 #include "base/hash.h"
 #include "base/map.h"
 #include "base/text.h"
@@ -155,53 +155,4 @@ gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
     if (status == GKV_OK)
         listing_sort(l);
     return listing_finish(l, status, jobs, err);
-}
-
-/* Succeeds if any shard had something to do: the others may have been quicker, or have lost the
- * job. */
-static gkv_status administer(gkv *kv, frame_type type, uint32_t rank, const char *why)
-{
-    fault *err = thread_fault();
-    TRY(client_check_blocking(kv, err));
-    if (!is_observer(kv))
-        return fault_set(err, GKV_E_UNSUPPORTED, "only role=observer can administer a job");
-    if (!kv->settings.job)
-        return check_job(kv, err);
-    char reason[FAULT_MESSAGE_BYTES / 2];
-    text_escape(reason, sizeof reason, why && *why ? why : "no reason given");
-    gkv_status overall = GKV_E_NOT_FOUND;
-    for (uint32_t index = 0; index < shard_count(kv); index++) {
-        writer body = {0};
-        if (type == FRAME_EVICT) {
-            put_u32(&body, rank);
-            put_text(&body, reason);
-        }
-        gkv_status status = call_shard(kv, index, (frame){(uint8_t)type}, &body, NULL, err);
-        if (status == GKV_OK)
-            overall = GKV_OK;
-        else if (status != GKV_E_NOT_FOUND)
-            return status;
-    }
-    return overall;
-}
-
-gkv_status gkv_drop(gkv *kv)
-{
-    TRY(administer(kv, FRAME_DROP, 0, NULL));
-    driver_claim(&kv->driver);
-    worker_forget_job(kv->worker);
-    driver_release(&kv->driver);
-    return GKV_OK;
-}
-
-gkv_status gkv_evict(gkv *kv, int rank, const char *why)
-{
-    if (rank < 0)
-        return fault_set(thread_fault(), GKV_E_INVALID, "there is no rank %d", rank);
-    return administer(kv, FRAME_EVICT, (uint32_t)rank, why);
-}
-
-gkv_status gkv_abort_run(gkv *kv, const char *why)
-{
-    return administer(kv, FRAME_EVICT, RANK_ANY, why);
 }

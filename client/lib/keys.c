@@ -63,14 +63,8 @@ static gkv_status describer_init(describer *d, gkv *kv, gkv_list **out, fault *e
         return fault_no_memory(err);
     d->spans = listing_alloc(d->list, shard_count(kv) * sizeof *d->spans);
     d->servers = listing_alloc(d->list, servers * sizeof *d->servers);
-    for (uint32_t i = 0; d->servers && i < servers; i++) {
-        address_text name;
-        if (kv->own_shard)
-            snprintf(name.text, sizeof name.text, "rank %u", i);
-        else
-            name = server_of(kv, i);
-        d->servers[i] = listing_text(d->list, name.text);
-    }
+    for (uint32_t i = 0; d->servers && i < servers; i++)
+        d->servers[i] = listing_text(d->list, server_of(kv, i).text);
     return d->list->failed ? fault_no_memory(err) : GKV_OK;
 }
 
@@ -265,11 +259,20 @@ gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys)
 gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t steps)
 {
     gkv_list *found;
-    TRY(gkv_stat(kv, key, false, &found));
+    gkv_status status = gkv_stat(kv, key, false, &found);
+    if (status == GKV_E_NOT_FOUND && is_observer(kv) && kv->settings.job) {
+        fault missing = *thread_fault();
+        TRY(gkv_check_writable(kv));
+        *thread_fault() = missing;
+    }
+    TRY(status);
     gkv_list_free(found);
     if (!is_observer(kv))
         return fault_set(thread_fault(), GKV_E_UNSUPPORTED,
                          "only role=observer can set a key's counts");
     frame f = {FRAME_MEND, .key = key_id(key), .steps = steps, .version = version};
-    return call_all(kv, every_shard(kv), f, NULL, NULL, thread_fault());
+    gkv_request *r;
+    TRY(calls_new(kv, every_shard(kv), f, NULL, &r, thread_fault()));
+    r->intent.action = ACTION_WRITE;
+    return calls_execute(r, NULL, thread_fault());
 }

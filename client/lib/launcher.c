@@ -255,9 +255,31 @@ static void set_root(launcher *out, const clues *c)
     text_append(out->root, sizeof out->root, bare_ipv6 ? "[%.255s]:%d" : "%.255s:%d", host, port);
 }
 
+static launch find_launch(void)
+{
+    char id[1024] = "";
+    const char *restarts = "";
+    if (*variable("GRADKV_LAUNCH_ID")) {
+        text_copy(id, sizeof id, variable("GRADKV_LAUNCH_ID"));
+        restarts = variable("GRADKV_RESTART_COUNT");
+    } else if (*variable("TORCHELASTIC_RESTART_COUNT")) {
+        /* With no run id, only the agent's own folder tells launches apart. */
+        const char *run_id = variable("TORCHELASTIC_RUN_ID"),
+                   *file = variable("TORCHELASTIC_ERROR_FILE");
+        const char *end =
+            !*run_id || strcmp(run_id, "none") == 0 ? strstr(file, "/attempt_") : NULL;
+        text_append(id, sizeof id, "torchrun %s %.*s", run_id, end ? (int)(end - file) : 0, file);
+        restarts = variable("TORCHELASTIC_RESTART_COUNT");
+    } else if (*variable("SLURM_JOB_ID")) {
+        text_append(id, sizeof id, "slurm %s", variable("SLURM_JOB_ID"));
+        restarts = variable("SLURM_RESTART_COUNT");
+    }
+    return *id ? (launch){hash_text(id) | 1, strtoll(restarts, NULL, 10)} : (launch){0};
+}
+
 gkv_status launcher_detect(launcher *out, fault *err)
 {
-    *out = (launcher){.rank = -1, .size = -1};
+    *out = (launcher){.rank = -1, .size = -1, .launch = find_launch()};
     set_run_id(out, "", variable("GRADKV_RUN_ID"));
     const convention *found = find_convention();
     if (!found)

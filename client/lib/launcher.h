@@ -3,12 +3,19 @@
 
 #include "base/fault.h"
 
+/* One command that starts the ranks, and starts them again when they fail. */
+typedef struct launch {
+    uint64_t id; /* 0 if unknown; ranks on different hosts may differ */
+    int64_t restarts;
+} launch;
+
 typedef struct launcher {
     const char *name; /* "torchrun", "mpirun", ...; NULL if there is none */
     int64_t rank;     /* -1 if it does not say */
     int64_t size;     /* -1 if it does not say */
     char run_id[128]; /* the same in all ranks of one launch and no other; "" if unknown */
     char root[300];   /* host:port at which rank 0 can host a rendezvous; "" if unknown */
+    launch launch;
 } launcher;
 
 /* Reads the environment. Fails, naming the variable, if one is set to nonsense. */

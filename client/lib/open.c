@@ -4,6 +4,7 @@
 #include "client/lib/client.h"
 #include "client/lib/control/join.h"
 #include "client/lib/control/leave.h"
+#include "client/lib/control/observe.h"
 #include "roster/run.h"
 #include "store/store.h"
 

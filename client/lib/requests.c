@@ -32,8 +32,11 @@ static void on_released(request *core)
 
 void request_accept(void *arg, list *item)
 {
-    gkv *kv = arg;
-    gkv_request *r = CONTAINER_OF(item, gkv_request, link);
+    gate_admit(arg, CONTAINER_OF(item, gkv_request, link));
+}
+
+void request_hand_over(gkv *kv, gkv_request *r)
+{
     r->core.reported = on_reported;
     r->core.released = on_released;
     kv->unreported++;
@@ -57,7 +60,9 @@ void requests_complete(gkv *kv)
     if (list_empty(&kv->completed))
         return;
     for (gkv_request *r; (r = LIST_POP(&kv->completed, gkv_request, link));) {
-        if (kv->tracer)
+        if (!gate_lets_out(kv, r))
+            continue;
+        if (kv->tracer && r->core.worker)
             tracer_add(kv->tracer, &r->core, clock_now_us());
         if (r->after)
             r->after(r);
@@ -76,6 +81,7 @@ static gkv_status allocate(gkv *kv, gkv_request **out, fault *err)
     r->core.ops = NULL;
     r->kv = kv;
     r->after = NULL;
+    r->intent = (intent){ACTION_READ};
     atomic_init(&r->refs, 1);
     atomic_init(&r->state, 0);
     *out = r;
@@ -100,6 +106,8 @@ gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
     TRY(allocate(kv, &r, err));
     gkv_status status =
         request_init(&r->core, ops, count, op_size, &kv->settings.key_defaults, err);
+    if (status == GKV_OK)
+        r->intent = gate_intent_of(kv, &r->core);
     if (status == GKV_OK && kv->newcomer && meets_other_ranks(&r->core))
         kv->newcomer = false;
     if (status == GKV_OK)
@@ -130,7 +138,7 @@ static void post(gkv_request *r, bool will_wait)
 void request_submit_held(gkv_request *r)
 {
     r->refs++;
-    request_accept(r->kv, &r->link);
+    request_hand_over(r->kv, r);
 }
 
 static bool is_done(void *arg)

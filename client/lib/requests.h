@@ -6,8 +6,9 @@
 struct gkv_request {
     request core;
     gkv *kv;
-    list link; /* in the driver's inbox, and later among the completed */
+    list link; /* in the driver's inbox, at the gate, and later among the completed */
     _Atomic unsigned refs, state;
+    intent intent;
     void (*after)(gkv_request *r); /* the library's own callback, which comes first */
     gkv_callback callback;
     void *callback_arg;
@@ -24,4 +25,5 @@ gkv_status settle_requests(gkv *kv, fault *err);
 
 /* For the loop. */
 void request_accept(void *arg, list *item);
+void request_hand_over(gkv *kv, gkv_request *r); /* to the worker, past the gate */
 void requests_complete(gkv *kv);

@@ -227,6 +227,7 @@ static gkv_status settle(settings *s, const option_set *set, fault *err)
     launcher from;
     TRY(launcher_detect(&from, err));
     s->launcher = from.name;
+    s->launch = from.launch;
     TRY(settle_rank(s, set, &from, err));
     if (!s->job)
         TRY(name_temporary_job(s, &from, err));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/log.h"
+#include "client/lib/launcher.h"
 #include "net/address.h"
 #include "wire/messages.h"
 
@@ -27,6 +28,7 @@ typedef struct settings {
     address *addresses; /* of the servers, or of the root */
     uint32_t address_count;
     const char *launcher;
+    launch launch;
 } settings;
 
 gkv_status settings_init(settings *s, const char *options, fault *err);

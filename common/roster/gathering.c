@@ -17,16 +17,28 @@ void gathering_init(gathering *g)
     list_init(&g->applicants);
 }
 
-static void discard(applicant *a)
+static bool is_candidate(const applicant *a)
+{
+    return a->form.entry.seat.server == 0;
+}
+
+static void withdraw(gathering *g, applicant *a)
 {
     list_remove(&a->link);
+    g->candidates -= is_candidate(a);
+    a->peer->applicant = NULL;
+}
+
+static void discard(gathering *g, applicant *a)
+{
+    withdraw(g, a);
     free(a);
 }
 
 void gathering_fini(gathering *g)
 {
     EACH_APPLICANT (a, g)
-        discard(a);
+        discard(g, a);
     free(g->model);
 }
 
@@ -37,6 +49,7 @@ gkv_status applicant_new(applicant **out, peer *p, uint32_t call, slice payload,
     if (!a)
         return fault_no_memory(err);
     a->peer = p;
+    a->version = p->version;
     a->call = call;
     a->since_us = a->warned_us = now_us;
     if (payload.len > 0)
@@ -54,18 +67,22 @@ void gathering_add(gathering *g, applicant *a)
 {
     gathering_remove(g, a->peer);
     list_append(&g->applicants, &a->link);
+    g->candidates += is_candidate(a);
+    a->peer->applicant = a;
 }
 
 void gathering_remove(gathering *g, const peer *p)
 {
-    EACH_APPLICANT (a, g)
-        if (a->peer == p)
-            discard(a);
+    if (p->applicant)
+        discard(g, p->applicant);
 }
 
-static bool is_candidate(const applicant *a)
+void gathering_forgive(gathering *g, uint64_t pause_us)
 {
-    return a->form.entry.seat.server == 0;
+    EACH_APPLICANT (a, g) {
+        a->since_us += pause_us;
+        a->warned_us += pause_us;
+    }
 }
 
 static bool is_member(const applicant *a)
@@ -81,29 +98,21 @@ static const applicant *first_candidate(const gathering *g)
     return NULL;
 }
 
-static uint32_t count_candidates(const gathering *g)
-{
-    uint32_t count = 0;
-    EACH_APPLICANT (a, g)
-        count += is_candidate(a);
-    return count;
-}
-
 bool gathering_waits(const gathering *g)
 {
-    return first_candidate(g) != NULL;
+    return g->candidates > 0;
 }
 
-static void dismiss(applicant *a, const fault *why)
+static void dismiss(gathering *g, applicant *a, const fault *why)
 {
     peer_dismiss(a->peer, why);
-    discard(a);
+    discard(g, a);
 }
 
 void gathering_dismiss(gathering *g, const fault *why)
 {
     EACH_APPLICANT (a, g)
-        dismiss(a, why);
+        dismiss(g, a, why);
     g->conflict_since_us = 0;
 }
 
@@ -112,14 +121,27 @@ static rank_text name_applicant(const applicant *a)
     return name_rank(a->form.entry.rank, &a->peer->who);
 }
 
-static gkv_status compare_terms(const applicant *a, const application *other, const char *whose,
+static gkv_status compare_terms(const applicant *a, const applicant *other, const char *whose,
                                 fault *err)
 {
-    for (uint32_t i = 0; i < min_u64(a->form.term_count, other->term_count); i++)
-        if (a->form.terms[i].value != other->terms[i].value)
-            return fault_set(err, GKV_E_MISMATCH, "job '%s': %s has %s, but %s has %s",
-                             a->form.entry.job, name_applicant(a).text, a->form.terms[i].text,
-                             whose, other->terms[i].text);
+    const char *job = a->form.entry.job;
+    if (a->version != other->version)
+        return fault_set(err, GKV_E_MISMATCH,
+                         "job '%s': %s speaks protocol version %u, but %s speaks %u: give all "
+                         "ranks the same gradkv",
+                         job, name_applicant(a).text, a->version, whose, other->version);
+    for (uint32_t i = 0; i < min_u64(a->form.term_count, other->form.term_count); i++) {
+        const term *ours = &a->form.terms[i], *theirs = &other->form.terms[i];
+        if (ours->value == theirs->value)
+            continue;
+        if (strcmp(ours->text, theirs->text) != 0)
+            return fault_set(err, GKV_E_MISMATCH, "job '%s': %s has %s, but %s has %s", job,
+                             name_applicant(a).text, ours->text, whose, theirs->text);
+        return fault_set(err, GKV_E_MISMATCH,
+                         "job '%s': %s and %s both have %s, but have reached different processes: "
+                         "a server was restarted in between, or the names differ from host to host",
+                         job, name_applicant(a).text, whose, ours->text);
+    }
     return GKV_OK;
 }
 
@@ -134,7 +156,7 @@ static gkv_status find_conflict(const gathering *g, fault *err)
             return fault_set(err, GKV_E_MISMATCH, "job '%s': %s has size=%u, but %s has size=%u",
                              e->job, name_applicant(a).text, e->size, first_name.text,
                              first->form.entry.size);
-        TRY(compare_terms(a, &first->form, first_name.text, err));
+        TRY(compare_terms(a, first, first_name.text, err));
         if (e->rank == RANK_ANY)
             continue;
         if (holders[e->rank])
@@ -171,6 +193,10 @@ static void explain_start(const gathering *g, const application *form, stall *ou
     char subject[GKV_MAX_JOB_BYTES + 64];
     snprintf(subject, sizeof subject, "the %u ranks of job '%s'", quorum(form), form->entry.job);
     stall_word(out, NULL, subject, "joined");
+    if (out->missing_count > 0 || !g->writer)
+        return;
+    snprintf(subject, sizeof subject, "job '%s'", form->entry.job);
+    stall_say(out, "%s, which an observer (%s) is writing to", subject, g->writer->who.name);
 }
 
 /* Lists the members that have not asked to regroup. */
@@ -202,8 +228,7 @@ bool gathering_explain(const gathering *g, const run *current, stall *out)
         stall_word(out, current, subject, current->survives_loss ? "called regroup" : "closed it");
     else
         snprintf(out->text, sizeof out->text, "regroup: min_workers=%u, and there %s only %u",
-                 first->form.min_workers, count_candidates(g) == 1 ? "is" : "are",
-                 count_candidates(g));
+                 first->form.min_workers, g->candidates == 1 ? "is" : "are", g->candidates);
     return true;
 }
 
@@ -233,9 +258,9 @@ static void mind_the_time(gathering *g, const run *current, uint64_t now_us)
         /* A member is still part of its run: it leaves by itself once it is refused. */
         if (is_member(a)) {
             peer_refuse(a->peer, &(frame){.call = a->call}, &why);
-            discard(a);
+            discard(g, a);
         } else {
-            dismiss(a, &why);
+            dismiss(g, a, &why);
         }
     }
 }
@@ -253,12 +278,15 @@ static bool review_start(gathering *g, uint64_t now_us, entry *next)
         return false;
     }
     const applicant *first = first_candidate(g);
-    if (!first || count_candidates(g) < quorum(&first->form))
+    if (!first || g->candidates < quorum(&first->form) || g->writer)
         return false;
     *next = first->form.entry;
+    next->run = 0;
     next->regrouped = false;
+    EACH_APPLICANT (a, g)
+        next->run = max_u64(next->run, a->form.last_id + 1);
     if (next->on_loss == ON_LOSS_CONTINUE)
-        next->size = (uint32_t)min_u64(count_candidates(g), GKV_MAX_RANKS);
+        next->size = (uint32_t)min_u64(g->candidates, GKV_MAX_RANKS);
     return true;
 }
 
@@ -272,32 +300,40 @@ static void answer(applicant *a, const run *r, bool regrouped, const writer *add
 
 static bool review_regroup(gathering *g, const run *current, entry *next)
 {
-    uint32_t members = 0, present = 0;
+    uint32_t members = 0, present = current->size - run_count_gone(current);
     fault why;
     EACH_APPLICANT (a, g) {
         if (is_member(a))
             members++;
-        else if (g->model && compare_terms(a, &g->model->form, "its live run", &why) != GKV_OK)
-            dismiss(a, &why);
+        else if (g->model && compare_terms(a, g->model, "its live run", &why) != GKV_OK)
+            dismiss(g, a, &why);
     }
-    for (uint32_t rank = 0; rank < current->size; rank++)
-        present += !member_gone(&current->members[rank]);
-    uint32_t count = (uint32_t)min_u64(count_candidates(g), GKV_MAX_RANKS);
+
+    uint32_t count = (uint32_t)min_u64(g->candidates, GKV_MAX_RANKS);
     if (!g->model || members < present || count < g->model->form.min_workers)
         return false;
     if (members == current->size && count == members) {
         EACH_APPLICANT (a, g) {
             if (is_member(a)) {
                 answer(a, current, true, &(writer){0});
-                discard(a);
+                discard(g, a);
             }
         }
         return false;
     }
     *next = g->model->form.entry;
+    next->run = 0;
     next->size = count;
     next->regrouped = true;
     return true;
+}
+
+bool gathering_is_full(const gathering *g, const run *current)
+{
+    const applicant *first = g->candidates ? first_candidate(g) : NULL;
+    if (!first || !current)
+        return first && g->candidates >= quorum(&first->form);
+    return current->survives_loss && g->candidates >= current->size - run_count_gone(current);
 }
 
 bool gathering_review(gathering *g, const run *current, uint64_t now_us, entry *next)
@@ -320,7 +356,7 @@ static void choose_ranks(gathering *g, bool regrouped, applicant **ranks, uint32
         if (is_candidate(a) && rank != RANK_ANY && a->form.entry.regrouped == regrouped &&
             !ranks[rank]) {
             ranks[rank] = a;
-            list_remove(&a->link);
+            withdraw(g, a);
         }
     }
     for (uint32_t from = 0, to = 0; regrouped && from < GKV_MAX_RANKS; from++) {
@@ -335,7 +371,7 @@ static void choose_ranks(gathering *g, bool regrouped, applicant **ranks, uint32
             rank++;
         if (rank < size && is_candidate(a)) {
             ranks[rank] = a;
-            list_remove(&a->link);
+            withdraw(g, a);
         }
     }
 }

@@ -20,9 +20,13 @@ typedef struct peer {
     struct job *job; /* NULL until it joins or enters one */
     seat seat;
     bool observer;
-    uint32_t disk_requests; /* to the disk, that it has caused */
-    struct run *run;        /* NULL unless it is a member of the live run */
+    struct applicant *applicant; /* while it waits for a run */
+    uint32_t disk_requests;      /* to the disk, that it has caused */
+    struct run *run;             /* NULL unless it is a member of the live run */
     uint32_t rank;
+    uint64_t write_serial; /* of an observer's write that has begun and not ended; otherwise 0 */
+    bool writes_alone;
+    list in_writers;
     bool dismissed; /* it has been told of a failure, and what it still sends is ignored */
 } peer;
 

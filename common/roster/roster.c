@@ -16,7 +16,7 @@ void roster_fini(roster *t)
 
 static bool all_gone(const run *r)
 {
-    return run_count(r, MEMBER_LEFT) + run_count(r, MEMBER_LOST) == r->size;
+    return run_count_gone(r) == r->size;
 }
 
 static void dismiss(roster *t, peer *p, const fault *why)
@@ -82,6 +82,12 @@ static gkv_status begin_run(roster *t, const entry *e, uint64_t timeout_us, uint
     return GKV_OK;
 }
 
+/* The calendar only makes it unlikely that an id which every shard has forgotten comes again. */
+uint64_t roster_next_id(const roster *t, uint64_t now_us)
+{
+    return max_u64(t->last_run_id + 1, t->config.clock_origin_us + now_us);
+}
+
 /* Forms the next run, if everyone is there. */
 static void form_run(roster *t, uint64_t now_us)
 {
@@ -89,7 +95,7 @@ static void form_run(roster *t, uint64_t now_us)
     entry next;
     if (!gathering_review(g, roster_live_run(t), now_us, &next))
         return;
-    next.run = max_u64(t->last_run_id + 1, t->config.clock_origin_us + now_us);
+    next.run = max_u64(next.run, roster_next_id(t, now_us));
     uint64_t timeout_us = LIST_HEAD_OF(&g->applicants, applicant, link)->peer->timeout_us;
     fault why;
     if (begin_run(t, &next, timeout_us, now_us, &why) != GKV_OK)
@@ -101,7 +107,8 @@ static void form_run(roster *t, uint64_t now_us)
 void roster_apply(roster *t, applicant *a, uint64_t now_us)
 {
     gathering_add(&t->gathering, a);
-    form_run(t, now_us);
+    if (gathering_is_full(&t->gathering, roster_live_run(t)))
+        form_run(t, now_us);
 }
 
 gkv_status roster_enter(roster *t, peer *p, const entry *e, uint64_t now_us, fault *err)
@@ -219,4 +226,12 @@ void roster_tick(roster *t, uint64_t now_us)
 {
     give_up_on_absentees(t, now_us);
     form_run(t, now_us);
+}
+
+void roster_forgive(roster *t, uint64_t pause_us)
+{
+    gathering_forgive(&t->gathering, pause_us);
+    run *r = roster_live_run(t);
+    for (uint32_t rank = 0; r && rank < r->size; rank++)
+        r->members[rank].changed_us += pause_us;
 }

@@ -58,6 +58,11 @@ static inline uint32_t run_count(const run *r, member_state state)
     return r->counts[state];
 }
 
+static inline uint32_t run_count_gone(const run *r)
+{
+    return r->counts[MEMBER_LEFT] + r->counts[MEMBER_LOST];
+}
+
 /* If every member that is left is draining, lets them all go on, in the next epoch. */
 bool run_finish_drain(run *r, uint64_t now_us);
 

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 
 void stall_init(stall *s, const char *key, uint64_t round, uint64_t since_us)
@@ -11,6 +12,16 @@ void stall_init(stall *s, const char *key, uint64_t round, uint64_t since_us)
     s->since_us = since_us;
     s->missing_count = 0;
     *s->text = '\0';
+}
+
+void stall_say(stall *s, const char *format, ...)
+{
+    char raw[sizeof s->text];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(raw, sizeof raw, format, args);
+    va_end(args);
+    text_escape(s->text, sizeof s->text, raw);
 }
 
 void stall_word(stall *s, const run *r, const char *subject, const char *deed)

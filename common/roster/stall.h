@@ -15,6 +15,8 @@ typedef struct stall {
 
 void stall_init(stall *s, const char *key, uint64_t round, uint64_t since_us);
 
+void stall_say(stall *s, const char *format, ...) PRINTF_LIKE(2, 3);
+
 /* Sets the text to "SUBJECT: rank 3 (node7, pid 4121) has not DEED". `r` may be NULL. */
 void stall_word(stall *s, const run *r, const char *subject, const char *deed);
 

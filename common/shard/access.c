@@ -68,6 +68,7 @@ static void install(waiter *w)
 {
     part *p = w->part;
     part_note(p, (change){CHANGE_SET, .set = {w->asked.array, &w->set.value, w->asked.batch}});
+    p->written_by = w->peer->write_serial;
     if (w->asked.array == GKV_ARRAY_VALUE)
         part_drop_packets(p);
     if (!p->data->ready && !p->data->home) {
@@ -82,7 +83,9 @@ static void install(waiter *w)
 frame pull_header(const waiter *w)
 {
     const part *p = w->part;
-    bool failed = p->job->slot.history.failed && !job_live_run(p->job);
+    const job *j = p->job;
+    bool failed = (j->slot.history.failed || j->slot.totals.unfinished) && !job_live_run(j) &&
+                  list_empty(&j->writers);
     return (frame){FRAME_RESULT,
                    .flags = (p->data->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0),
                    .key = p->id,
@@ -147,8 +150,8 @@ static void answer_pull(waiter *w)
     waiter_free(w);
 }
 
-const part_kind tensor_kind = {NULL,         FRAME_PUSH, false,          take_values,
-                               close_ranges, sum_reduce, sink_into_slot, answer_pull};
+const part_kind tensor_kind = {NULL,       FRAME_PUSH,     false, take_values, close_ranges,
+                               sum_reduce, sink_into_slot, false, answer_pull};
 
 static void consider_pull(waiter *w)
 {

@@ -13,7 +13,8 @@ static void defer_to_lower_ranks(part *p, peer *from, hyper_change *wish)
         uint32_t other = p->configured_by[i] - 1U; /* RANK_ANY if nobody has */
         if (other != RANK_ANY && other != from->rank && p->data->hyper[i] != wish->values[i] &&
             p->data->home)
-            peer_notice(from, "key '%s': rank %u configures %s=%s, and rank %u %s; the lower wins",
+            peer_notice(from,
+                        "key '%s': rank %u configures %s=%s, and rank %u %s; the lower rank wins",
                         p->name, from->rank, hyper_name(i), text_real(wish->values[i]).text, other,
                         text_real(p->data->hyper[i]).text);
         if (other < from->rank)
@@ -30,12 +31,22 @@ gkv_status handle_configure(message *m, fault *err)
     hyper_change wish;
     TRY(get_hyper_change(&m->body, &wish, err));
     part *p = part_find(m, err);
-    if (!p)
-        return m->frame->flags & FLAG_WANT ? err->status : GKV_OK;
+    if (!p && m->frame->flags & FLAG_WANT)
+        return err->status;
+    if (!p) {
+        const part *successor = map_get(&m->job->parts, m->frame->key);
+        if (successor && part_is_ready(successor) && successor->data->home)
+            peer_notice(m->from,
+                        "key '%s' has been replaced since this rank last used it, so its configure "
+                        "has no effect",
+                        successor->name);
+        return GKV_OK;
+    }
     if (m->from->run && part_is_sync(p))
         defer_to_lower_ranks(p, m->from, &wish);
     if (part_apply(p, (change){CHANGE_CONFIGURE, .hyper = &wish}, err) != GKV_OK)
         return fault_prefix(err, "configuring key '%s'", p->name);
+    p->written_by = m->from->write_serial;
     if (m->frame->flags & FLAG_WANT)
         peer_reply(m->from, m->frame, NULL);
     return GKV_OK;

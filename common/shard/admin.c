@@ -1,15 +1,17 @@
 #include "shard/admin.h"
 
 #include "shard/checkpoint.h"
+#include "shard/standing.h"
 
+/* In version 1, an observer sends this ahead of its first write. */
 gkv_status handle_establish(message *m, fault *err)
 {
-    (void)err;
     job *j = m->job;
-    if (!job_exists(j) && m->from->rights.role >= GRANT_WRITE) {
+    if (!job_exists(j) && !j->is_view && m->from->rights.role >= GRANT_WRITE &&
+        job_check_action(j, m->from, ACTION_WRITE, err) == GKV_OK) {
         job_rewrite_history(j, (history){.birth = m->frame->job_birth});
         j->slot.seat = m->from->seat;
-        j->temporary = false;
+        j->checkpoints.forgotten = false;
     }
     return GKV_OK;
 }
@@ -17,17 +19,18 @@ gkv_status handle_establish(message *m, fault *err)
 gkv_status handle_drop(message *m, fault *err)
 {
     job *j = m->job;
-    if (job_live_run(j))
-        return fault_set(err, GKV_E_BUSY, "job '%s' has a live run: end it first, or abort it",
-                         j->name);
-    if (j->is_view || (!job_exists(j) && !j->checkpoints.exist))
+    TRY(job_check_action(j, m->from, ACTION_DROP, err));
+    if (j->is_view || !job_is_known(j))
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", j->name);
     if (roster_speaks(&j->roster))
         log_info(j->shard->config.log, "job '%s' is dropped by %s", j->name, m->from->who.name);
+    history stub = {.birth = j->birth_offer | 1, .incomplete = true};
     job_wipe(j);
+    if (m->frame->flags & FLAG_KEEP)
+        job_rewrite_history(j, stub);
+    j->checkpoints.exist = j->checkpoints.forgotten = false;
     if (j->shard->disk.send && m->from->seat.lane == 0)
         return job_erase_checkpoints(m, err);
-    j->checkpoints.exist = false;
     peer_reply(m->from, m->frame, NULL);
     return GKV_OK;
 }

@@ -149,6 +149,7 @@ gkv_status handle_prune(message *m, fault *err)
     disk_request *e;
     TRY(read_generation(m, &g, err));
     TRY(request_new(m, DISK_PRUNE, g, &e, err));
+    m->job->checkpoints.marked &= g.run != UINT64_MAX;
     put_bytes(&e->data, m->body.data, m->body.len);
     if (e->data.failed) {
         free(e);
@@ -160,8 +161,21 @@ gkv_status handle_prune(message *m, fault *err)
 
 gkv_status job_erase_checkpoints(message *m, fault *err)
 {
-    m->job->checkpoints.exist = false;
+    m->job->checkpoints.marked = false;
     return send_simple(m, DISK_PRUNE, (generation){UINT64_MAX, UINT32_MAX}, err);
+}
+
+gkv_status job_mark_held(message *m, fault *err)
+{
+    job *j = m->job;
+    j->checkpoints.forgotten = false;
+    if (!j->shard->disk.send || j->checkpoints.marked || m->from->seat.lane != 0) {
+        peer_reply(m->from, m->frame, NULL);
+        return GKV_OK;
+    }
+    TRY(send_simple(m, DISK_MARK, (generation){0}, err));
+    j->checkpoints.marked = true;
+    return GKV_OK;
 }
 
 void job_unstage(job *j)
@@ -247,9 +261,11 @@ gkv_status handle_install(message *m, fault *err)
         status = job_install(j, j->checkpoints.staged, keep_unused, &rounds_lost, err);
 
     job_unstage(j);
-    /* A failure leaves it unlike the others. */
-    job_rewrite_history(
-        j, (history){birth + (status != GKV_OK), j->slot.history.failed, g.sequence > 0});
+    history h = j->slot.history;
+    h.birth = birth + (status != GKV_OK); /* a failure leaves it unlike the others */
+    h.touched = g.sequence > 0;
+    job_rewrite_history(j, h);
+    j->checkpoints.exist |= g.sequence > 0;
     j->slot.seat = m->from->seat;
     j->checkpoints.restored = status == GKV_OK ? g : (generation){0};
     TRY(status);
@@ -268,6 +284,12 @@ static void conclude_request(job *j, disk_request *e)
         j->checkpoints.exist |= e->error.status == GKV_OK;
         if (e->error.status != GKV_OK)
             log_error(j->shard->config.log, "job '%s': %s", j->name, e->error.message);
+        break;
+    case DISK_MARK: /* a job can do without */
+        j->checkpoints.marked &= e->error.status == GKV_OK;
+        if (e->error.status != GKV_OK)
+            log_warn(j->shard->config.log, "job '%s': %s", j->name, e->error.message);
+        e->error.status = GKV_OK;
         break;
     case DISK_WAIT:
         e->error = j->checkpoints.write_failure;
@@ -312,7 +334,8 @@ gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e),
 {
     gkv_status status = GKV_OK;
     LIST_EACH (job, j, &s->jobs, link) {
-        if (!job_exists(j) || j->temporary || j->is_view)
+        if (!job_exists(j) || j->temporary || j->is_view ||
+            (j->checkpoints.forgotten && !j->slot.history.touched && list_empty(&j->keys)))
             continue;
         disk_request e;
         address_request(&e, DISK_WRITE, j, &j->slot.seat, (generation){0});
@@ -326,11 +349,13 @@ gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e),
     return status;
 }
 
-gkv_status shard_recall(shard *s, const char *job_name, seat at, fault *err)
+gkv_status shard_recall(shard *s, const stored_job *found, seat at, fault *err)
 {
     job *j;
-    TRY(job_obtain(s, job_name, false, &j, err));
-    j->checkpoints.exist = true;
+    TRY(job_obtain(s, found->name, false, &j, err));
+    j->checkpoints.exist = found->has_checkpoints;
+    j->checkpoints.marked = found->has_mark;
+    j->checkpoints.forgotten = found->has_mark || found->has_save;
     j->slot.seat = at;
     return GKV_OK;
 }
@@ -341,6 +366,7 @@ gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *
     TRY(job_obtain(s, job_name, false, &j, err));
     uint64_t rounds_lost;
     TRY(job_install(j, saved, false, &rounds_lost, err));
+    j->checkpoints.forgotten = false;
     j->slot.seat = saved->seat;
     j->roster.last_run_id = saved->last_run;
     job_rewrite_history(j, saved->history);

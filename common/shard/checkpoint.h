@@ -12,6 +12,7 @@ gkv_status handle_install(message *m, fault *err);
 gkv_status handle_prune(message *m, fault *err);
 
 gkv_status job_erase_checkpoints(message *m, fault *err); /* answers when that is done */
+gkv_status job_mark_held(message *m, fault *err);         /* likewise */
 void job_drop_state_keys(job *j);
 void job_unstage(job *j);
 void job_release_written(job *j); /* so that updates need not copy what is already on the disk */

@@ -228,6 +228,7 @@ static void finish(open_round *r)
     part *p = r->part;
     count(r);
     round_free(r);
+    p->job->fences += p->id == FENCE_ID;
     if (part_is_key(p)) {
         p->rounds = part_next_round(p) + 1;
         memset(p->configured_by, 0, sizeof p->configured_by);
@@ -246,11 +247,35 @@ static gkv_status close_some(chore *c, fault *err)
     return GKV_OK;
 }
 
-gkv_status round_advance(open_round *r, fault *err)
+static bool blocks(const open_round *r, const contribution *s)
+{
+    return !s->done && (!s->begun || s->cursor < r->needed);
+}
+
+static void count_blockers(open_round *r)
+{
+    r->needed = r->part->kind->closes_by_pages ? r->frontier + PAGE_ELEMS : r->frontier + 1;
+    r->blockers = 0;
+    for (uint32_t rank = 0; rank < r->size; rank++) {
+        contribution *s = &r->contributions[rank];
+        s->blocks =
+            member_counts(&round_run(r)->members[rank]) && round_includes(r, rank) && blocks(r, s);
+        r->blockers += s->blocks;
+    }
+}
+
+static gkv_status advance(open_round *r, fault *err)
 {
     bool ready = false;
+    uint64_t len = r->part->data->len;
+    if (!list_empty(&r->chore.link))
+        return GKV_OK;
     TRY(find_frontier(r, &ready, &r->frontier, err));
-    if (!ready || (r->frontier == r->closed && r->frontier < r->part->data->len))
+    if (r->part->kind->closes_by_pages && r->frontier < len)
+        r->frontier = page_start(r->frontier);
+    if (!ready || r->frontier < len)
+        count_blockers(r);
+    if (!ready || (r->frontier == r->closed && r->frontier < len))
         return GKV_OK;
     if (!r->sealed)
         seal(r);
@@ -258,10 +283,19 @@ gkv_status round_advance(open_round *r, fault *err)
     return chore_start(r->part->job, &r->chore, err);
 }
 
+gkv_status round_advance_after(open_round *r, contribution *s, fault *err)
+{
+    if (s->blocks && !blocks(r, s)) {
+        s->blocks = false;
+        r->blockers--;
+    }
+    return r->blockers == 0 ? advance(r, err) : GKV_OK;
+}
+
 gkv_status rounds_reconsider(job *j, fault *err)
 {
     LIST_EACH (open_round, r, &j->rounds, link)
         if (part_is_sync(r->part))
-            TRY(round_advance(r, err));
+            TRY(advance(r, err));
     return GKV_OK;
 }

@@ -11,8 +11,9 @@ typedef struct range {
     update update;
 } range;
 
-/* Closes what can be closed. May free the round, and a collective's part. */
-gkv_status round_advance(open_round *r, fault *err);
+/* Closes what a frame of this contribution has made ready. May free the round, and a collective's
+ * part. */
+gkv_status round_advance_after(open_round *r, contribution *s, fault *err);
 
 /* After the members have changed. A failure must end the run. */
 gkv_status rounds_reconsider(job *j, fault *err);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "shard/contribute.h"
+#include "shard/gather.h"
 #include "shard/sum.h"
 
 #include <stdio.h>
@@ -32,6 +33,8 @@ const part_kind *collective_part_kind(collective_kind kind)
                                   sink_nowhere},
         [COLLECTIVE_BARRIER] = {"barrier", FRAME_PUSH, false, take_values, close_ranges, sum_reduce,
                                 sink_into_slot},
+        [COLLECTIVE_GATHER] = {"gather", FRAME_PUSH, false, gather_take, gather_close,
+                               .closes_by_pages = true},
     };
     return &kinds[kind];
 }
@@ -94,7 +97,8 @@ gkv_status handle_open(message *m, fault *err)
     const collective *c = &d.collective;
     TRY(get_collective(&m->body, &d.collective, &d.info.spec, err));
     part *p = map_get(&m->job->parts, d.id);
-    if ((p && part_is_key(p)) || c->root >= m->from->run->size)
+    if ((p && part_is_key(p)) || c->root >= m->from->run->size ||
+        (c->kind == COLLECTIVE_GATHER && m->from->version < 2))
         return fault_protocol(err, "collective '%s' does not fit the run", c->name);
     if (p && !same_call(p, c, &d.info.spec)) {
         if (p->round)

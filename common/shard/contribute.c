@@ -19,6 +19,7 @@ static gkv_status begin_contribution(open_round *r, const message *m, fault *err
         return fault_protocol(err, "a push of '%s' with values that cannot count", p->name);
     *s = (contribution){
         .begun = true,
+        .blocks = s->blocks,
         /* A rank in this process that waits for the result anyway can lend its tensor until then.
          */
         .holds = from->run->deterministic || rooted || (from->local && f->flags & FLAG_WANT),
@@ -87,6 +88,6 @@ gkv_status handle_push(message *m, fault *err)
         TRY(p->kind->take(r, s, m, err));
     }
     if (part_is_sync(p))
-        return round_advance(r, err);
+        return round_advance_after(r, s, err);
     return s->done ? async_finish(r, m->from->rank, err) : GKV_OK;
 }

@@ -95,6 +95,7 @@ static gkv_status begin_filling(part *p, const part_info *asked, bool home, cons
                      .batch = BATCH_UNWRITTEN}};
     TRY(part_define(p, (change){CHANGE_CREATE, .definition = &d}, err));
     note_declarer(p, from);
+    p->fences = p->job->fences;
     return GKV_OK;
 }
 
@@ -269,13 +270,16 @@ gkv_status handle_commit(message *m, fault *err)
     return GKV_OK;
 }
 
-/* A part that is already gone is no error: every rank may delete the same key. */
+/* A part that is already gone is no error: every rank may delete the same key, and one may have
+ * made the next of that name by now. But not before a barrier that the sender has passed too. */
 gkv_status handle_delete(message *m, fault *err)
 {
-    (void)err;
     part *p = map_get(&m->job->parts, m->frame->key);
-    if (p && p->data && p->data->birth == m->frame->birth && part_is_key(p))
+    const stored *data = p && part_is_key(p) ? p->data : NULL;
+    if (data && data->birth == m->frame->birth)
         remove_key(p, m->from);
+    else if (data && data->home && m->from->version >= 2 && p->fences < m->job->fences)
+        return fault_set(err, GKV_E_NOT_FOUND, "it has been replaced");
     if (!m->from->dismissed)
         peer_reply(m->from, m->frame, NULL);
     return GKV_OK;

@@ -10,6 +10,7 @@ typedef enum disk_task {
     DISK_WAIT,    /* nothing, but after the requests before it */
     DISK_READ,    /* the seat's share of a generation, into `snapshot` */
     DISK_VERIFY,  /* all of the server's share */
+    DISK_MARK,    /* notes that the job is held here, until it is dropped */
     DISK_CATALOG, /* `data` gets a holding for each generation */
     DISK_PRUNE,   /* confirms the generations in `data`, and removes others up to `generation` */
 } disk_task;
@@ -44,7 +45,14 @@ void shard_disk_done(disk_request *e, uint64_t now_us);
 gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e), void *arg,
                       fault *err);
 
-/* For one that starts: these make a job known, as one that has checkpoints, and with the snapshot
- * that it saved. The caller still frees the snapshot. */
-gkv_status shard_recall(shard *s, const char *job_name, seat at, fault *err);
+/* What a data directory has of a job. */
+typedef struct stored_job {
+    const char *name;
+    bool has_checkpoints, has_save, has_mark;
+    seat seat; /* of a lane that wrote some of it */
+} stored_job;
+
+/* For one that starts: these make a job known, as it was found and with the snapshot that it saved.
+ * The caller still frees the snapshot. */
+gkv_status shard_recall(shard *s, const stored_job *found, seat at, fault *err);
 gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *err);

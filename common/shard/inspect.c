@@ -3,6 +3,7 @@
 #include "shard/declare.h"
 #include "shard/members.h"
 #include "shard/round.h"
+#include "shard/standing.h"
 #include "wire/reports.h"
 
 #include <fnmatch.h>
@@ -148,20 +149,34 @@ static void put_waits(writer *w, const job *j)
     put_record_end(w, list_start);
 }
 
+/* `*failure` gets why the job's last run or write did not end well, or GKV_OK. */
+static const char *name_state(const job *j, fault *failure)
+{
+    slot_report report = job_report_to(j, NULL);
+    condition c = condition_of(&report, 1);
+    *failure = j->roster.failure;
+    if (c.kind == JOB_INTERRUPTED)
+        condition_explain(&c, ACTION_OPEN, &(condition_names){j->name}, failure);
+    if (job_live_run(j))
+        return "running";
+    if (gathering_waits(&j->roster.gathering))
+        return "gathering";
+    if (failure->status != GKV_OK)
+        return "failed";
+    return c.kind == JOB_ON_DISK ? "on disk" : c.kind == JOB_LOST ? "lost" : "idle";
+}
+
 static void put_job(writer *w, const job *j)
 {
-    bool failed = j->roster.failure.status != GKV_OK,
-         gathers = gathering_waits(&j->roster.gathering);
+    fault failure;
+    const char *state = name_state(j, &failure);
+    bool gathers = gathering_waits(&j->roster.gathering);
     const applicant *first = LIST_HEAD_OF(&j->roster.gathering.applicants, applicant, link);
     bool starting = gathers && !job_live_run(j);
     job_report report = {
         .name = j->name,
-        .state = job_live_run(j)         ? "running"
-                 : gathers               ? "gathering"
-                 : failed                ? "failed"
-                 : j->slot.history.birth ? "idle"
-                                         : "on disk",
-        .failure = failed ? j->roster.failure.message : "",
+        .state = state,
+        .failure = failure.status != GKV_OK ? failure.message : "",
         .temporary = starting ? first->form.entry.temporary : j->temporary,
         .leads = starting || (j->slot.seat.server == 0 && j->slot.seat.lane == 0),
         .size = starting        ? first->form.entry.size
@@ -189,8 +204,7 @@ gkv_status handle_jobs(message *m, fault *err)
         if (body.len > 32 * KIB)
             break;
         if (strcmp(j->name, after) > 0 && !j->is_view &&
-            (j->slot.history.birth || j->checkpoints.exist ||
-             gathering_waits(&j->roster.gathering)) &&
+            (job_is_known(j) || gathering_waits(&j->roster.gathering)) &&
             peer_may_see(m->from, j->name))
             put_job(&body, j);
     }

@@ -29,6 +29,7 @@ static gkv_status job_new(shard *s, const char *name, list *before, job **out, f
     list_init(&j->collectives);
     list_init(&j->rounds);
     list_init(&j->waiters);
+    list_init(&j->writers);
     list_init(&j->checkpoints.requests);
     list_append(before, &j->link);
     s->job_count++;
@@ -36,28 +37,29 @@ static gkv_status job_new(shard *s, const char *name, list *before, job **out, f
     return GKV_OK;
 }
 
+job *job_find(const shard *s, const char *name)
+{
+    LIST_EACH (job, j, &s->jobs, link)
+        if (!j->is_view && strcmp(j->name, name) == 0)
+            return j;
+    return NULL;
+}
+
 gkv_status job_obtain(shard *s, const char *name, bool is_view, job **out, fault *err)
 {
-    list *before = &s->jobs;
-    LIST_EACH (job, j, &s->jobs, link) {
-        int order = strcmp(j->name, name);
-        if (order == 0 && !is_view && !j->is_view) {
-            *out = j;
-            return GKV_OK;
-        }
-        if (order > 0) {
-            before = &j->link;
-            break;
-        }
-    }
-    TRY(job_new(s, name, before, out, err));
+    if (!is_view && (*out = job_find(s, name)))
+        return GKV_OK;
+    job *after = LIST_HEAD_OF(&s->jobs, job, link);
+    while (after && strcmp(after->name, name) <= 0)
+        after = LIST_AFTER(&s->jobs, after, job, link);
+    TRY(job_new(s, name, after ? &after->link : &s->jobs, out, err));
     (*out)->is_view = is_view;
     return GKV_OK;
 }
 
 void job_unuse(job *j)
 {
-    if (--j->users == 0 && (j->is_view || (!job_exists(j) && !j->checkpoints.exist)))
+    if (--j->users == 0 && (j->is_view || !job_is_known(j)))
         job_free(j);
 }
 
@@ -71,6 +73,7 @@ void job_wipe(job *j)
     job_unstage(j);
     job_rewrite_history(j, (history){0});
     j->checkpoints.restored = (generation){0};
+    j->temporary = false;
     j->roster.failure.status = GKV_OK;
     j->slot.totals.evicted_rows = 0;
     j->stats = (job_stats){0};

@@ -24,6 +24,8 @@ struct shard {
 typedef struct checkpoints {
     list requests;
     bool exist;
+    bool marked;        /* the data directory says that the job is held here */
+    bool forgotten;     /* it said so when the daemon started, and there was no save */
     generation written; /* last, with this outcome: */
     fault write_failure;
     snapshot *staged; /* loaded and yet to be installed; NULL if it is the one restored */
@@ -48,10 +50,13 @@ typedef struct job {
     uint64_t next_serial;
     list rounds; /* that are open, oldest first */
     list waiters;
-    uint64_t era; /* grows whenever the count of rounds starts again */
+    uint64_t fences; /* barriers and drains that have been passed */
+    uint64_t era;    /* grows whenever the count of rounds starts again */
 
     roster roster;
-    job_state at_start; /* what the live run found */
+    slot_report at_start; /* what the live run found */
+    list writers;         /* observers */
+    uint64_t birth_offer;
     checkpoints checkpoints;
     job_stats stats; /* but for what job_get_stats() adds */
 } job;
@@ -64,6 +69,8 @@ typedef struct message {
     slice *payload;
     reader body; /* over the payload */
 } message;
+
+job *job_find(const shard *s, const char *name); /* NULL if it is not in memory */
 
 /* Finds the job or makes it. It lasts while it has data or users. */
 gkv_status job_obtain(shard *s, const char *name, bool is_view, job **out, fault *err);
@@ -83,6 +90,12 @@ job_stats job_get_stats(const job *j);
 static inline bool job_exists(const job *j)
 {
     return j->slot.history.birth != 0;
+}
+
+/* Whether there is anything of it, in memory or on disk. */
+static inline bool job_is_known(const job *j)
+{
+    return job_exists(j) || j->checkpoints.exist || j->checkpoints.forgotten;
 }
 
 static inline run *job_live_run(const job *j)

@@ -3,6 +3,7 @@
 #include "shard/checkpoint.h"
 #include "shard/close.h"
 #include "shard/round.h"
+#include "shard/standing.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -46,13 +47,6 @@ static gkv_status check_seat(const job *j, const entry *e, fault *err)
                      at->servers);
 }
 
-static job_state state_of(const job *j)
-{
-    const history *h = &j->slot.history;
-    return (job_state){h->birth, j->slot.totals.keys, !h->failed, h->touched,
-                       j->shard->disk.send != NULL};
-}
-
 /* ---- What the roster's events mean for the job ---- */
 
 static job *job_of(roster *t)
@@ -63,8 +57,11 @@ static job *job_of(roster *t)
 static gkv_status prepare(roster *t, const entry *e, fault *err)
 {
     job *j = job_of(t);
+    writes_cut_off(j);
     if (!e->regrouped && (e->temporary || e->if_exists == IF_EXISTS_REPLACE))
         job_wipe(j);
+    if (!e->regrouped && e->if_exists == IF_EXISTS_REPLACE)
+        j->checkpoints.exist = j->checkpoints.forgotten = false;
     if (!e->regrouped && e->if_exists == IF_EXISTS_FAIL && job_exists(j))
         return fault_set(err, GKV_E_EXISTS, "job '%s' exists, and if_exists=fail", j->name);
     TRY(check_seat(j, e, err));
@@ -73,7 +70,7 @@ static gkv_status prepare(roster *t, const entry *e, fault *err)
         j->temporary = e->temporary;
     }
     j->slot.seat = e->seat;
-    j->at_start = state_of(j);
+    j->at_start = job_report_to(j, NULL);
     return GKV_OK;
 }
 
@@ -89,6 +86,7 @@ static gkv_status close_rounds(roster *t, fault *err)
 
 static void end_waits(roster *t, bool drained)
 {
+    job_of(t)->fences += drained;
     if (drained)
         rounds_abandon(job_of(t));
     waiters_reconsider(job_of(t));
@@ -140,19 +138,18 @@ gkv_status handle_enter(message *m, fault *err)
     if (e.run == 0 && p->job)
         return fault_protocol(err, "a change of role");
     TRY(attach(p, &e, e.run ? GRANT_WRITE : GRANT_READ, err));
-    job_state state = state_of(p->job);
+
     if (e.run) {
         if (e.rank >= e.size || p->observer || p->job->is_view)
             return fault_protocol(err, "an entry as rank %u of %u", e.rank, e.size);
         TRY(roster_enter(&p->job->roster, p, &e, p->shard->now_us, err));
-        state = p->job->at_start;
+
     } else {
         p->observer = true;
         TRY(check_seat(p->job, &e, err));
     }
-    writer body = {0};
-    put_job_state(&body, &state);
-    peer_reply(p, m->frame, &body);
+    slot_report report = e.run ? p->job->at_start : job_report_to(p->job, p);
+    peer_send_report(p, m->frame, &report);
     return GKV_OK;
 }
 
@@ -166,6 +163,10 @@ gkv_status handle_drain(message *m, fault *err)
 gkv_status handle_leave(message *m, fault *err)
 {
     (void)err;
+    history h = m->job->slot.history;
+    if (h.joined == m->from->run->id) /* or the rank would not have got past its open */
+        h.witnessed = h.joined;
+    job_rewrite_history(m->job, h);
     roster_excuse(&m->job->roster, m->from->rank, MEMBER_LEFT, m->job->shard->now_us);
     if (!m->from->dismissed)
         peer_reply(m->from, m->frame, NULL);
@@ -189,6 +190,7 @@ void job_detach(peer *p, const fault *why)
 {
     job *j = p->job;
     roster_detach(&j->roster, p, why, j->shard->now_us);
+    write_cut_off(p);
     LIST_EACH (disk_request, e, &j->checkpoints.requests, in_job)
         if (e->asker == p)
             e->asker = NULL;

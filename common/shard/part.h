@@ -25,6 +25,8 @@ typedef struct part_kind {
     bool (*reduce)(struct open_round *r, struct range *next);
     gkv_status (*sink)(struct open_round *r, struct range *next, fault *err);
 
+    bool closes_by_pages; /* and not wherever the frontier has got to */
+
     /* For keys: sends what a pull asks for, and frees it. */
     void (*answer_pull)(struct waiter *w);
 } part_kind;
@@ -49,7 +51,9 @@ typedef struct part {
 
     uint64_t declared_run;
     uint32_t declared_rank;
-    uint64_t ticket; /* its home numbers the attempts to create it in that run */
+    uint64_t written_by; /* the write_serial of the observer that last changed it */
+    uint64_t fences;     /* that the job had passed when it was made */
+    uint64_t ticket;     /* its home numbers the attempts to create it in that run */
     uint16_t configured_by[HYPER_FIRST_FIXED]; /* for the next round: 1 + the rank, or 0 */
 
     uint64_t era;

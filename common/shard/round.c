@@ -50,7 +50,7 @@ void round_free(open_round *r)
 bool round_under_way(const open_round *r)
 {
     for (uint32_t rank = 0; r && rank < r->size; rank++)
-        if (r->contributions[rank].begun)
+        if (r->contributions[rank].begun && round_run(r)->members[rank].state != MEMBER_LOST)
             return true;
     return false;
 }
@@ -60,7 +60,7 @@ void rounds_abandon(job *j)
     LIST_EACH (open_round, r, &j->rounds, link) {
         part *p = r->part;
         if (r->updated || pile_has_written(r->pile)) {
-            part_note(p, (change){CHANGE_TEAR});
+            part_note(p, (change){CHANGE_TEAR, .tear = TORN_BY_RUN});
             part_drop_packets(p);
         }
         round_free(r);

@@ -21,7 +21,8 @@ typedef struct held {
 /* What one rank gives to a round. */
 typedef struct contribution {
     bool begun, done;
-    bool holds; /* its values are held, and not added as they come */
+    bool blocks; /* it is one of the round's `blockers` */
+    bool holds;  /* its values are held, and not added as they come */
     uint32_t flags;
     int32_t priority;
     double weight; /* 0 if it brings nothing */
@@ -42,6 +43,12 @@ typedef struct open_round {
     array sums;
     uint64_t summed; /* the sums are valid from `closed` up to here */
     uint64_t closed, frontier;
+
+    /* So many contributions have yet to reach `needed`, without which the frontier cannot move.
+     * Until they have, a frame costs no look at the other ranks. */
+    uint32_t blockers;
+    uint64_t needed;
+
     struct pile *pile; /* of a table, while its rows are updated */
 
     bool sealed; /* everyone has begun, so it is known whether the round is skipped */
@@ -76,6 +83,7 @@ static inline bool part_in_flux(const part *p)
     return p->round && p->round->sealed;
 }
 
+/* Whether a rank that has not been lost has pushed to it. Accepts NULL. */
 bool round_under_way(const open_round *r);
 
 /* A step of the ring is between two ranks alone. */

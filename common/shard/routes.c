@@ -10,14 +10,16 @@
 #include "shard/inspect.h"
 #include "shard/members.h"
 #include "shard/rows.h"
+#include "shard/standing.h"
 
 typedef enum sender {
     FROM_ANYONE,
     FROM_READER, /* anyone in a job */
     FROM_WRITER, /* a member, or an observer that may write, between runs */
     FROM_MEMBER, /* of the live run, and not excused from it */
+    FROM_AUTHOR, /* anyone who could be a writer */
     FROM_ADMIN,
-    FROM_RESTORER, /* a member, or an observer with a job of its own */
+    FROM_RESTORER, /* a member, or an observer that writes alone or has a job of its own */
 } sender;
 
 /* A frame that breaks the protocol always costs its connection. Otherwise: */
@@ -34,6 +36,7 @@ typedef struct route {
     sender from;
     penalty on_failure;
     effect on_job;
+    uint32_t since_version;
 } route;
 
 static const route routes[FRAME_TYPE_LIMIT] = {
@@ -64,6 +67,9 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_JOBS] = {handle_jobs, FROM_ANYONE},
     [FRAME_DROP] = {handle_drop, FROM_ADMIN},
     [FRAME_EVICT] = {handle_evict, FROM_ADMIN},
+    [FRAME_REPORT] = {handle_report, FROM_ANYONE, .since_version = 2},
+    [FRAME_BEGIN_WRITE] = {handle_begin_write, FROM_AUTHOR, .since_version = 2},
+    [FRAME_CONFIRM] = {handle_confirm, FROM_AUTHOR, .since_version = 2},
     [FRAME_CUT] = {handle_cut, FROM_WRITER},
     [FRAME_AWAIT] = {handle_await, FROM_READER},
     [FRAME_CATALOG] = {handle_catalog, FROM_READER},
@@ -88,22 +94,21 @@ static gkv_status check_sender(const peer *p, const frame *f, fault *err)
     if (needed != FROM_ANYONE && !p->job)
         return fault_protocol(err, "a frame of type %u before entering a job", f->type);
     if (needed == FROM_RESTORER)
-        needed = p->job->is_view ? FROM_READER : FROM_MEMBER;
+        needed = p->job->is_view ? FROM_READER : p->writes_alone ? FROM_WRITER : FROM_MEMBER;
     if (needed == FROM_MEMBER && (!p->run || p->run->members[p->rank].state != MEMBER_ACTIVE))
         return fault_protocol(err, "a frame of type %u from outside the run", f->type);
     if (needed == FROM_ADMIN && p->rights.role < GRANT_ADMIN)
         return fault_set(err, GKV_E_DENIED, "credential '%s' is not an admin's", p->rights.name);
-    if (needed != FROM_WRITER || p->run)
+    if ((needed != FROM_WRITER && needed != FROM_AUTHOR) || p->run)
         return GKV_OK;
     if (p->job->is_view)
         return fault_set(err, GKV_E_UNSUPPORTED, "a checkpoint cannot be written to");
     if (p->rights.role < GRANT_WRITE)
         return fault_set(err, GKV_E_DENIED, "credential '%s' may only read", p->rights.name);
-    if (job_live_run(p->job))
-        return fault_set(err, GKV_E_BUSY,
-                         "job '%s' has a live run, and an observer may write only between runs",
-                         p->job->name);
-    return GKV_OK;
+    if (needed == FROM_AUTHOR || p->write_serial)
+        return GKV_OK;
+    return job_check_action(p->job, p, f->type == FRAME_CUT ? ACTION_CHECKPOINT : ACTION_WRITE,
+                            err);
 }
 
 /* Keeps what recovery needs to know. A run that fails before it has changed any key, as when its
@@ -142,7 +147,7 @@ static void penalize(peer *p, const frame *f, const fault *why)
 
 gkv_status route_frame(peer *from, const frame *f, slice *payload, fault *err)
 {
-    if (!routes[f->type].handle)
+    if (!routes[f->type].handle || routes[f->type].since_version > from->version)
         return fault_protocol(err, "a frame of type %u, which is not for a server", f->type);
     if (f->flags & FLAG_RECEIPT)
         outbox_add(&from->out, &(frame){FRAME_RECEIPT}, NULL);

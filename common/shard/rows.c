@@ -161,6 +161,7 @@ static gkv_status write_some(chore *c, fault *err)
     /* The other shards count this write whatever becomes of it here, and versions must agree. */
     part_note(p, (change){CHANGE_COUNT, .counts.version = 1});
     part_note(p, (change){CHANGE_TAG, .batch = w->asked.batch});
+    p->written_by = w->peer->write_serial;
     frame reply = {FRAME_REPLY, .key = p->id, .version = p->data->version};
     if (status == GKV_OK)
         outbox_add(&w->peer->out, &reply, NULL);

@@ -50,6 +50,7 @@ typedef struct change {
         update *update;
         row_batch *rows;
         uint64_t most_rows;
+        tear tear;
         struct {
             uint64_t version, steps;
         } counts;

@@ -23,6 +23,7 @@ static void count(slot *s, const stored *p, int sign)
     if (!p->ready || !stored_is_key(p) || is_state_key(p->name))
         return;
     uint64_t rows = p->table ? table_rows(p->table) : 0, times = (uint64_t)sign;
+    s->totals.unfinished += times * (p->torn == TORN_BY_OBSERVER);
     s->totals.keys += times * p->home;
     s->totals.table_rows += times * rows;
     s->totals.value_bytes +=
@@ -186,7 +187,7 @@ static bool set(edit *e)
     array_clear(&p->arrays[GKV_ARRAY_RESIDUAL]);
     p->version += p->ready;
     p->batch = p->ready ? c->set.batch : p->batch;
-    p->torn = false;
+    p->torn = TORN_NOT;
     p->exact = true;
     return true;
 }
@@ -233,9 +234,9 @@ static bool tag(edit *e)
     return true;
 }
 
-static bool tear(edit *e)
+static bool mark_torn(edit *e)
 {
-    e->part->torn = true;
+    e->part->torn = (tear)max_u64(e->part->torn, e->change->tear);
     return true;
 }
 
@@ -243,7 +244,7 @@ static bool mend(edit *e)
 {
     e->part->version = e->change->counts.version;
     e->part->steps = e->change->counts.steps;
-    e->part->torn = false;
+    e->part->torn = TORN_NOT;
     return true;
 }
 
@@ -259,7 +260,7 @@ static const struct {
     [CHANGE_DELETE] = {remove_part, true},
     [CHANGE_ADOPT] = {adopt, false, prepare_adoption},
     [CHANGE_CONFIGURE] = {configure, false, prepare_configuration},
-    [CHANGE_SET] = {set},
+    [CHANGE_SET] = {set, true},
     [CHANGE_UPDATE] = {update_range},
     [CHANGE_UPDATE_ROWS] = {update_rows, true},
     [CHANGE_SET_ROWS] = {set_rows, true},
@@ -267,8 +268,8 @@ static const struct {
     [CHANGE_EVICT] = {evict, true},
     [CHANGE_COUNT] = {add_counts},
     [CHANGE_TAG] = {tag},
-    [CHANGE_TEAR] = {tear},
-    [CHANGE_MEND] = {mend},
+    [CHANGE_TEAR] = {mark_torn, true},
+    [CHANGE_MEND] = {mend, true},
 };
 
 gkv_status slot_apply(slot *s, const change *c, fault *err)
@@ -285,6 +286,6 @@ gkv_status slot_apply(slot *s, const change *c, fault *err)
         count(s, e.part, 1);
     if (ok)
         return GKV_OK;
-    tear(&e);
+    e.part->torn = (tear)max_u64(e.part->torn, TORN_BY_RUN);
     return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", e.part->name);
 }

@@ -94,8 +94,9 @@ void stored_move(stored *p, pool *to)
 
 gkv_dtype stored_accumulator(const stored *p)
 {
-    return p->collective.kind == COLLECTIVE_BROADCAST ? p->spec.dtype
-                                                      : dtypes[p->spec.dtype].accumulator;
+    return p->collective.kind == COLLECTIVE_BROADCAST || p->collective.kind == COLLECTIVE_GATHER
+               ? p->spec.dtype
+               : dtypes[p->spec.dtype].accumulator;
 }
 
 bool stored_has_master(const stored *p)

@@ -20,7 +20,7 @@ typedef struct stored {
     collective collective;     /* its kind is 0 for a key */
 
     uint64_t version, steps, batch;
-    bool torn;
+    tear torn;
     bool loose;   /* made by a set, so the first declaration may give it options */
     bool adopted; /* and one has */
     bool exact;   /* the value comes from an init or a set */

@@ -17,4 +17,5 @@ typedef struct slot_totals {
     uint64_t keys; /* those at home here */
     uint64_t value_bytes;
     uint64_t table_rows, evicted_rows;
+    uint64_t unfinished; /* parts that an observer has left half written */
 } slot_totals;

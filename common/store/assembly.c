@@ -43,7 +43,8 @@ static bool is_same_key(const stored *p, const part_info *info)
 static void merge(draft *d, const part_info *info)
 {
     stored *p = d->part;
-    p->torn |= info->torn || info->version != p->version;
+    p->torn = (tear)max_u64(max_u64(p->torn, info->torn),
+                            info->version != p->version ? TORN_BY_RUN : TORN_NOT);
     p->version = max_u64(p->version, info->version);
     p->steps = max_u64(p->steps, info->steps);
     finish_file(d);

@@ -32,8 +32,10 @@ static temporary_path temporary_of(const block_file *f)
 gkv_status sync_directory(const char *path, fault *err)
 {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    gkv_status status =
-        fd >= 0 && fsync(fd) == 0 ? GKV_OK : fault_errno(err, "cannot sync %s", path);
+    /* Some file systems have nothing to sync there, and say so. */
+    gkv_status status = fd >= 0 && (fsync(fd) == 0 || errno == EINVAL)
+                            ? GKV_OK
+                            : fault_errno(err, "cannot sync %s", path);
     if (fd >= 0)
         close(fd);
     return status;

@@ -103,6 +103,9 @@ static gkv_status write_snapshot(session *s, const disk_request *e, fault *err)
     put_u64(&w, e->snapshot->last_run);
     put_u8(&w, !h->failed);
     put_u8(&w, h->touched);
+    put_u8(&w, h->incomplete);
+    put_u64(&w, h->joined);
+    put_u64(&w, h->witnessed);
     TRY(block_write(&s->file, BLOCK_JOB, &w, NULL, 0, err));
     LIST_EACH (stored, p, &e->snapshot->parts, link) {
         TRY(write_part(s, &e->seat, p, err));
@@ -146,6 +149,11 @@ static gkv_status read_job(session *s, const disk_request *e, snapshot *into, fa
     into->history.failed |= !clean;
     into->history.touched |= touched;
     into->last_run = max_u64(into->last_run, last_run);
+    if (r->len == 0) /* the rest is optional */
+        return GKV_OK;
+    into->history.incomplete |= get_u8(r);
+    into->history.joined = max_u64(into->history.joined, get_u64(r));
+    into->history.witnessed = max_u64(into->history.witnessed, get_u64(r));
     return GKV_OK;
 }
 
@@ -227,14 +235,20 @@ gkv_status snapshot_file_read(const char *path, const disk_request *e, assembly 
     return status;
 }
 
-bool snapshot_file_job_name(const char *path, char name[GKV_MAX_JOB_BYTES + 1])
+gkv_status snapshot_file_identify(const char *path, char name[GKV_MAX_JOB_BYTES + 1], seat *at,
+                                  fault *err)
 {
     block_file file;
-    fault ignored;
-    bool found = block_file_open(&file, path, &ignored) == GKV_OK &&
-                 block_next(&file, &ignored) == GKV_OK && file.type == BLOCK_JOB;
-    text_copy(name, GKV_MAX_JOB_BYTES + 1,
-              found ? get_text(&file.description, GKV_MAX_JOB_BYTES) : "");
+    gkv_status status = block_file_open(&file, path, err);
+    if (status == GKV_OK && (status = block_next(&file, err)) == GKV_OK) {
+        reader *r = &file.description;
+        text_copy(name, GKV_MAX_JOB_BYTES + 1, get_text(r, GKV_MAX_JOB_BYTES));
+        get_generation(r);
+        at->server = get_u32(r);
+        at->servers = get_u32(r);
+        if (file.type != BLOCK_JOB || r->failed || !*name || at->server >= at->servers)
+            status = block_damaged(&file, "it names no job", err);
+    }
     block_file_close(&file);
-    return *name != '\0';
+    return status;
 }

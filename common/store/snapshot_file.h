@@ -10,4 +10,6 @@ gkv_status snapshot_file_write(const char *path, const disk_request *e, fault *e
 /* Adds the assembly's share of the file. With no assembly, only checks all of the file. */
 gkv_status snapshot_file_read(const char *path, const disk_request *e, assembly *a, fault *err);
 
-bool snapshot_file_job_name(const char *path, char name[GKV_MAX_JOB_BYTES + 1]);
+/* Tells whose file it is, and from which server. */
+gkv_status snapshot_file_identify(const char *path, char name[GKV_MAX_JOB_BYTES + 1], seat *at,
+                                  fault *err);

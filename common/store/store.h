@@ -3,6 +3,7 @@
  *     lock
  *     JOB/GENERATION/server-1-of-2.lane-1-of-4.gkv
  *     JOB/GENERATION/confirmed
+ *     JOB/held                 the daemon has the job in memory
  *     JOB/saved/...            what the daemon held when it stopped
  *
  * JOB is a hint of the name and its hash. Every call blocks. Any threads may share a store. */
@@ -19,18 +20,3 @@ int store_descriptor(const store *s); /* of the lock, for the child of a fork to
 
 /* Does a request, and leaves the outcome in it. Reading the save fills in its seat's server. */
 gkv_status store_run(const store *s, disk_request *e);
-
-typedef struct stored_job {
-    const char *name;
-    bool has_checkpoints, has_save;
-    seat seat; /* of a lane that wrote some of it */
-} stored_job;
-
-/* Sets aside, with an error in the log, a save so damaged that it names no job. */
-gkv_status store_each_job(const store *s, const logger *log,
-                          gkv_status (*visit)(void *arg, const stored_job *job, fault *err),
-                          void *arg, fault *err);
-
-/* A save is good for one start: after a later crash it would pass for the newest state. One that
- * is damaged is only renamed. */
-gkv_status store_discard_save(const store *s, const char *job, bool damaged, fault *err);

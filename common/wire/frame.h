@@ -43,6 +43,9 @@ typedef enum frame_type {
     FRAME_JOBS = 41,
     FRAME_DROP = 42,
     FRAME_EVICT = 43,
+    FRAME_REPORT = 44,
+    FRAME_BEGIN_WRITE = 45,
+    FRAME_CONFIRM = 46,
 
     /* To a shard, about checkpoints. */
     FRAME_CUT = 56,
@@ -85,8 +88,10 @@ enum {
     FLAG_EVERYONE = 1 << 17,  /* fail: end the run even under on_loss=continue */
     FLAG_ALL_PARTS = 1 << 18, /* list: not only those at home */
     FLAG_FAILED = 1 << 19,    /* result: the job's last run failed, and there is no live one */
-    FLAG_ORPHAN = 1 << 20,    /* result: the broadcast's root went before it had sent it all */
+    FLAG_ORPHAN = 1 << 20,    /* result: a broadcast or gather lacks some of its bytes */
     FLAG_UNSIGNED = 1 << 21,  /* fail: the receiver puts the sender's name before the message */
+    FLAG_EXCLUSIVE = 1 << 22, /* begin write: nobody else is to write meanwhile */
+    FLAG_KEEP = 1 << 23,      /* drop: the job stays, as incomplete; load: unused keys will stay */
 };
 
 typedef struct frame {

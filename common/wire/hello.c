@@ -76,10 +76,10 @@ gkv_status hello_decode(hello *out, const uint8_t *data, size_t len, fault *err)
     out->who.pid = get_u32(&r);
     if (r.failed || kind != KIND_HELLO || out->lane >= MAX_LANES)
         return fault_set(err, GKV_E_PROTOCOL, "the hello is malformed");
-    if (out->version < WIRE_OLDEST_VERSION)
+    if (out->version < WIRE_OLDEST_CLIENT)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "the client speaks protocol version %u, but the server needs at least %d",
-                         out->version, WIRE_OLDEST_VERSION);
+                         out->version, WIRE_OLDEST_CLIENT);
     double timeout_s = (double)out->timeout_us / 1e6;
     if (timeout_s < MIN_TIMEOUT_S || timeout_s > MAX_TIMEOUT_S)
         return fault_set(err, GKV_E_PROTOCOL, "the hello's timeout is not from 50 ms to a day");
@@ -108,9 +108,9 @@ gkv_status welcome_decode(welcome *out, const uint8_t *data, size_t len, fault *
     out->incarnation = get_u64(&r);
     if (r.failed || kind != KIND_WELCOME || out->lanes == 0 || out->lanes > MAX_LANES)
         return fault_set(err, GKV_E_PROTOCOL, "its answer is not a gradkv welcome");
-    if (out->version < WIRE_OLDEST_VERSION || out->version > WIRE_VERSION)
+    if (out->version < WIRE_OLDEST_SERVER || out->version > WIRE_VERSION)
         return fault_set(err, GKV_E_UNSUPPORTED,
-                         "it speaks protocol version %u, but this client speaks %d to %d",
-                         out->version, WIRE_OLDEST_VERSION, WIRE_VERSION);
+                         "it speaks protocol version %u, but this client needs %d: upgrade it",
+                         out->version, WIRE_VERSION);
     return GKV_OK;
 }

@@ -12,8 +12,10 @@
 #include "base/fault.h"
 #include "wire/grant.h"
 
-#define WIRE_VERSION 1
-#define WIRE_OLDEST_VERSION 1
+#define WIRE_VERSION 2
+#define WIRE_OLDEST_CLIENT 1
+#define WIRE_OLDEST_SERVER 2
+
 #define MAX_LANES 256
 #define MIN_TIMEOUT_S 0.05
 #define MAX_TIMEOUT_S 86400

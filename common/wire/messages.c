@@ -1,5 +1,6 @@
 #include "wire/messages.h"
 
+#include "base/text.h"
 #include "wire/hello.h"
 
 void put_entry(writer *w, const entry *e)
@@ -46,23 +47,62 @@ gkv_status get_entry(reader *outer, entry *e, fault *err)
     return check_read(&r, "entry to a job", err);
 }
 
-void put_job_state(writer *w, const job_state *state)
+void put_slot_report(writer *w, const slot_report *report, uint32_t version)
 {
-    put_u64(w, state->birth);
-    put_u64(w, state->keys);
-    put_u8(w, state->clean);
-    put_u8(w, state->touched);
-    put_u8(w, state->durable);
+    put_u64(w, report->birth);
+    put_u64(w, report->keys);
+    put_u8(w, report->clean);
+    put_u8(w, report->touched);
+    put_u8(w, report->durable);
+    if (version < 2)
+        return;
+    put_u64(w, report->last_id);
+    put_u64(w, report->joined);
+    put_u64(w, report->witnessed);
+    put_u64(w, report->birth_offer);
+    put_u8(w, report->running);
+    put_u8(w, report->written);
+    put_u8(w, report->has_checkpoints);
+    put_u8(w, report->forgotten);
+    put_u8(w, report->incomplete);
+    put_text(w, report->unfinished);
 }
 
-gkv_status get_job_state(reader *r, job_state *state, fault *err)
+gkv_status get_slot_report(reader *r, slot_report *report, fault *err)
 {
-    state->birth = get_u64(r);
-    state->keys = get_u64(r);
-    state->clean = get_u8(r);
-    state->touched = get_u8(r);
-    state->durable = get_u8(r);
-    return check_read(r, "state of a job", err);
+    report->birth = get_u64(r);
+    report->keys = get_u64(r);
+    report->clean = get_u8(r);
+    report->touched = get_u8(r);
+    report->durable = get_u8(r);
+    report->last_id = get_u64(r);
+    report->joined = get_u64(r);
+    report->witnessed = get_u64(r);
+    report->birth_offer = get_u64(r);
+    report->running = get_u8(r);
+    report->written = get_u8(r);
+    report->has_checkpoints = get_u8(r);
+    report->forgotten = get_u8(r);
+    report->incomplete = get_u8(r);
+    text_copy(report->unfinished, sizeof report->unfinished,
+              get_text(r, sizeof report->unfinished - 1));
+    return check_read(r, "report of a slot", err);
+}
+
+void put_confirmation(writer *w, const confirmation *c)
+{
+    put_u64(w, c->id);
+    put_u64(w, c->birth);
+    put_u32(w, c->flags);
+}
+
+gkv_status get_confirmation(reader *r, confirmation *c, fault *err)
+{
+    c->id = get_u64(r);
+    c->birth = get_u64(r);
+    c->flags = get_u32(r);
+    r->failed |= c->id > INT64_MAX;
+    return check_read(r, "confirmation", err);
 }
 
 void put_application(writer *w, const application *a)
@@ -77,6 +117,8 @@ void put_application(writer *w, const application *a)
         put_u64(w, a->terms[i].value);
         put_text(w, a->terms[i].text);
     }
+    if (a->last_id)
+        put_u64(w, a->last_id);
 }
 
 gkv_status get_application(reader *r, application *a, fault *err)
@@ -94,6 +136,8 @@ gkv_status get_application(reader *r, application *a, fault *err)
         a->terms[i].value = get_u64(r);
         a->terms[i].text = get_text(r, TERM_TEXT_BYTES - 1);
     }
+    a->last_id = r->len > 0 ? get_u64(r) : 0;
+    r->failed |= a->last_id >= INT64_MAX;
     return check_read(r, "request to join", err);
 }
 
@@ -131,7 +175,7 @@ void put_part_info(writer *w, const part_info *info)
     put_u64(w, info->len);
     put_u64(w, info->version);
     put_u32(w, info->birth);
-    put_u8(w, info->torn);
+    put_u8(w, (uint8_t)info->torn);
     put_spec(w, &info->spec);
     put_hyper_change(w, &info->declared);
     put_u64(w, info->steps);
@@ -151,7 +195,7 @@ gkv_status get_part_info(reader *outer, part_info *info, fault *err)
     info->len = get_u64(&r);
     info->version = get_u64(&r);
     info->birth = get_u32(&r);
-    info->torn = get_u8(&r);
+    info->torn = (tear)min_u64(get_u8(&r), TORN_BY_OBSERVER);
     TRY(get_spec(&r, &info->spec, err));
     TRY(get_hyper_change(&r, &info->declared, err));
     info->steps = get_u64(&r);
@@ -229,8 +273,9 @@ gkv_status get_collective(reader *r, collective *c, key_spec *spec, fault *err)
     spec->pull_threshold = get_f64(r);
     spec->pull_ratio = get_f64(r);
     spec->shape = (shape){1, {spec->len}};
-    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_BARRIER ||
-                 !is_sound(spec) || !is_part_of(c->first, c->len, spec->len) ||
+    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_GATHER ||
+                 (c->kind == COLLECTIVE_GATHER && spec->dtype != GKV_DTYPE_U8) || !is_sound(spec) ||
+                 !is_part_of(c->first, c->len, spec->len) ||
                  (c->kind != COLLECTIVE_ALLREDUCE &&
                   (spec->reduce != REDUCE_SUM || spec->pull_codec != CODEC_NONE));
     return check_read(r, "collective", err);

@@ -5,6 +5,7 @@
 #include "schema/placement.h"
 #include "schema/spec.h"
 #include "wire/frame.h"
+#include "wire/grant.h"
 
 typedef enum if_exists { IF_EXISTS_RESUME, IF_EXISTS_REPLACE, IF_EXISTS_FAIL } if_exists;
 typedef enum on_loss { ON_LOSS_FAIL, ON_LOSS_CONTINUE } on_loss;
@@ -26,17 +27,47 @@ typedef struct entry {
 void put_entry(writer *w, const entry *e);
 gkv_status get_entry(reader *r, entry *e, fault *err);
 
-/* The reply to ENTER: the job as the shard had it when the run began. */
-typedef struct job_state {
-    uint64_t birth; /* the same on all shards of a job; 0 if there is none */
+/* What one lane of a slot knows of a job: the reply to REPORT, BEGIN_WRITE and ENTER. A member is
+ * told what its run found. Version 1 has the first five. */
+typedef struct slot_report {
+    uint64_t birth; /* the same in all slots of a job; 0 if there is none */
     uint64_t keys;
     bool clean;   /* every run that changed it ended with every rank's close */
     bool touched; /* it holds more than the values that its ranks declared */
-    bool durable; /* the shard can keep checkpoints */
-} job_state;
+    bool durable; /* it can keep checkpoints */
 
-void put_job_state(writer *w, const job_state *state);
-gkv_status get_job_state(reader *r, job_state *state, fault *err);
+    uint64_t last_id;           /* of a run or write: the next must have a larger one */
+    uint64_t joined, witnessed; /* see slot/history.h */
+    uint64_t birth_offer;       /* for writers that make the job at the same time to agree on */
+    bool running;
+    bool written; /* by an observer that the asker must not overlap */
+    bool has_checkpoints;
+    bool forgotten;  /* its data directory says that it held the job, and it no longer does */
+    bool incomplete; /* an observer began to replace the job, and has not finished */
+    char unfinished[PEER_TEXT_BYTES]; /* a key that an observer left half written, or "" */
+} slot_report;
+
+void put_slot_report(writer *w, const slot_report *report, uint32_t version);
+gkv_status get_slot_report(reader *r, slot_report *report, fault *err);
+
+/* CONFIRM: what a run's leader, or an observer that writes, has found out about all the slots. */
+typedef struct confirmation {
+    uint64_t id;    /* of the run or write, which the slot now has joined; or 0 */
+    uint64_t birth; /* unless it is 0, the job is made with this */
+    uint32_t flags;
+} confirmation;
+
+enum {
+    CONFIRM_WITNESSED = 1 << 0, /* every slot has joined it */
+    CONFIRM_TOUCHED = 1 << 1,
+    CONFIRM_INCOMPLETE = 1 << 2, /* the sender begins to replace the job */
+    CONFIRM_WHOLE = 1 << 3,      /* the job has been replaced, or put in order */
+    CONFIRM_FINISHED = 1 << 4,   /* all of the sender's writes have reached all their slots */
+    CONFIRM_END_WRITE = 1 << 5,
+};
+
+void put_confirmation(writer *w, const confirmation *c);
+gkv_status get_confirmation(reader *r, confirmation *c, fault *err);
 
 /* Something that all ranks of a run must agree on, and how to show it when they do not. */
 typedef struct term {
@@ -56,6 +87,7 @@ typedef struct application {
     const char *address; /* where this rank listens, in allreduce mode */
     uint32_t term_count;
     term terms[MAX_TERMS];
+    uint64_t last_id; /* the largest that a slot has reported; left out if 0 */
 } application;
 
 void put_application(writer *w, const application *a);
@@ -71,13 +103,16 @@ typedef struct admission {
 void put_admission(writer *w, const admission *a);
 gkv_status get_admission(reader *r, admission *a, fault *err);
 
+/* Who left a part half written. These numbers go into checkpoints. */
+typedef enum tear { TORN_NOT, TORN_BY_RUN, TORN_BY_OBSERVER } tear;
+
 /* CREATE, DECLARE, and each record of LIST: one part of a key. DECLARE's reply is the same. */
 typedef struct part_info {
     const char *name;
     uint64_t first, len;
     uint64_t version;
     uint32_t birth;
-    bool torn;
+    tear torn;
     key_spec spec;         /* with its hyperparameters as configured */
     hyper_change declared; /* those that were declared otherwise */
     uint64_t steps;        /* that its optimizer has taken */
@@ -104,6 +139,7 @@ typedef enum collective_kind {
     COLLECTIVE_ALLREDUCE = 1,
     COLLECTIVE_BROADCAST,
     COLLECTIVE_BARRIER,
+    COLLECTIVE_GATHER, /* of bytes: each rank brings a run of them, and the others are zeros */
 } collective_kind;
 
 /* OPEN: one part of a collective, ahead of the sender's contribution to it. It is sent with every

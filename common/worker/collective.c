@@ -1,5 +1,6 @@
 #include "worker/collective.h"
 
+#include "wire/generation.h"
 #include "worker/push.h"
 #include "worker/ring.h"
 #include "worker/tensor.h"
@@ -15,6 +16,7 @@ static void open_collective(piece *p, frame *f, slice *payload)
         p->span.len,
         o->kind == GKV_ALLREDUCE   ? COLLECTIVE_ALLREDUCE
         : o->kind == GKV_BROADCAST ? COLLECTIVE_BROADCAST
+        : o->kind == OP_GATHER     ? COLLECTIVE_GATHER
                                    : COLLECTIVE_BARRIER,
         o->kind == GKV_BROADCAST ? (uint32_t)o->args.root : 0,
         {o->pair[0], o->pair[1]},
@@ -55,7 +57,8 @@ void collective_start(op *o)
 void allreduce_start(op *o)
 {
     const worker *w = worker_of(o);
-    if (w->config.ring && w->size > 1 && o->cargo == &collective_cargo)
+    if (w->config.ring && w->size > 1 && o->cargo == &collective_cargo &&
+        !is_state_key(o->args.key))
         ring_start(o);
     else
         collective_start(o);
@@ -71,6 +74,37 @@ void broadcast_start(op *o)
             memcpy(a->out.data, a->in.data, o->source.len);
         a->out = GKV_NO_TENSOR;
     }
+    collective_start(o);
+}
+
+/* A piece sends what its part has of this rank's bytes. */
+static bool gather_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
+{
+    const op *o = p->op;
+    if (!p->opened)
+        return collective_next_frame(p, c, f, payload);
+    uint64_t first = max_u64(o->args.first, p->span.first) + p->sent;
+    uint64_t end = min_u64(o->args.first + o->args.in.len, p->span.first + p->span.len);
+    if (!piece_next_header(p, f) || first >= end) {
+        f->flags |= FLAG_EMPTY;
+        return true;
+    }
+    f->offset = first;
+    f->len_elems =
+        (uint32_t)min_u64(end - first, PAGE_ELEMS - (first - p->span.first) % PAGE_ELEMS);
+    f->flags |= first + f->len_elems == end ? FLAG_LAST : 0;
+    *payload = (slice){buffer_ref(o->source.owner), o->source.data + (first - o->args.first),
+                       f->len_elems};
+    p->sent += f->len_elems;
+    return f->flags & FLAG_LAST;
+}
+
+void gather_start(op *o)
+{
+    static const cargo gather_cargo = {
+        FRAME_PUSH,         NULL,       tensor_values, op_place, gather_next_frame,
+        tensor_destination, tensor_take};
+    o->cargo = &gather_cargo;
     collective_start(o);
 }
 

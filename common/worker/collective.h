@@ -10,5 +10,6 @@ bool collective_next_frame(piece *p, const worker_link *c, frame *f, slice *payl
 
 void allreduce_start(op *o);
 void broadcast_start(op *o);
+void gather_start(op *o);
 void collective_start(op *o);
 void drain_start(op *o);

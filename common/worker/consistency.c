@@ -62,7 +62,10 @@ static bool in_step(const piece *a, const piece *b)
     if (a->batch == b->batch)
         return !(rows && may_race) || a->version == b->version;
     bool one_writer = a->batch - b->batch + MOST_WRITES_APART <= 2 * MOST_WRITES_APART;
-    return may_race && !one_writer && a->version == b->version;
+    /* But an observer may instead have seen the writer of one run, and later that of the next. */
+    const request *r = a->op->request;
+    bool coexist = !r->worker->config.observer || r->unchanged;
+    return may_race && !one_writer && coexist && a->version == b->version;
 }
 
 static bool parts_in_step(const op *o)
@@ -153,20 +156,29 @@ static op *find_torn(request *r)
     return torn;
 }
 
+/* Notes whether the shards have answered as they did the last time. */
+static void compare_with_last_attempt(request *r)
+{
+    uint64_t seen = 0;
+    EACH_OP (o, r)
+        for (size_t i = 0; o->kind == GKV_PULL && i < o->step.piece_count; i++)
+            seen = hash_u64(o->step.pieces[i].batch, seen + o->step.pieces[i].version);
+    r->unchanged = r->attempts > 0 && seen == r->seen;
+    r->seen = seen;
+    if (!r->unchanged)
+        r->seen_since_us = r->worker->now_us;
+}
+
 /* Whether nobody is going to finish the write that was seen half done. */
-static bool is_hopeless(request *r, const op *torn)
+static bool is_hopeless(const request *r)
 {
     const worker *w = r->worker;
-    uint64_t versions = 0;
-    for (const op *o = r->ops; o < r->ops + r->count; o++)
-        versions += o->values.version_low + o->result.version;
-    if (r->attempts == 0 || versions != r->seen_versions) {
-        r->seen_versions = versions;
-        r->seen_since_us = w->now_us;
+    if (!r->unchanged)
         return w->now_us - r->submitted_us >= w->config.stall_timeout_us;
-    }
-    return torn->step.reply_flags & FLAG_FAILED || r->cancelled ||
-           w->now_us - r->seen_since_us >= w->config.stall_warning_us;
+    EACH_OP (o, r)
+        if (o->values.aim && o->step.reply_flags & FLAG_FAILED)
+            return true;
+    return r->cancelled || w->now_us - r->seen_since_us >= w->config.stall_warning_us;
 }
 
 /* No round closes without a rank that takes part, so it can meet only another's set. */
@@ -193,11 +205,12 @@ static bool is_overtaken(const request *r)
 
 static void check_reads(request *r)
 {
+    compare_with_last_attempt(r);
     op *torn = r->error.status == GKV_OK ? find_torn(r) : NULL;
     /* A rank that was lost in mid-write can leave parts out of step until the next regroup. */
     bool tolerated = torn && r->worker->config.survives_loss &&
                      (r->attempts >= 3 || !may_have_met_write(r) || is_overtaken(r));
-    if (torn && !tolerated && !is_hopeless(r, torn)) {
+    if (torn && !tolerated && !is_hopeless(r)) {
         r->attempts++;
         EACH_OP (o, r) {
             r->unread += o->values.aim != 0;

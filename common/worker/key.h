@@ -25,6 +25,7 @@ typedef struct key {
     bool known;        /* whether what follows is */
     key_spec spec;
     uint32_t birth;
+    uint64_t learned_serial; /* of the last request that had been made by then */
     era_counts counts;
 
     float *residual; /* what the codec has yet to send */

@@ -57,6 +57,21 @@ gkv_status op_check_fit(const op *o, fault *err)
     return check_fit(o, err) == GKV_OK ? GKV_OK : op_explain(o, err);
 }
 
+void op_look_again(op *o)
+{
+    o->looked_again = true;
+    key_forget(o->key);
+    op_requeue(o, false);
+}
+
+bool op_starts_over(op *o)
+{
+    bool stale = o->step.reply_flags & FLAG_LOOKUP && !o->failed;
+    if (stale)
+        op_look_again(o);
+    return stale;
+}
+
 static void learn(op *o, const frame *reply, const part_info *info)
 {
     worker *w = worker_of(o);
@@ -72,6 +87,7 @@ static void learn(op *o, const frame *reply, const part_info *info)
     k->spec = info->spec;
     k->spec.priority = priority;
     k->birth = info->birth;
+    k->learned_serial = w->next_serial;
     key_counts(w, k)->rounds = reply->round;
     o->result.version = info->version;
 }
@@ -144,12 +160,8 @@ static void send_value(op *o, void (*then)(op *o))
 
 static void after_set(op *o)
 {
-    if (o->step.reply_flags & FLAG_LOOKUP && !o->failed) {
-        o->looked_again = true;
-        key_forget(o->key);
-        op_requeue(o, false);
+    if (op_starts_over(o))
         return;
-    }
     o->result.version = o->step.pieces[0].version;
     op_finish(o);
 }
@@ -239,12 +251,6 @@ static void create_other_parts(op *o, uint32_t flags, void (*then)(op *o))
 
 static void declare(op *o, uint32_t flags, void (*then)(op *o))
 {
-    worker *w = worker_of(o);
-    /* No run has made the job on every shard, so the first observer to write does. */
-    for (uint32_t i = 0; w->config.observer && !w->established && i < layout_shards(&w->layout);
-         i++)
-        outbox_add(&w->links[i]->out, &(frame){FRAME_ESTABLISH, .job_birth = w->config.seed}, NULL);
-    w->established = true;
     if (!op_place_as(o, o->spec))
         return;
     ask_about_part(o, &o->step.pieces[0], (frame){FRAME_DECLARE, .flags = flags}, new_birth(o));
@@ -321,6 +327,8 @@ static void after_delete(op *o)
 
 static void delete_other_parts(op *o)
 {
+    if (op_starts_over(o))
+        return;
     if (!o->failed)
         ask_to_delete(o, 1, o->step.piece_count);
     op_wait(o, after_delete);
@@ -346,6 +354,12 @@ void delete_start(op *o)
         look_up(o, delete_parts);
 }
 
+static void after_configure(op *o)
+{
+    if (!op_starts_over(o))
+        op_finish(o);
+}
+
 void configure_start(op *o)
 {
     worker *w = worker_of(o);
@@ -364,5 +378,5 @@ void configure_start(op *o)
         else
             outbox_add(&w->links[p->span.shard]->out, &f, &body);
     }
-    op_wait(o, op_finish);
+    op_wait(o, after_configure);
 }

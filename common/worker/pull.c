@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "worker/consistency.h"
+#include "worker/keys.h"
 #include "worker/rows.h"
 #include "worker/tensor.h"
 
@@ -77,12 +78,8 @@ static gkv_status check_patience(const op *o, fault *err)
 static void after_pull(op *o)
 {
     op_took_values(o);
-    if (!o->failed && o->step.reply_flags & FLAG_LOOKUP) {
-        o->looked_again = true;
-        key_forget(o->key);
-        op_requeue(o, false);
+    if (op_starts_over(o))
         return;
-    }
     fault why;
     if (!o->failed && o->step.reply_flags & FLAG_NOT_YET) {
         if (check_patience(o, &why) == GKV_OK) {

@@ -45,7 +45,8 @@ static void after_round(op *o)
         worker_fail(worker_of(o), &why, 0);
         return;
     }
-    if (o->step.reply_flags & FLAG_ORPHAN) {
+    /* A gather may have gaps, which its caller judges. */
+    if (o->step.reply_flags & FLAG_ORPHAN && o->kind == GKV_BROADCAST) {
         fault why;
         fault_format(&why, GKV_E_LOST, "the run goes on without its root, rank %d", o->args.root);
         op_explain(o, &why);

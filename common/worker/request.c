@@ -43,7 +43,9 @@ static gkv_op_kind plain_kind(gkv_op_kind kind)
 const char *op_verb(const op *o)
 {
     int kind = op_has_rows(o) ? (int)o->args.kind : o->kind;
-    return (size_t)kind < COUNT_OF(forms) ? forms[kind].verb : "call";
+    return (size_t)kind < COUNT_OF(forms) ? forms[kind].verb
+           : kind == OP_GATHER            ? "gather"
+                                          : "call";
 }
 
 gkv_status op_explain(const op *o, fault *err)

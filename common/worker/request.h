@@ -8,8 +8,10 @@
 
 /* Kinds of operation beside those of gkv_op_kind. */
 enum {
-    OP_SETTLE = 100, /* waits until everything before it has been sent or has finished */
-    OP_CALL,         /* one frame to one shard, and its reply */
+    OP_SETTLE = 32, /* waits until everything before it has been sent or has finished */
+    OP_CALL,        /* one frame to one shard, and its reply */
+    OP_GATHER, /* puts its input among the ranks' bytes at `first`; they all go to its output, if
+                  any */
 };
 
 typedef struct op op;
@@ -79,7 +81,7 @@ struct op {
         writer body;  /* goes out, and is replaced by the reply's */
         bool one_way; /* there is no reply */
     } call;
-    bool declines;    /* a broadcast that this rank takes part in, but has no use for */
+
     uint32_t pair[2]; /* of a step of the ring: the sender, and the receiver that sums it */
 
     /* The rest is the worker's. */
@@ -121,8 +123,9 @@ typedef struct request {
     buffer loan; /* stands for the caller's tensors: every slice of them refers to it */
     size_t unresolved, unfinished, unread;
     bool skips;
-    uint32_t attempts; /* at a consistent read */
-    uint64_t seen_versions, seen_since_us;
+    uint32_t attempts;            /* at a consistent read */
+    uint64_t seen, seen_since_us; /* a hash of what the last found */
+    bool unchanged;               /* the one before it had found the same */
 } request;
 
 /* Checks and copies the caller's operations, of `op_size` bytes each. */
@@ -154,7 +157,8 @@ static inline bool op_has_rows(const op *o)
 
 static inline bool op_is_collective(const op *o)
 {
-    return o->kind == GKV_ALLREDUCE || o->kind == GKV_BROADCAST || o->kind == GKV_BARRIER;
+    return o->kind == GKV_ALLREDUCE || o->kind == GKV_BROADCAST || o->kind == GKV_BARRIER ||
+           o->kind == OP_GATHER;
 }
 
 static inline bool op_is_fence(const op *o)

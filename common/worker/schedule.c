@@ -103,10 +103,20 @@ void op_resolve(op *o)
     request_let_go(r);
 }
 
+/* Whether it does not fit what was known of its key before it was made, which may be out of date.
+ */
+static bool doubts_key(const op *o)
+{
+    fault unused;
+    return !o->checked && key_head(o->key) == o && o->key->learned_serial < o->request->serial &&
+           op_check_fit(o, &unused) != GKV_OK;
+}
+
 static void key_resolve_ops(key *k)
 {
     /* A failed launch takes operations out of the queue, so start again after one. */
-    for (op *o = key_head(k); o && o->kind != GKV_INIT && o->kind != GKV_DELETE;) {
+    for (op *o = key_head(k);
+         o && o->kind != GKV_INIT && o->kind != GKV_DELETE && !doubts_key(o);) {
         size_t users = k->users;
         op_resolve(o);
         o = users == k->users ? LIST_AFTER(&k->ops, o, op, in_key) : key_head(k);
@@ -161,6 +171,7 @@ static void start(op *o)
         [GKV_BROADCAST] = broadcast_start,
         [GKV_BARRIER] = collective_start,
         [GKV_DRAIN] = drain_start,
+        [OP_GATHER] = gather_start,
     };
     o->state = OP_RUNNING;
     fault why;
@@ -192,7 +203,7 @@ static void advance(worker *w, key *k)
             key_free(w, k);
     } else if (o->state != OP_QUEUED) {
         return;
-    } else if (needs_key(o) && !k->known) {
+    } else if (needs_key(o) && (!k->known || doubts_key(o))) {
         o->state = OP_LOOKING_UP;
         lookup_start(o);
     } else if (!o->checked) {
@@ -231,7 +242,7 @@ static gkv_status check_role(const worker *w, const op *o, fault *err)
         return fault_set(err, GKV_E_INVALID, "root %d is not one of the %u ranks", o->args.root,
                          w->size);
     bool is_root = (uint32_t)o->args.root == w->rank;
-    if (!(is_root ? o->args.in.dtype : o->args.out.dtype) && !o->declines)
+    if (!(is_root ? o->args.in.dtype : o->args.out.dtype))
         return fault_set(err, GKV_E_INVALID, "rank %u needs an %s", w->rank,
                          is_root ? "input" : "output");
     return GKV_OK;
@@ -289,7 +300,8 @@ static gkv_status admit(worker *w, request *r, fault *err)
         if (!enqueue(w, o))
             return fault_no_memory(err);
     EACH_OP (o, r)
-        if (o->key && o->state != OP_MERGED && o->key->known && o->key->declarations == 0)
+        if (o->key && o->state != OP_MERGED && o->key->known && o->key->declarations == 0 &&
+            !doubts_key(o))
             op_resolve(o);
     return GKV_OK;
 }

@@ -26,7 +26,7 @@ struct worker {
     uint32_t rank, size; /* 0 of 0 outside a run */
     uint8_t epoch;
     uint64_t era; /* grows whenever the count of rounds starts again */
-    bool draining, established;
+    bool draining;
     uint64_t drained_us; /* when the last drain ended */
 
     map keys;

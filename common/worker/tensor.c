@@ -60,7 +60,7 @@ static uint64_t elems_in(const op *o, size_t bytes)
 bool piece_runs_ahead(const piece *p)
 {
     const op *o = p->op;
-    if (p->received == 0 || op_has_rows(o))
+    if (p->received == 0 || op_has_rows(o) || o->kind == OP_GATHER)
         return false;
     uint64_t lead = elems_in(o, pacer_lead_bytes(&worker_of(o)->pacer));
     uint64_t in_step = (uint64_t)(o->step.slowest * (double)p->span.len);

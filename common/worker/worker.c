@@ -134,12 +134,6 @@ bool worker_in_rounds(const worker *w)
     return false;
 }
 
-void worker_forget_job(worker *w)
-{
-    w->established = false;
-    w->config.seed += 2;
-}
-
 void worker_tick(worker *w, uint64_t now_us)
 {
     w->now_us = now_us;

@@ -15,7 +15,7 @@ typedef struct worker_config {
     int64_t priority; /* of keys that this worker has not declared */
     bool observer, deterministic, survives_loss;
     bool ring;     /* algorithm=ring */
-    uint64_t seed; /* unlike any other worker's; an observer's new job takes it as its birth */
+    uint64_t seed; /* unlike any other worker's */
 
     /* The worker has failed, and its connections must now be closed with this farewell: that is
      * what gives the borrowed tensors back. May be called from within any call into the worker. */
@@ -69,6 +69,3 @@ gkv_status worker_get_residuals(worker *w, reader *r, fault *err);
 
 /* The key will be looked up again when it is next used. */
 void worker_forget_key(worker *w, uint64_t id);
-
-/* After an observer has dropped its job. Its next write makes the job anew. */
-void worker_forget_job(worker *w);

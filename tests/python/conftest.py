@@ -12,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+import mishaps
 import pytest
 
 import gradkv
@@ -116,6 +117,33 @@ def daemon():
     """daemon(**flags) starts a gradkv.Server for this test alone."""
     with contextlib.ExitStack() as stack:
         yield lambda **flags: stack.enter_context(gradkv.Server(**flags))
+
+
+def compile_library(name, folder):
+    """One of this folder's C files, for LD_PRELOAD."""
+    library, source = folder / f"{name}.so", Path(__file__).with_name(f"{name}.c")
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
+    return library
+
+
+@pytest.fixture(scope="session")
+def bad_disk(tmp_path_factory):
+    return compile_library("bad_disk", tmp_path_factory.mktemp("bad_disk"))
+
+
+@pytest.fixture
+def disk(bad_disk, tmp_path, daemon):
+    """A mishaps.Disk, which is mended before the test's daemons stop."""
+    disk = mishaps.Disk(bad_disk, tmp_path / "order")
+    yield disk
+    disk.mend()
+
+
+@pytest.fixture
+def link():
+    """link(server) starts a mishaps.Link to it."""
+    with contextlib.ExitStack() as stack:
+        yield lambda server: stack.enter_context(contextlib.closing(mishaps.Link(server)))
 
 
 @pytest.fixture

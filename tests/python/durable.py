@@ -20,6 +20,10 @@ MODEL = {
 }
 
 
+def filled(value, shape=LARGE):
+    return np.full(shape, value, np.float32)
+
+
 def noise(name, *seed):
     dtype, shape, _ = MODEL[name]
     values = np.random.default_rng([len(name), *seed]).standard_normal(shape, np.float32)

@@ -4,7 +4,6 @@ import os
 import resource
 import socket
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,14 +14,6 @@ from durable import DurableJob
 import gradkv
 
 LEN = 300_007
-
-
-@pytest.fixture(scope="module")
-def bad_disk(tmp_path_factory):
-    library = tmp_path_factory.mktemp("bad_disk") / "bad_disk.so"
-    source = Path(__file__).with_name("bad_disk.c")
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
-    return library
 
 
 @pytest.fixture

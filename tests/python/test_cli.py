@@ -265,6 +265,7 @@ def test_a_torn_key_is_read_only_on_request(daemon, tmp_path):
     job, w = Job([healthy, frozen]), ones(8 << 20)  # more than a frozen server's sockets hold
     with pytest.raises(gradkv.LostError), job.open(timeout="2s") as kv:
         kv.init("w", w)
+        kv.set("w", w)  # a first write waits for every server
         os.kill(frozen.pid, signal.SIGSTOP)
         try:
             kv.pushpull("w", 2 * w)

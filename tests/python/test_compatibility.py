@@ -1,7 +1,7 @@
 """The public interface against its record in tests/data/interface.
 
-A line that goes or changes may break somebody's program. After adding to the interface, run these
-tests with RECORD_INTERFACE=1, which adds the new lines and never removes one.
+A line that goes or changes may break somebody's program. What has been added since the last release
+is in its folder `unreleased`, which running these tests with RECORD_INTERFACE=1 writes anew.
 """
 
 import dataclasses
@@ -96,13 +96,16 @@ def programs():
 @pytest.mark.parametrize("part", [symbols, header, python, pytorch, options, programs])
 def test_the_interface_is_as_recorded(part):
     record = ROOT / f"tests/data/interface/{part.__name__}.txt"
-    recorded = set(record.read_text().splitlines())
+    additions = record.parent / "unreleased" / record.name
+    released = set(record.read_text().splitlines())
     present = {" ".join(line.split()) for line in part()}
-    if os.environ.get("RECORD_INTERFACE"):
-        recorded |= present
-        record.write_text("".join(f"{line}\n" for line in sorted(recorded)))
-    assert sorted(recorded - present) == [], "these have gone or changed"
-    assert sorted(present - recorded) == [], "these are new: run again with RECORD_INTERFACE=1"
+    new = sorted(present - released)
+    if os.environ.get("RECORD_INTERFACE") and (new or additions.exists()):
+        additions.parent.mkdir(exist_ok=True)
+        additions.write_text("".join(f"{line}\n" for line in new))
+    assert sorted(released - present) == [], "these have gone or changed"
+    recorded = additions.read_text().splitlines() if additions.exists() else []
+    assert new == recorded, "run again with RECORD_INTERFACE=1"
 
 
 def test_the_library_exports_exactly_the_functions_of_its_header():

@@ -204,6 +204,7 @@ Test(corners, a_key_keeps_its_parts_until_its_home_has_deleted_it)
     gkv_tensor some = ramp(10, 1);
     CHECK_OK(gkv_init(kv, "z", ramp(SPANS_SERVERS, 1), NULL));
     CHECK_OK(gkv_init(kv, "t", some, NULL));
+    CHECK_OK(gkv_set(kv, "t", some)); /* a first write waits for every server */
     gkv *observer = must_open(scratch_text("%s role=observer", options));
     gkv_op read_end = {GKV_PULL, GKV_RANGE, "z", .out = some, .first = SPANS_SERVERS - 10};
     CHECK_OK(gkv_execute(observer, &read_end, 1, NULL));

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 static void elastic_job(void)
@@ -262,7 +263,8 @@ static void arrive_and_rewind(int rank UNUSED, void *restores_first)
     gkv_list *saved = NULL;
     if (restores_first)
         CHECK_OK(gkv_restore(kv, &saved));
-    CHECK(!saved);
+    CHECK(!restores_first || memcmp(gkv_list_tensor(saved, 0)->data, "saved", 5) == 0);
+    gkv_list_free(saved);
     gkv_tensor w = declare(kv, SPANS_SERVERS);
     CHECK_RAMP(w, 2);
     check_round(kv, w, 4);

@@ -70,6 +70,7 @@ static gkv_status run(invocation *call, fault *err)
     TRY(observe_job(call, &kv, err));
     TRY(observer_describe_job(call, kv, &job, err));
     TRY(job_check_idle(job, err));
+    TRY(library(gkv_check_writable(kv), err));
     TRY(choose(call, kv, &doomed, err));
 
     char what[GKV_MAX_KEY_BYTES + GKV_MAX_JOB_BYTES + 64] = "";

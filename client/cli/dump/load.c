@@ -301,14 +301,14 @@ static gkv_status take_checkpoint(loader *l, fault *err)
 
 static gkv_status fill_job(loader *l, fault *err)
 {
+    TRY(library(gkv_begin_replace(l->kv), err));
     l->bar = progress_start("loading", l->bytes);
     gkv_status status = set_keys(l, err);
     progress_end(&l->bar);
     if (status == GKV_OK && l->manifest.checkpoint)
         status = take_checkpoint(l, err);
     if (status == GKV_OK)
-        return GKV_OK;
-    /* Workers would take half a job for a whole one. */
+        return library(gkv_end_replace(l->kv), err);
     status = gkv_drop(l->kv);
     if (status != GKV_OK && status != GKV_E_NOT_FOUND)
         notice("job '%s' is left incomplete: drop it, or load it again with --force",
@@ -331,9 +331,7 @@ static gkv_status clear_the_way(loader *l, fault *err)
     observer_note_wrong_servers(l->kv);
     TRY(confirm(s->force, err, "replace job '%s', its %s and its checkpoints", m->job,
                 spell_count(job->keys, "key").text));
-    TRY(manifest_check_files(m, l->bytes, err));
-    TRY(library(gkv_drop(l->kv), err));
-    return observe_checkpoint(l->call, m->job, "", &l->kv, err);
+    return manifest_check_files(m, l->bytes, err);
 }
 
 static gkv_status run(invocation *call, fault *err)

@@ -193,10 +193,14 @@ gkv_status plan_export_attempt(const plan *p, const int *server_ports, int attem
     if (p->allreduce && p->settings->data_dir)
         setenv("GRADKV_DATA_DIR", p->settings->data_dir, true);
 
-    uint64_t id = p->table.hash;
-    if (!p->spread && getentropy(&id, sizeof id) != 0)
+    uint64_t fresh;
+    if (getentropy(&fresh, sizeof fresh) != 0)
         return fault_errno(err, "cannot make a run id");
     char run_id[32];
+    snprintf(run_id, sizeof run_id, "%016" PRIx64, fresh);
+    if (attempt == 0)
+        setenv("GRADKV_LAUNCH_ID", run_id, true);
+    uint64_t id = p->spread ? p->table.hash : fresh;
     snprintf(run_id, sizeof run_id, "run-%016" PRIx64, id);
     setenv("GRADKV_RUN_ID", run_id, true);
     export_number("GRADKV_RESTART_COUNT", attempt, true);

@@ -41,7 +41,24 @@ static gkv_status add_holdings(gkv *kv, catalog *c, uint32_t server, reader repl
     return check_read(&reply, "list of checkpoints", err);
 }
 
-gkv_status catalog_read(gkv *kv, catalog *out, fault *err)
+/* A server confirms the checkpoints that it keeps, and only then removes the others. */
+static void note_pruned(catalog *c, reader reply)
+{
+    generation newest = {0};
+    holding h;
+    for (reader r = reply; get_holding(&r, &h);)
+        if (h.confirmed && generation_compare(h.generation, newest) > 0)
+            newest = h.generation;
+    for (catalog_entry *e = c->entries; e < c->entries + c->count; e++) {
+        bool kept = e->whole || generation_compare(e->generation, newest) >= 0;
+        for (reader r = reply; !kept && get_holding(&r, &h);)
+            kept =
+                generation_compare(h.generation, e->generation) == 0 && (h.confirmed || h.complete);
+        e->pruned |= !kept;
+    }
+}
+
+static gkv_status read_once(gkv *kv, catalog *out, fault *err)
 {
     *out = (catalog){0};
     gkv_request *r;
@@ -51,7 +68,37 @@ gkv_status catalog_read(gkv *kv, catalog *out, fault *err)
         status = add_holdings(kv, out, i, reply_of(r, i), err);
     for (size_t i = 0; i < out->count; i++)
         out->entries[i].whole = out->entries[i].holders == r->core.count;
+    for (uint32_t i = 0; status == GKV_OK && i < r->core.count; i++)
+        note_pruned(out, reply_of(r, i));
     gkv_request_free(r);
+    return status;
+}
+
+static bool looks_damaged(const catalog_entry *e)
+{
+    return !e->whole && e->confirmed && !e->pruned;
+}
+
+static bool has_damaged(const catalog *c, const generation *only)
+{
+    for (const catalog_entry *e = c->entries; e < c->entries + c->count; e++)
+        if (looks_damaged(e) && (!only || generation_compare(e->generation, *only) == 0))
+            return true;
+    return false;
+}
+
+/* The servers answer at different moments, between which a run may finish a checkpoint or remove
+ * one. So only what looks damaged twice is. */
+gkv_status catalog_read(gkv *kv, catalog *out, fault *err)
+{
+    TRY(read_once(kv, out, err));
+    if (!has_damaged(out, NULL))
+        return GKV_OK;
+    catalog first = *out;
+    gkv_status status = read_once(kv, out, err);
+    for (catalog_entry *e = out->entries; e < out->entries + out->count; e++)
+        e->confirmed &= e->whole || has_damaged(&first, &e->generation);
+    catalog_fini(&first);
     return status;
 }
 
@@ -65,9 +112,10 @@ gkv_status install_generation(gkv *kv, generation g, bool keep_unused, uint64_t 
 {
     writer body = {0};
     put_generation(&body, g);
-    TRY(call_all(kv, every_shard(kv), (frame){FRAME_LOAD}, &body, NULL, err));
+    TRY(call_all(kv, every_shard(kv), (frame){FRAME_LOAD, .flags = keep_unused ? FLAG_KEEP : 0},
+                 &body, NULL, err));
     put_generation(&body, g);
-    put_u64(&body, kv->run ? kv->run : g.run | 1);
+    put_u64(&body, kv->run ? kv->run : kv->gate.id | 1);
     put_u8(&body, keep_unused);
     gkv_request *replies;
     TRY(call_all(kv, every_shard(kv), (frame){FRAME_INSTALL}, &body, &replies, err));
@@ -88,7 +136,7 @@ gkv_status install_newest(gkv *kv, const catalog *c, bool keep_unused,
     for (size_t i = 0; i < c->count; i++) {
         const catalog_entry *e = &c->entries[i];
         /* One that a crash cut short was never acknowledged, and is no loss. */
-        if (!e->whole && !e->confirmed)
+        if (!e->whole && !looks_damaged(e))
             continue;
         gkv_status status =
             e->whole ? install_generation(kv, e->generation, keep_unused, rounds_lost, err)
@@ -129,6 +177,8 @@ static bool is_still_whole(gkv *kv, generation g)
 
 static gkv_status describe(gkv *kv, gkv_list *l, const catalog_entry *e, bool verify, fault *err)
 {
+    if (e->pruned)
+        return GKV_OK;
     const char *problem = e->whole       ? ""
                           : e->confirmed ? "some of its files are missing"
                                          : "it was not finished";

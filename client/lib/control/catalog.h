@@ -9,6 +9,7 @@ typedef struct catalog_entry {
     uint32_t holders; /* servers that have all of their share */
     uint64_t bytes, written_s;
     bool whole, confirmed;
+    bool pruned; /* a server that has a newer one has removed it, and the others will */
 } catalog_entry;
 
 typedef struct catalog {

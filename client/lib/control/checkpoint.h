@@ -1,4 +1,4 @@
-/* Taking checkpoints and restoring them. */
+/* Taking checkpoints. */
 #pragma once
 
 #include "client/lib/client.h"

@@ -6,8 +6,11 @@
 #include "client/lib/control/leader.h"
 #include "client/lib/control/mesh.h"
 #include "client/lib/control/recovery.h"
+#include "client/lib/control/reports.h"
+#include "client/lib/control/state.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
@@ -30,47 +33,7 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
 
 /* ---- Entering ---- */
 
-static gkv_status refuse_lost_part(const gkv *kv, uint32_t index, uint32_t other, fault *err)
-{
-    /* A worker gets this only if it has no checkpoint to go back to. */
-    const char *remedy = is_observer(kv)
-                             ? "if the job has a checkpoint, the next run goes back to that, and "
-                               "checkpoint=latest reads it now"
-                             : "if the servers and their --data-dir are right, if_exists=replace "
-                               "deletes the job and starts afresh";
-    return fault_set(err, GKV_E_DATA,
-                     "server %s has lost its part of job '%s', or never had the one that server %s "
-                     "holds: %s",
-                     server_of(kv, seat_of(kv, index).server).text, kv->settings.job,
-                     server_of(kv, seat_of(kv, other).server).text, remedy);
-}
-
-/* Sums up the shards' answers, which must all be of the same job. */
-static gkv_status merge_states(const gkv *kv, const gkv_request *replies, job_state *all,
-                               fault *err)
-{
-    gkv_status status = GKV_OK;
-    for (uint32_t i = 0; i < replies->core.count; i++) {
-        reader reply = reply_of(replies, i);
-        job_state one;
-        TRY(get_job_state(&reply, &one, err));
-        if (i == 0) {
-            *all = one;
-            continue;
-        }
-        /* A run makes the job wherever it is missing, so the younger one is the stand-in. */
-        bool stand_in = all->birth != 0 && (one.birth == 0 || one.birth > all->birth);
-        if (one.birth != all->birth && !kv->own_shard && status == GKV_OK)
-            status = refuse_lost_part(kv, stand_in ? i : 0, stand_in ? 0 : i, err);
-        all->clean &= one.clean;
-        all->touched |= one.touched;
-        all->durable &= one.durable;
-        all->keys += one.keys;
-    }
-    return status;
-}
-
-static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault *err)
+gkv_status enter_job(gkv *kv, const admission *place, condition *found, fault *err)
 {
     gkv_request *r;
     TRY(calls_new(kv, every_shard(kv), (frame){FRAME_ENTER}, NULL, &r, err));
@@ -78,56 +41,110 @@ static gkv_status enter(gkv *kv, const admission *place, job_state *state, fault
         entry e = entry_for(kv, place, i);
         put_entry(&r->core.ops[i].call.body, &e);
     }
-    gkv_status status = request_execute(r, err);
-    if (status == GKV_OK)
-        status = merge_states(kv, r, state, err);
-    kv->durable = state->durable;
+    TRY(calls_execute(r, &r, err));
+    gkv_status status = condition_from(r, UINT64_MAX, found, err);
     gkv_request_free(r);
     return status;
 }
 
-typedef struct findings {
-    bool regrouped;
-    job_state *state;
-    const fault *lost;
-} findings;
+/* What the leader tells the others. */
+enum { NEWS_KEYS, NEWS_LEADER, NEWS_HAS_STATE, NEWS_STATE_BYTES };
 
-static gkv_status put_right(gkv *kv, void *arg, uint64_t *keys, fault *err)
+static bool outlives_run(const gkv *kv)
 {
-    const findings *found = arg;
-    /* A rank that was lost in mid-push may have left parts a round apart. */
-    gkv_status status =
-        found->regrouped ? mend_keys(kv, err) : recover(kv, found->state, found->lost, err);
-    *keys = found->state->keys;
+    return kv->durable && !kv->settings.temporary;
+}
+
+static gkv_status confirm_run(gkv *kv, fault *err)
+{
+    return outlives_run(kv) && !kv->own_shard ? confirm_everywhere(kv, (confirmation){kv->run}, err)
+                                              : GKV_OK;
+}
+
+static gkv_status lead_opening(gkv *kv, void *arg, uint64_t *news, fault *err)
+{
+    condition *found = arg;
+    TRY(put_in_order(kv, found, ACTION_OPEN, err));
+    news[NEWS_KEYS] = found->all.keys;
+    return confirm_run(kv, err);
+}
+
+static gkv_status lead_regroup(gkv *kv, void *arg, uint64_t *news, fault *err)
+{
+    bool is_newcomer = *(const bool *)arg;
+    if (is_newcomer && outlives_run(kv))
+        return fault_set(err, GKV_E_ABORTED,
+                         "job '%s' lost all its members while it let this rank in, and their state "
+                         "with them: start it again",
+                         kv->settings.job);
+    if (kv->state.failed)
+        return fault_no_memory(err);
+    news[NEWS_LEADER] = (uint64_t)kv->rank;
+    news[NEWS_HAS_STATE] = kv->has_state;
+    news[NEWS_STATE_BYTES] = kv->state.len;
+    TRY(mend_keys(kv,
+                  err)); /* a rank that was lost in mid-push may have left parts a round apart */
+    return confirm_run(kv, err);
+}
+
+/* Members keep their own. */
+static gkv_status hand_state_over(gkv *kv, const uint64_t *news, bool is_newcomer, fault *err)
+{
+    if (!news[NEWS_HAS_STATE])
+        return GKV_OK;
+    int leader = (int)news[NEWS_LEADER];
+    size_t bytes = min_u64(news[NEWS_STATE_BYTES], MAX_KEY_ELEMS);
+    uint8_t *copy = kv->rank == leader ? NULL : malloc(bytes + 1);
+    if (!copy && kv->rank != leader)
+        return fault_no_memory(err);
+    gkv_tensor state = GKV_U8(copy ? copy : kv->state.data, bytes);
+    gkv_status status = on_behalf(gkv_broadcast(kv, STATE_PREFIX "handed", state, leader), err);
+    if (status == GKV_OK && is_newcomer)
+        state_remember(kv, state);
+    free(copy);
     return status;
 }
 
-static gkv_status take_place(gkv *kv, const admission *place, job_state *state, fault *err)
+static gkv_status carry_run_on(gkv *kv, bool is_newcomer, fault *err)
 {
+    gkv_status status = GKV_E_LOST;
+    for (int tries = 0; tries < kv->size && needs_another_try(kv, status); tries++) {
+        uint64_t news[MOST_NEWS] = {0};
+        TRY(lead(kv, lead_regroup, &is_newcomer, news, err));
+        status = hand_state_over(kv, news, is_newcomer, err);
+    }
+    return status;
+}
+
+/* `*keys` gets how many the job then has. */
+static gkv_status take_place(gkv *kv, const admission *place, uint64_t *keys, fault *err)
+{
+    bool is_new = kv->run == 0;
     driver_claim(&kv->driver);
     worker_enter(kv->worker, place->run, place->rank, place->size);
     driver_release(&kv->driver);
     kv->rank = (int)place->rank;
     kv->size = (int)place->size;
     kv->run = place->run;
-    gkv_status status = enter(kv, place, state, err);
-    if (status != GKV_E_DATA)
-        TRY(status);
-    fault lost = *err;
-    bool routine = status == GKV_OK && state->clean && (!kv->durable || kv->settings.temporary);
-    if (!place->regrouped && routine)
+    condition found;
+    TRY(enter_job(kv, place, &found, err));
+    kv->durable = found.all.durable;
+    *keys = found.all.keys;
+    if (place->regrouped)
+        return carry_run_on(kv, is_new, err);
+    bool sound = found.kind == JOB_AT_REST || (found.kind == JOB_ABSENT && found.all.birth);
+    if (sound && !outlives_run(kv))
         return GKV_OK;
     uint64_t news[MOST_NEWS] = {0};
-    findings found = {place->regrouped, state, status == GKV_OK ? NULL : &lost};
-    TRY(lead(kv, NULL, put_right, &found, news, err));
-    state->keys = news[0];
+    TRY(lead(kv, lead_opening, &found, news, err));
+    *keys = news[NEWS_KEYS];
     return GKV_OK;
 }
 
 /* ---- Joining ---- */
 
 static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t index,
-                     const char *own_address)
+                     const char *own_address, uint64_t last_id)
 {
     static const char *const agreed[] = {"servers",     "mode",      "deterministic", "on_loss",
                                          "min_workers", "if_exists", "algorithm"};
@@ -140,6 +157,7 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
         .patience_us = wish->regrouped ? s->stall_timeout_us : s->connect_timeout_us,
         .address = own_address,
         .term_count = COUNT_OF(agreed),
+        .last_id = last_id,
     };
     for (size_t i = 0; i < COUNT_OF(agreed); i++) {
         settings_format(s, agreed[i], texts[i], sizeof texts[i]);
@@ -157,6 +175,10 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
 static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_request **out,
                         reader *addresses, fault *err)
 {
+    /* The first server may have forgotten the last run, and its clock may have gone back. */
+    condition seen = {0};
+    if (!place->regrouped && !kv->own_shard)
+        TRY(ask_condition(kv, &seen, err));
     audience to = place->regrouped ? (audience){0, 1} : every_server(kv);
     gkv_request *r;
     TRY(calls_new(kv, to, (frame){FRAME_JOIN}, NULL, &r, err));
@@ -164,7 +186,7 @@ static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_
         op *o = &r->core.ops[i];
 
         o->call.one_way = i > 0;
-        put_form(&o->call.body, kv, place, o->call.shard, own_address);
+        put_form(&o->call.body, kv, place, o->call.shard, own_address, seen.all.last_id);
     }
     gkv_status status = request_execute(r, err);
     *addresses = reply_of(r, 0);
@@ -180,6 +202,7 @@ static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_
 gkv_status join_run(gkv *kv, fault *err)
 {
     const settings *s = &kv->settings;
+    kv->gate.announced = kv->own_shard || s->temporary || s->address_count == 1;
     address_text own = {""};
     TRY(kv->own_shard ? connect_root(kv, &own, err) : connect_servers(kv, err));
 
@@ -191,14 +214,14 @@ gkv_status join_run(gkv *kv, fault *err)
     gkv_request_free(r);
     TRY(status);
 
-    job_state state = {0};
-    TRY(take_place(kv, &place, &state, err));
+    uint64_t keys;
+    TRY(take_place(kv, &place, &keys, err));
     kv->newcomer = place.regrouped;
-    kv->resumed = state.keys > 0;
+    kv->resumed = keys > 0;
     if (kv->resumed && place.rank == 0 && !place.regrouped)
         log_warn(&kv->log,
                  "resuming job '%s' with its %" PRIu64 " key%s; if_exists=replace starts afresh",
-                 s->job, state.keys, state.keys == 1 ? "" : "s");
+                 s->job, keys, keys == 1 ? "" : "s");
     return GKV_OK;
 }
 
@@ -209,8 +232,7 @@ static gkv_status regroup(gkv *kv, fault *err)
     reader addresses;
     TRY(apply(kv, &place, "", &r, &addresses, err));
     gkv_request_free(r);
-    job_state state = {0};
-    return place.run == kv->run ? GKV_OK : take_place(kv, &place, &state, err);
+    return place.run == kv->run ? GKV_OK : take_place(kv, &place, &(uint64_t){0}, err);
 }
 
 static gkv_status finish_rounds(gkv *kv, fault *err)
@@ -232,44 +254,4 @@ gkv_status gkv_regroup(gkv *kv)
         return GKV_OK;
     client_fail(kv, err, 0);
     return err->status;
-}
-
-/* ---- Observing ---- */
-
-static gkv_status choose_job(gkv *kv, fault *err)
-{
-    gkv_list *jobs;
-    TRY(on_behalf(gkv_jobs(kv, &jobs), err));
-    size_t count = gkv_list_count(jobs);
-    char names[512] = "";
-    for (size_t i = 0; i < count; i++)
-        text_append(names, sizeof names, "%s'%s'", i ? ", " : "", gkv_list_job(jobs, i)->name);
-    if (count == 1)
-        kv->settings.job = strdup(gkv_list_job(jobs, 0)->name);
-    else if (count == 0)
-        fault_format(&kv->no_job, GKV_E_NOT_FOUND, "the servers have no job, and none was named");
-    else
-        fault_format(&kv->no_job, GKV_E_INVALID, "the servers have %zu jobs, so name one: %s",
-                     count, names);
-    gkv_list_free(jobs);
-    return count == 1 && !kv->settings.job ? fault_no_memory(err) : GKV_OK;
-}
-
-gkv_status watch_job(gkv *kv, fault *err)
-{
-    TRY(connect_servers(kv, err));
-    if (!kv->settings.job)
-        TRY(choose_job(kv, err));
-    if (!kv->settings.job)
-        return GKV_OK;
-    /* A job whose keys cannot be read can still be looked at and dropped. */
-    job_state state = {0};
-    gkv_status status = enter(kv, &(admission){0}, &state, err);
-    kv->resumed = state.keys > 0;
-    if (status == GKV_OK && kv->settings.checkpoint)
-        return view_checkpoint(kv, err);
-    if (status != GKV_E_MISMATCH && status != GKV_E_DATA)
-        return status;
-    kv->no_job = *err;
-    return GKV_OK;
 }

@@ -1,7 +1,9 @@
-/* Joining a run, regrouping, and watching a job. */
+/* Joining a run, and regrouping. */
 #pragma once
 
 #include "client/lib/client.h"
 
 gkv_status join_run(gkv *kv, fault *err);
-gkv_status watch_job(gkv *kv, fault *err);
+
+/* Enters on every shard: as a rank, or with a zeroed place as an observer. */
+gkv_status enter_job(gkv *kv, const admission *place, condition *found, fault *err);

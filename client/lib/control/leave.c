@@ -8,7 +8,7 @@
 
 static bool is_idle(gkv *kv)
 {
-    return worker_idle(kv->worker);
+    return worker_idle(kv->worker) && list_empty(&kv->completed) && gate_is_idle(kv);
 }
 
 static gkv_status take_leave(gkv *kv, fault *err)
@@ -55,6 +55,7 @@ gkv_status leave_run(gkv *kv, fault *err)
     driver_release(&kv->driver); /* which takes in what has been submitted */
     driver_claim(&kv->driver);
     worker_cancel_all(kv->worker);
+    gate_cancel_all(kv);
     driver_release(&kv->driver);
     if (!is_observer(kv))
         TRY(take_leave(kv, err));

@@ -3,6 +3,8 @@
 #include "base/clock.h"
 #include "base/map.h"
 #include "client/lib/control/catalog.h"
+#include "client/lib/control/reports.h"
+#include "client/lib/control/state.h"
 #include "client/lib/keys.h"
 
 #include <inttypes.h>
@@ -39,7 +41,7 @@ static gkv_status note_part(void *arg, const part_info *info, fault *err)
         list_append(&s->findings, &f->link);
     }
     if (info->birth == f->birth) {
-        f->torn |= info->torn || info->version != f->newest;
+        f->torn |= info->torn != TORN_NOT || info->version != f->newest;
         f->newest = max_u64(f->newest, info->version);
         f->steps = max_u64(f->steps, info->steps);
     }
@@ -87,95 +89,101 @@ static gkv_status count_key(void *arg, const part_info *info, fault *err)
     return GKV_OK;
 }
 
-static gkv_status roll_back(gkv *kv, job_state *found, const catalog *c, bool *done, fault *err)
+static gkv_status tell_of_rollback(gkv *kv, condition *found, const catalog_entry *installed,
+                                   uint64_t rounds_lost, fault *err)
 {
-    const catalog_entry *installed;
-    uint64_t rounds_lost;
-    TRY(install_newest(kv, c, false, &installed, &rounds_lost, err));
-    *done = installed != NULL;
-    if (!installed)
-        return GKV_OK;
     char discarded[64] = "whatever came after it";
-    if (found->keys > 0 || rounds_lost > 0)
+    if (found->all.keys > 0 || rounds_lost > 0)
         snprintf(discarded, sizeof discarded, "%" PRIu64 " round%s", rounds_lost,
                  rounds_lost == 1 ? "" : "s");
     uint64_t now_s = clock_read_us(CLOCK_REALTIME) / 1000000;
     log_warn(&kv->log, "job '%s' goes back to checkpoint %s, of %" PRIu64 " s ago, and discards %s",
              kv->settings.job, generation_text(installed->generation).text,
              now_s - min_u64(now_s, installed->written_s), discarded);
-    found->keys = 0;
-    return list_parts(kv, "*", 0, count_key, &found->keys, err);
+    found->all.keys = 0;
+    return list_parts(kv, "*", 0, count_key, &found->all.keys, err);
 }
 
-static gkv_status erase_checkpoints(gkv *kv, fault *err)
+static gkv_status empty_job(gkv *kv, condition *found, fault *err)
 {
+    found->all.keys = 0;
+    return install_generation(kv, (generation){0}, false, &(uint64_t){0}, err);
+}
+
+/* `*done` says whether the job now is as a checkpoint had it. With `own_only`, that must be one
+ * that this launch has taken. */
+static gkv_status roll_back(gkv *kv, condition *found, bool own_only, bool *done, fault *err)
+{
+    const settings *s = &kv->settings;
+    catalog c;
+    const catalog_entry *installed = NULL;
+    uint64_t rounds_lost;
+    gkv_status status = catalog_read(kv, &c, err);
+    if (status == GKV_OK && c.count > 0 && s->if_exists == IF_EXISTS_FAIL && !is_observer(kv))
+        status =
+            fault_set(err, GKV_E_EXISTS, "job '%s' has checkpoints, and if_exists=fail", s->job);
+    if (status == GKV_OK)
+        status = install_newest(kv, &c, false, &installed, &rounds_lost, err);
+    *done = installed != NULL;
+    if (installed && own_only)
+        status = state_is_of_this_launch(kv, done, err);
+    if (installed && status == GKV_OK)
+        status = *done ? tell_of_rollback(kv, found, installed, rounds_lost, err)
+                       : empty_job(kv, found, err);
+    catalog_fini(&c);
+    return status;
+}
+
+/* The shards have emptied their memory already. A launcher that starts the ranks again gives them
+ * the same options, and does not mean them to lose what they have done so far. */
+static gkv_status replace_job(gkv *kv, condition *found, fault *err)
+{
+    bool resumed = false;
+    gkv_status status =
+        kv->settings.launch.restarts > 0 ? roll_back(kv, found, true, &resumed, err) : GKV_OK;
+    if (resumed || (status != GKV_OK && status != GKV_E_DATA && status != GKV_E_MISMATCH))
+        return status;
     writer body = {0};
     put_generation(&body, (generation){UINT64_MAX, UINT32_MAX});
     return call_all(kv, every_server(kv), (frame){FRAME_PRUNE}, &body, NULL, err);
 }
 
-/* `*done` says whether the job now is as a checkpoint had it. */
-static gkv_status consult_checkpoints(gkv *kv, job_state *found, const fault *lost, bool *done,
-                                      fault *err)
+static gkv_status do_without_checkpoint(gkv *kv, condition *found, job_action action, fault *err)
 {
-    const settings *s = &kv->settings;
-    if (s->if_exists == IF_EXISTS_REPLACE)
-        return erase_checkpoints(kv, err);
-    bool blank = found->keys == 0 && !found->touched;
-    if (!lost && found->clean && !blank)
-        return GKV_OK;
-    catalog c;
-    gkv_status status = catalog_read(kv, &c, err);
-    if (status == GKV_OK && c.count > 0 && s->if_exists == IF_EXISTS_FAIL)
-        status =
-            fault_set(err, GKV_E_EXISTS, "job '%s' has checkpoints, and if_exists=fail", s->job);
-    if (status == GKV_OK)
-        status = roll_back(kv, found, &c, done, err);
-    catalog_fini(&c);
-    if (status != GKV_E_DATA || lost || blank)
-        return status;
-    log_warn(&kv->log, "%s", err->message);
-    return GKV_OK;
-}
-
-gkv_status recover(gkv *kv, job_state *found, const fault *lost, fault *err)
-{
-    bool done = false;
-    if (kv->durable && !kv->settings.temporary)
-        TRY(consult_checkpoints(kv, found, lost, &done, err));
-    if (done)
-        return GKV_OK;
-    if (lost && found->touched)
-        return (*err = *lost).status;
-    if (lost) {
+    verdict v = condition_verdict(found->kind, action);
+    if (v == VERDICT_ROLL_BACK_OR_MEND)
+        return mend_keys(kv, err);
+    explain_condition(kv, found, action, err);
+    if (v == VERDICT_ROLL_BACK_OR_REFUSE && found->all.touched)
+        return err->status;
+    if (v == VERDICT_ROLL_BACK_OR_REFUSE)
         log_warn(&kv->log,
-                 "a server has lost its part of job '%s', which starts afresh since it had "
-                 "not been updated",
+                 "a server has lost its part of job '%s', which starts afresh since it had not "
+                 "been updated",
                  kv->settings.job);
-        found->keys = 0;
-        return install_generation(kv, (generation){0}, false, &(uint64_t){0}, err);
-    }
-    return found->clean ? GKV_OK : mend_keys(kv, err);
+    else if (found->all.forgotten)
+        log_warn(
+            &kv->log,
+            "job '%s' was lost when its servers crashed, and has no checkpoint: it starts empty",
+            kv->settings.job);
+    bool alike = v == VERDICT_ROLL_BACK_OR_EMPTY && found->all.birth;
+    return alike ? GKV_OK : empty_job(kv, found, err);
 }
 
-gkv_status view_checkpoint(gkv *kv, fault *err)
+gkv_status put_in_order(gkv *kv, condition *found, job_action action, fault *err)
 {
-    const char *wanted = kv->settings.checkpoint;
-    catalog c;
-    const catalog_entry *chosen = NULL;
-    uint64_t rounds_lost;
-    gkv_status status = catalog_read(kv, &c, err);
-    if (status == GKV_OK && strcmp(wanted, "latest") == 0)
-        status = install_newest(kv, &c, false, &chosen, &rounds_lost, err);
-    for (size_t i = 0; status == GKV_OK && !chosen && i < c.count; i++) {
-        if (strcmp(generation_text(c.entries[i].generation).text, wanted) == 0) {
-            chosen = &c.entries[i];
-            status = install_generation(kv, chosen->generation, false, &rounds_lost, err);
-        }
-    }
-    if (status == GKV_OK && !chosen)
-        status = fault_set(err, GKV_E_NOT_FOUND, "job '%s' has no checkpoint %s", kv->settings.job,
-                           strcmp(wanted, "latest") == 0 ? "yet" : wanted);
-    catalog_fini(&c);
-    return status;
+    verdict v = condition_verdict(found->kind, action);
+    bool durable = found->all.durable && !kv->settings.temporary, done = false;
+    if (durable && action == ACTION_OPEN && kv->settings.if_exists == IF_EXISTS_REPLACE)
+        return replace_job(kv, found, err);
+    if (v == VERDICT_GO)
+        return GKV_OK;
+    if (v == VERDICT_REFUSE || v == VERDICT_WAIT)
+        return explain_condition(kv, found, action, err);
+    gkv_status status = durable ? roll_back(kv, found, false, &done, err) : GKV_OK;
+    if (status == GKV_E_DATA && v == VERDICT_ROLL_BACK_OR_MEND && !kv->failed)
+        log_warn(&kv->log, "%s", err->message);
+    else if (status != GKV_OK || done)
+        return status;
+    return do_without_checkpoint(kv, found, action, err);
 }

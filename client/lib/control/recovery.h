@@ -3,8 +3,9 @@
 
 #include "client/lib/client.h"
 
-/* Puts right what the last run left, on behalf of all ranks. `lost` is why the shards do not have
- * the same job, or NULL. Updates the count of keys. */
-gkv_status recover(gkv *kv, job_state *found, const fault *lost, fault *err);
+/* Does what the job's condition calls for, on behalf of all ranks or of an observer that recovers
+ * it. Updates the count of keys. */
+gkv_status put_in_order(gkv *kv, condition *found, job_action action, fault *err);
+
+/* Accepts the keys as they are, with a warning for those that were caught in mid-round. */
 gkv_status mend_keys(gkv *kv, fault *err);
-gkv_status view_checkpoint(gkv *kv, fault *err);

@@ -299,6 +299,12 @@ static PyObject *connection_set_counts(connection *conn, PyObject *args)
     return call_end_with_none(&c, gkv_set_counts(conn->kv, key, version, steps));
 }
 
+static PyObject *connection_recover(connection *conn, PyObject *Py_UNUSED(args))
+{
+    call c;
+    return call_begin_alone(&c, conn) ? call_end_with_none(&c, gkv_recover(conn->kv)) : NULL;
+}
+
 static PyObject *connection_drop(connection *conn, PyObject *Py_UNUSED(args))
 {
     call c;
@@ -330,6 +336,7 @@ static PyMethodDef methods[] = {
     {"stat", (PyCFunction)connection_stat, METH_VARARGS, NULL},
     {"set_counts", (PyCFunction)connection_set_counts, METH_VARARGS, NULL},
     {"jobs", (PyCFunction)connection_jobs, METH_NOARGS, NULL},
+    {"recover", (PyCFunction)connection_recover, METH_NOARGS, NULL},
     {"drop", (PyCFunction)connection_drop, METH_NOARGS, NULL},
     {"evict", (PyCFunction)connection_evict, METH_VARARGS, NULL},
     {"abort_run", (PyCFunction)connection_abort_run, METH_O, NULL},

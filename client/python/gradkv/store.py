@@ -427,6 +427,14 @@ class Store:
         """The servers' jobs that this credential may see, with who waits for whom."""
         return [info._job(fields) for fields in self._connection.jobs()]
 
+    def recover(self) -> None:
+        """For an observer: puts its job in order as the next run would, so that it can be written.
+
+        That is the newest checkpoint or, with none, what a failure has left.
+        """
+        self._connection.recover()
+        self._layouts = dict.fromkeys(self._layouts)
+
     def drop(self) -> None:
         """For an observer: deletes its job, unless that has a live run."""
         self._connection.drop()

@@ -403,14 +403,25 @@ void client_operate(client *c, const step *s)
 static void make_call(const client *c, uint32_t index, const step *s, op *call)
 {
     static const uint8_t types[CALL_COUNT] = {
-        [CALL_LEAVE] = FRAME_LEAVE,     [CALL_LIST] = FRAME_LIST,
-        [CALL_JOBS] = FRAME_JOBS,       [CALL_SUMMARIZE] = FRAME_SUMMARIZE,
-        [CALL_SCAN] = FRAME_SCAN,       [CALL_MEND] = FRAME_MEND,
-        [CALL_EVICT] = FRAME_EVICT,     [CALL_DROP] = FRAME_DROP,
-        [CALL_CUT] = FRAME_CUT,         [CALL_AWAIT] = FRAME_AWAIT,
-        [CALL_CATALOG] = FRAME_CATALOG, [CALL_VERIFY] = FRAME_VERIFY,
-        [CALL_LOAD] = FRAME_LOAD,       [CALL_INSTALL] = FRAME_INSTALL,
+        [CALL_LEAVE] = FRAME_LEAVE,
+        [CALL_LIST] = FRAME_LIST,
+        [CALL_JOBS] = FRAME_JOBS,
+        [CALL_SUMMARIZE] = FRAME_SUMMARIZE,
+        [CALL_SCAN] = FRAME_SCAN,
+        [CALL_MEND] = FRAME_MEND,
+        [CALL_EVICT] = FRAME_EVICT,
+        [CALL_DROP] = FRAME_DROP,
+        [CALL_CUT] = FRAME_CUT,
+        [CALL_AWAIT] = FRAME_AWAIT,
+        [CALL_CATALOG] = FRAME_CATALOG,
+        [CALL_VERIFY] = FRAME_VERIFY,
+        [CALL_LOAD] = FRAME_LOAD,
+        [CALL_INSTALL] = FRAME_INSTALL,
         [CALL_PRUNE] = FRAME_PRUNE,
+        [CALL_REPORT] = FRAME_REPORT,
+        [CALL_BEGIN_WRITE] = FRAME_BEGIN_WRITE,
+        [CALL_CONFIRM] = FRAME_CONFIRM,
+        [CALL_ESTABLISH] = FRAME_ESTABLISH,
     };
     const sample *key = &samples[s->with % SAMPLE_COUNT];
     uint64_t id = key_id(key->name);
@@ -428,6 +439,19 @@ static void make_call(const client *c, uint32_t index, const step *s, op *call)
         break;
     case FRAME_JOBS:
         put_text(body, "");
+        break;
+    case FRAME_REPORT:
+        put_text(body, c->job);
+        break;
+    case FRAME_BEGIN_WRITE:
+        f->flags = s->value % 2 ? FLAG_EXCLUSIVE : 0;
+        break;
+    case FRAME_CONFIRM:
+        put_confirmation(body, &(confirmation){1, s->with % 2, (uint32_t)s->value});
+        break;
+    case FRAME_ESTABLISH:
+        f->job_birth = 1;
+        call->call.one_way = true;
         break;
     case FRAME_SUMMARIZE:
         call->call.shard = place_home(worker_layout(c->worker), id);

@@ -1,4 +1,5 @@
 #include "tests/fuzz/rig/script.h"
+#include "wire/messages.h"
 
 const sample samples[SAMPLE_COUNT] = {
     [PLAIN] = {"plain", GKV_DTYPE_F32, 6, "shape=2x3"},
@@ -87,15 +88,29 @@ static const step ring[] = {
 };
 
 static const step observer[] = {
-    JOIN(D, 1, JOIN_OBSERVE),  OP(D, SET, PLAIN),
-    OP(D, SET, COUNTS),        OP(D, DELETE, COUNTS),
-    JOIN(A | B, 2, 0),         OP(A | B, INIT, PLAIN),
-    OP(A | B, INIT, STALE),    OP(D, PULL, PLAIN, GKV_NEWER, 1),
-    OP(A | B, PUSH, PLAIN),    OP(A, PUSH, PLAIN),
-    CALL(D, JOBS, 0),          OP(B, PUSH, PLAIN),
-    OP(A, PUSH, STALE),        OP(A, PUSHPULL, STALE),
-    OP(B, PUSHPULL, STALE),    CALL(D, LIST, 0),
-    CALL(D, SUMMARIZE, PLAIN), CALL(A | B, LEAVE, 0),
+    JOIN(D, 1, JOIN_OBSERVE),
+    CALL(D, REPORT, 0),
+    CALL(D, BEGIN_WRITE, 0),
+    CALL(D, CONFIRM, 1),
+    OP(D, SET, PLAIN),
+    CALL(D, CONFIRM, 0, 0, CONFIRM_FINISHED | CONFIRM_END_WRITE),
+    CALL(D, ESTABLISH, 0),
+    OP(D, SET, COUNTS),
+    OP(D, DELETE, COUNTS),
+    JOIN(A | B, 2, 0),
+    OP(A | B, INIT, PLAIN),
+    OP(A | B, INIT, STALE),
+    OP(D, PULL, PLAIN, GKV_NEWER, 1),
+    OP(A | B, PUSH, PLAIN),
+    OP(A, PUSH, PLAIN),
+    CALL(D, JOBS, 0),
+    OP(B, PUSH, PLAIN),
+    OP(A, PUSH, STALE),
+    OP(A, PUSHPULL, STALE),
+    OP(B, PUSHPULL, STALE),
+    CALL(D, LIST, 0),
+    CALL(D, SUMMARIZE, PLAIN),
+    CALL(A | B, LEAVE, 0),
     CALL(D, DROP, 0),
 };
 

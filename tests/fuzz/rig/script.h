@@ -77,6 +77,10 @@ typedef enum call_kind {
     CALL_INSTALL,
     CALL_PRUNE,
     CALL_REWIND,
+    CALL_REPORT,
+    CALL_BEGIN_WRITE,
+    CALL_CONFIRM,
+    CALL_ESTABLISH,
     CALL_COUNT,
 } call_kind;
 

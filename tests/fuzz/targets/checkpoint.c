@@ -61,9 +61,10 @@ static void run(reader input)
 {
     const char *path = seal(input);
     char name[GKV_MAX_JOB_BYTES + 1];
-    REQUIRE(!snapshot_file_job_name(path, name) || text_is_utf8(name));
-    disk_request e = {.job = JOB_NAME, .seat = {0, 1, 0, 1}, .generation = first_checkpoint};
     fault err;
+    REQUIRE(!accepted(snapshot_file_identify(path, name, &(seat){0}, &err), &err) ||
+            text_is_utf8(name));
+    disk_request e = {.job = JOB_NAME, .seat = {0, 1, 0, 1}, .generation = first_checkpoint};
     accepted(snapshot_file_read(path, &e, NULL, &err), &err);
 
     assembly a;

@@ -24,7 +24,7 @@ static void parse_greeting(const char *text, size_t len)
     } while (missing > 0);
     hello greeting;
     if (accepted(hello_decode(&greeting, data, have, &err), &err)) {
-        REQUIRE(greeting.version >= WIRE_OLDEST_VERSION && greeting.version <= WIRE_VERSION);
+        REQUIRE(greeting.version >= WIRE_OLDEST_CLIENT && greeting.version <= WIRE_VERSION);
         REQUIRE(greeting.timeout_us > 0 && greeting.timeout_us <= UINT64_C(86400000000));
         REQUIRE(text_is_utf8(greeting.who.name) && text_is_utf8(greeting.who.host));
     }

@@ -288,10 +288,9 @@ STAND_IN(struct dirent *, readdir, handle *h)
     return NULL;
 }
 
-STAND_IN(int, fstatat, int fd, const char *name, struct stat *info, int flags)
+STAND_IN(int, stat, const char *path, struct stat *info)
 {
-    (void)flags;
-    const node *n = child_named(handle_of(fd)->node, name, strlen(name));
+    const node *n = find(path);
     *info = (struct stat){.st_size = n ? (off_t)n->data.len : 0};
     return n ? 0 : -1;
 }

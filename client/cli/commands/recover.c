@@ -1,0 +1,40 @@
+#include "client/cli/observer.h"
+#include "client/cli/spell.h"
+#include "client/cli/terminal.h"
+
+#include <string.h>
+
+typedef struct settings {
+    bool force;
+} settings;
+
+static const flag flags[] = {
+    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+};
+
+static gkv_status run(invocation *call, fault *err)
+{
+    const settings *s = call->settings;
+    gkv *kv;
+    const gkv_job_info *job;
+    TRY(observe_job(call, &kv, err));
+    TRY(observer_describe_job(call, kv, &job, err));
+    TRY(job_check_idle(job, err));
+    TRY(confirm(s->force, err, "take job '%s' back to its newest checkpoint, if it is not in order",
+                job->name));
+    TRY(library(gkv_recover(kv), err));
+    TRY(observer_describe_job(call, kv, &job, err));
+    say(stdout, TONE_PLAIN, "job '%s' is in order, with %s (%s)", job->name,
+        spell_count(job->keys, "key").text, text_size(job->bytes).text);
+    return GKV_OK;
+}
+
+const command command_recover = {
+    .name = "recover",
+    .summary = "put a job in order after a failure",
+    .help = "Does what the next run would: goes back to the newest checkpoint, or with none\n"
+            "accepts what a failed run or an interrupted write has left. Then the job can be\n"
+            "written to again. One that is in order stays as it is.",
+    FLAGS(settings, flags),
+    .run = run,
+};
