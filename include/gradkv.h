@@ -472,13 +472,13 @@ void gkv_request_free(gkv_request *request);
  *
  * After a run that failed, gkv_open() itself rolls the keys back to the newest checkpoint. */
 
-/* Finishes all requests, and takes one cut of every key with its optimizer's state, the codecs'
+/* Finishes all requests, and takes one snapshot of every key with its optimizer's state, the codecs'
  * residuals, and the workers' own `state`. Ranks that give the same `replica_set` have the same
  * state, so only the lowest one's is kept. Older checkpoints beyond `keep_checkpoints` are then
  * removed.
  *
  * With `written` NULL, it returns once the checkpoint will survive a crash. Otherwise it returns as
- * soon as the cut is taken and `state` is copied, with a request that completes at that point. If a
+ * soon as the snapshot is taken and `state` is copied, with a request that completes at that point. If a
  * checkpoint fails, the run goes on, and the ones before it stay. Between runs, an observer may
  * take one too, with no state. */
 gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int replica_set,

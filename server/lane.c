@@ -133,7 +133,7 @@ gkv_status lane_new(lane **out, const shard_config *config, const welcome *answe
     return GKV_OK;
 }
 
-void lane_stop(lane *l, const char *why)
+bool lane_stop(lane *l, const char *why)
 {
     if (l->started) {
         pthread_mutex_lock(&l->lock);
@@ -143,8 +143,7 @@ void lane_stop(lane *l, const char *why)
         pthread_join(l->thread, NULL);
         l->started = false;
     }
-    if (l->host)
-        host_stop(l->host, why);
+    return !l->host || host_stop(l->host, why, DISK_PATIENCE_US);
 }
 
 void lane_free(lane *l)
@@ -154,7 +153,7 @@ void lane_free(lane *l)
     lane_stop(l, "the daemon has failed");
     for (letter *next; (next = take_letter(l)); free(next))
         stream_close(&next->client.stream);
-    host_free(l->host, "");
+    host_free(l->host, "", 0);
     postbox_fini(&l->letters);
     if (l->base)
         event_base_free(l->base);

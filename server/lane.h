@@ -14,8 +14,9 @@ gkv_status lane_start(lane *l, unsigned index, fault *err);
 /* For use while the thread is not running. */
 shard_host *lane_host(lane *l);
 
-/* Fails its live runs with `why`, closes its connections and waits for the thread. */
-void lane_stop(lane *l, const char *why);
+/* Fails its live runs with `why`, closes its connections and waits for the thread. False if its
+ * disk has done nothing for DISK_PATIENCE_US, and may still use the store. */
+bool lane_stop(lane *l, const char *why);
 void lane_free(lane *l); /* stops it first */
 
 /* Passes a client on, for the lane to welcome and serve. */

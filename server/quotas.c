@@ -1,5 +1,6 @@
 #include "server/quotas.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,6 +22,22 @@ void quotas_init(quotas *q, uint64_t limit_bytes, uint64_t job_limit_bytes)
 void quotas_fini(quotas *q)
 {
     pthread_mutex_destroy(&q->lock);
+}
+
+/* The lanes free their buffers a moment after a job has released them, so one look is not enough.
+ */
+void quotas_sweep(quotas *q)
+{
+    enum { SWEEPS = 3, ROUTINE_S = 30 };
+    uint64_t bytes = q->total.used_bytes + q->total.borrowed_bytes;
+    if (bytes + 8 * MIB < q->peak_bytes) {
+        q->sweeps_due = SWEEPS;
+        q->peak_bytes = bytes;
+    }
+    q->peak_bytes = max_u64(q->peak_bytes, bytes);
+    if (++q->seconds % ROUTINE_S == 0 || q->sweeps_due > 0)
+        malloc_trim(0);
+    q->sweeps_due -= q->sweeps_due > 0;
 }
 
 static job_quota *find_or_add(quotas *q, const char *job)

@@ -1,77 +1,111 @@
 #include "server/saves.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "host/host.h"
+#include "shard/saving.h"
 #include "store/startup.h"
 
 #include <semaphore.h>
 
 #define REPORT_PERIOD_S 2
 
-typedef struct reporter {
-    const notifier *notifier;
+/* A load or save under way, which a thread tells systemd of for as long as the disk gets on. */
+typedef struct effort {
+    const saves *saves;
     const char *state;
     sem_t finished;
-} reporter;
+    disk_request request; /* each in turn */
+} effort;
 
 static void *keep_reporting(void *arg)
 {
-    reporter *r = arg;
+    effort *e = arg;
     struct timespec next;
     do {
-        notifier_send(r->notifier, r->state);
+        if (clock_now_us() < e->request.progress_us + DISK_PATIENCE_US)
+            notifier_send(e->saves->notifier, e->state);
         clock_gettime(CLOCK_MONOTONIC, &next);
         next.tv_sec += REPORT_PERIOD_S;
-    } while (sem_clockwait(&r->finished, CLOCK_MONOTONIC, &next) != 0);
+    } while (sem_clockwait(&e->finished, CLOCK_MONOTONIC, &next) != 0);
     return NULL;
 }
 
 static gkv_status with_reports(const saves *s, const char *state,
-                               gkv_status (*work)(const saves *s, fault *err), fault *err)
+                               gkv_status (*work)(effort *e, fault *err), fault *err)
 {
-    reporter r = {s->notifier, state};
-    sem_init(&r.finished, 0, 0);
+    effort e = {s, state, .request.progress_us = clock_now_us()};
+    sem_init(&e.finished, 0, 0);
     pthread_t thread;
-    bool reporting = thread_start(&thread, "notify", keep_reporting, &r, err) == GKV_OK;
-    gkv_status status = work(s, err);
-    sem_post(&r.finished);
+    bool reporting = thread_start(&thread, "notify", keep_reporting, &e, err) == GKV_OK;
+    gkv_status status = work(&e, err);
+    sem_post(&e.finished);
     if (reporting)
         pthread_join(thread, NULL);
-    sem_destroy(&r.finished);
+    sem_destroy(&e.finished);
     return status;
 }
 
-/* Every lane's share is read before any is installed, so that a job comes back whole or not at all.
- */
-static gkv_status load_save(const saves *s, const char *job, fault *err)
+/* `*data` goes in and comes out. */
+static gkv_status use_disk(effort *e, disk_task kind, const char *job, seat at, snapshot **data,
+                           fault *err)
 {
-    snapshot *snapshots[MAX_LANES] = {0};
+    disk_request *r = &e->request;
+    r->kind = kind;
+    r->seat = at;
+    r->snapshot = *data;
+    r->progress_us = clock_now_us();
+    text_copy(r->job, sizeof r->job, job);
+    gkv_status status = store_run(e->saves->store, r);
+    *data = r->snapshot;
+    if (status != GKV_OK)
+        *err = r->error;
+    return status;
+}
+
+static gkv_status make_room(effort *e, const char *job, uint32_t lane, fault *err)
+{
+    snapshot *filed = NULL;
+    TRY(use_disk(e, DISK_MEASURE, job, (seat){.lane = lane, .lanes = e->saves->count}, &filed,
+                 err));
+    uint64_t bytes = snapshot_bytes_to_load(filed);
+    snapshot_free(filed);
+    return shard_make_room(host_shard(e->saves->hosts[lane]), job, bytes, err);
+}
+
+/* Every lane's share is checked, and has its memory, before any is read. And all are read before
+ * any is installed, so that a job comes back whole or not at all. */
+static gkv_status load_save(effort *e, const char *job, fault *err)
+{
+    const saves *s = e->saves;
+    snapshot *shares[MAX_LANES] = {0};
     gkv_status status = GKV_OK;
-    for (uint32_t lane = 0; status == GKV_OK && lane < s->count; lane++) {
-        disk_request e = {.kind = DISK_READ, .seat = {.lane = lane, .lanes = s->count}};
-        text_copy(e.job, sizeof e.job, job);
-        status = store_run(s->store, &e);
-        snapshots[lane] = e.snapshot;
-        *err = e.error;
-    }
+    for (uint32_t lane = 0; status == GKV_OK && lane < s->count; lane++)
+        status = make_room(e, job, lane, err);
+    for (uint32_t lane = 0; status == GKV_OK && lane < s->count; lane++)
+        status = use_disk(e, DISK_READ, job, (seat){.lane = lane, .lanes = s->count}, &shares[lane],
+                          err);
     for (uint32_t lane = 0; lane < s->count; lane++) {
+        fault unused;
+        shard_make_room(host_shard(s->hosts[lane]), job, 0, &unused);
         if (status == GKV_OK)
-            status = shard_revive(host_shard(s->hosts[lane]), job, snapshots[lane], err);
-        snapshot_free(snapshots[lane]);
+            status = shard_revive(host_shard(s->hosts[lane]), job, shares[lane], err);
+        snapshot_free(shares[lane]);
     }
     return status;
 }
 
 static gkv_status load_job(void *arg, const stored_job *job, fault *err)
 {
-    const saves *s = arg;
+    const saves *s = ((effort *)arg)->saves;
     for (uint32_t lane = 0; lane < s->count; lane++) {
         seat at = {job->seat.server, job->seat.servers, lane, s->count};
         TRY(shard_recall(host_shard(s->hosts[lane]), job, at, err));
     }
     if (!job->has_save)
         return GKV_OK;
-    gkv_status status = load_save(s, job->name, err);
+    gkv_status status = load_save(arg, job->name, err);
     if (status == GKV_OK)
         log_info(s->log, "job '%s' is loaded", job->name);
     if (status != GKV_E_DATA)
@@ -83,20 +117,19 @@ static gkv_status load_job(void *arg, const stored_job *job, fault *err)
 
 static gkv_status discard_save(void *arg, const stored_job *job, fault *err)
 {
-    const saves *s = arg;
+    const saves *s = ((effort *)arg)->saves;
     if (!job->has_save)
         return GKV_OK;
-    disk_request mark = {.kind = DISK_MARK, .seat = job->seat};
-    text_copy(mark.job, sizeof mark.job, job->name);
-    if (!job->has_mark && store_run(s->store, &mark) != GKV_OK)
-        log_warn(s->log, "job '%s': %s", job->name, mark.error.message);
+    if (!job->has_mark && use_disk(arg, DISK_MARK, job->name, job->seat, &(snapshot *){NULL}, err))
+        log_warn(s->log, "job '%s': %s", job->name, err->message);
     return store_discard_save(s->store, job->name, false, err);
 }
 
-static gkv_status load_all(const saves *s, fault *err)
+static gkv_status load_all(effort *e, fault *err)
 {
-    TRY(store_each_job(s->store, s->log, load_job, (void *)s, err));
-    return store_each_job(s->store, s->log, discard_save, (void *)s, err);
+    const saves *s = e->saves;
+    TRY(store_each_job(s->store, s->log, load_job, e, err));
+    return store_each_job(s->store, s->log, discard_save, e, err);
 }
 
 gkv_status saves_load(const saves *s, fault *err)
@@ -104,20 +137,20 @@ gkv_status saves_load(const saves *s, fault *err)
     return with_reports(s, "STATUS=loading jobs\nEXTEND_TIMEOUT_USEC=30000000", load_all, err);
 }
 
-static gkv_status write_one(void *arg, disk_request *e)
+static gkv_status write_one(void *arg, disk_request *r)
 {
-    const saves *s = arg;
-    gkv_status status = store_run(s->store, e);
-    if (status == GKV_OK && e->seat.lane + 1 == e->seat.lanes)
-        log_info(s->log, "job '%s' is saved", e->job);
-    return status;
+    TRY(use_disk(arg, DISK_WRITE, r->job, r->seat, &r->snapshot, &r->error));
+    if (r->seat.lane + 1 == r->seat.lanes)
+        log_info(((effort *)arg)->saves->log, "job '%s' is saved", r->job);
+    return GKV_OK;
 }
 
-static gkv_status write_all(const saves *s, fault *err)
+static gkv_status write_all(effort *e, fault *err)
 {
+    const saves *s = e->saves;
     gkv_status status = GKV_OK;
     for (uint32_t lane = 0; lane < s->count; lane++)
-        if (shard_save(host_shard(s->hosts[lane]), write_one, (void *)s, err) != GKV_OK)
+        if (shard_save(host_shard(s->hosts[lane]), write_one, e, err) != GKV_OK)
             status = fault_prefix(err, "cannot save");
     return status;
 }

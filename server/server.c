@@ -28,7 +28,7 @@ typedef struct server {
     store *store;
 
     struct event_base *base;
-    struct event *signals[COUNT_OF(handled_signals)], *watchdog;
+    struct event *signals[COUNT_OF(handled_signals)], *watchdog, *sweeper;
     acceptor *acceptor;
     monitor *monitor;
     lane *lanes[MAX_LANES];
@@ -72,7 +72,7 @@ static gkv_status write_metrics(void *arg, FILE *out, fault *err)
     metrics m = {.sum = s->shards.kernels->name,
                  .start_time_s = s->start_time_s,
                  .lanes = s->lane_count,
-                 .memory_bytes = s->quotas.total.used_bytes,
+                 .memory_bytes = s->quotas.total.used_bytes + s->quotas.total.borrowed_bytes,
                  .memory_limit_bytes = s->settings->max_memory,
                  .job_memory_limit_bytes = s->settings->max_job_memory,
                  .failed_reloads = s->failed_reloads,
@@ -95,6 +95,12 @@ static void on_watchdog(evutil_socket_t fd, short events, void *arg)
         notifier_send(&s->notifier, "WATCHDOG=1");
     else
         log_warn(&s->log, "%s, so the watchdog is not fed", err.message);
+}
+
+static void on_sweep(evutil_socket_t fd, short events, void *arg)
+{
+    (void)fd, (void)events;
+    quotas_sweep(&((server *)arg)->quotas);
 }
 
 static gkv_status load_security(const settings *s, tls_context **out, fault *err)
@@ -194,6 +200,8 @@ static void server_fini(server *s)
             event_free(s->signals[i]);
     if (s->watchdog)
         event_free(s->watchdog);
+    if (s->sweeper)
+        event_free(s->sweeper);
     if (s->base)
         event_base_free(s->base);
     store_close(s->store);
@@ -214,6 +222,9 @@ static gkv_status start_events(server *s, fault *err)
         if (!s->signals[i] || event_add(s->signals[i], NULL) != 0)
             return fault_errno(err, "cannot handle signals");
     }
+    s->sweeper = event_new(s->base, -1, EV_PERSIST, on_sweep, s);
+    if (!s->sweeper || event_add(s->sweeper, &(struct timeval){.tv_sec = 1}) != 0)
+        return fault_no_memory(err);
     if (s->notifier.watchdog_us == 0)
         return GKV_OK;
     struct timeval interval = timeval_from_us(s->notifier.watchdog_us / 4);
@@ -240,9 +251,14 @@ static gkv_status stop_lanes(server *s, fault *err)
              address_format(&bound).text, host_name);
     acceptor_free(s->acceptor);
     s->acceptor = NULL;
+    bool stopped = true;
     for (unsigned i = 0; i < s->lane_count; i++)
-        lane_stop(s->lanes[i], farewell);
-    return with_saves(s, saves_write, err);
+        stopped &= lane_stop(s->lanes[i], farewell);
+    if (stopped)
+        return with_saves(s, saves_write, err);
+    s->store = NULL;
+    return fault_set(err, GKV_E_TIMEOUT, "cannot save: the disk has done nothing for %s",
+                     text_duration(DISK_PATIENCE_US).text);
 }
 
 static gkv_status start_lanes(server *s, fault *err)

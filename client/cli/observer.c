@@ -23,6 +23,11 @@ const char *observer_named_job(const invocation *call)
     return setting(call, "job", "GRADKV_JOB");
 }
 
+const char *observer_named_checkpoint(const invocation *call)
+{
+    return setting(call, "checkpoint", "GRADKV_CHECKPOINT");
+}
+
 const char *observer_servers(const invocation *call)
 {
     const char *servers = setting(call, "servers", "GRADKV_SERVERS");

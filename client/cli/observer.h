@@ -20,8 +20,10 @@ gkv_status observe_named_job(invocation *call, const char *job, const char *serv
 gkv_status observe_checkpoint(invocation *call, const char *job, const char *id, gkv **kv,
                               fault *err);
 
-/* What --job or GRADKV_JOB says, or NULL. Likewise the servers, which have a default. */
+/* What --job or GRADKV_JOB says, or NULL. Likewise the checkpoint, and the servers, which have a
+ * default. */
 const char *observer_named_job(const invocation *call);
+const char *observer_named_checkpoint(const invocation *call);
 const char *observer_servers(const invocation *call);
 
 /* Describes the observer's job. If there is no such job, the message lists those that there are. */

@@ -1,6 +1,7 @@
 #include "client/cli/row_set.h"
 
 #include "client/cli/must.h"
+#include "client/cli/observer.h"
 #include "client/cli/transfer.h"
 
 #include <ctype.h>
@@ -59,7 +60,7 @@ static void sort_and_merge(row_set *rows)
 gkv_status row_set_scan(invocation *call, gkv *kv, const gkv_key_info *table, size_t most,
                         row_set *out, fault *err)
 {
-    *out = (row_set){table};
+    *out = (row_set){table, .all_on_disk = most == SIZE_MAX && observer_named_checkpoint(call)};
     gkv_status status = GKV_OK;
     uint64_t cursor = 0;
     size_t room = 0;
@@ -108,25 +109,76 @@ static gkv_status pull_piece(row_set *rows, gkv *kv, size_t first, gkv_tensor ou
     return first == 0 || rows->version == before || allow_torn ? GKV_OK : changed(rows, err);
 }
 
+/* Rows on their way to a file. */
+typedef struct reading {
+    row_set *rows;
+    gkv *kv;
+    place to;
+    const char *label;
+    bool allow_torn;
+    size_t row_bytes;
+    uint64_t cursor;
+    uint64_t *ids;
+    float *values;
+} reading;
+
+static gkv_status store_rows(const reading *r, size_t first, const float *values, size_t count,
+                             fault *err)
+{
+    if (disk_write(place_after(r->to, first * r->row_bytes), values, count * r->row_bytes, err) !=
+        GKV_OK)
+        return fault_prefix(err, "%s", r->label);
+    return GKV_OK;
+}
+
+static gkv_status read_by_id(reading *r, size_t first, size_t count, fault *err)
+{
+    gkv_tensor out = GKV_F32(r->values, count * r->rows->table->shape[1]);
+    TRY(pull_piece(r->rows, r->kv, first, out, r->allow_torn, err));
+    return store_rows(r, first, r->values, count, err);
+}
+
+/* A server finds rows in a checkpoint by a pass over the table, so all of them are read in the
+ * order that it has them in. */
+static gkv_status read_as_stored(reading *r, size_t count, fault *err)
+{
+    row_set *rows = r->rows;
+    size_t dim = rows->table->shape[1], got = count;
+    rows->version = rows->table->version;
+    if (count == 0)
+        return GKV_OK;
+    TRY(library(gkv_scan_rows(r->kv, rows->table->name, &r->cursor, r->ids, &got,
+                              GKV_F32(r->values, count * dim)),
+                err));
+    for (size_t i = 0; i < got; i++) {
+        const uint64_t *id = bsearch(&r->ids[i], rows->ids, rows->count, sizeof *id, ascending);
+        if (!id)
+            return changed(rows, err);
+        TRY(store_rows(r, (size_t)(id - rows->ids), r->values + i * dim, 1, err));
+    }
+    return got == count ? GKV_OK : changed(rows, err);
+}
+
 gkv_status row_set_read(row_set *rows, gkv *kv, place to, bool allow_torn, const char *label,
                         fault *err)
 {
-    size_t dim = rows->table->shape[1], row_bytes = dim * sizeof(float), first = 0;
-    size_t most = min_u64(rows->count, PIECE_BYTES / (sizeof(uint64_t) + row_bytes));
-    float *piece = NEW(float, (most * dim));
-    progress bar = progress_start("reading", rows->count * row_bytes);
+    size_t dim = rows->table->shape[1], first = 0;
+    reading r = {rows, kv, to, label, allow_torn, dim * sizeof(float)};
+    size_t most = min_u64(rows->count, PIECE_BYTES / (sizeof(uint64_t) + r.row_bytes));
+    r.ids = NEW(uint64_t, most);
+    r.values = NEW(float, (most * dim));
+    progress bar = progress_start("reading", rows->count * r.row_bytes);
     gkv_status status;
     do {
-        size_t count = min_u64(most, rows->count - first), bytes = count * row_bytes;
-        status = pull_piece(rows, kv, first, GKV_F32(piece, count * dim), allow_torn, err);
-        if (status == GKV_OK &&
-            disk_write(place_after(to, first * row_bytes), piece, bytes, err) != GKV_OK)
-            status = fault_prefix(err, "%s", label);
-        progress_add(&bar, bytes);
+        size_t count = min_u64(most, rows->count - first);
+        status =
+            rows->all_on_disk ? read_as_stored(&r, count, err) : read_by_id(&r, first, count, err);
+        progress_add(&bar, count * r.row_bytes);
         first += count;
     } while (status == GKV_OK && first < rows->count);
     progress_end(&bar);
-    free(piece);
+    free(r.ids);
+    free(r.values);
     return status;
 }
 

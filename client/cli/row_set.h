@@ -10,6 +10,7 @@ typedef struct row_set {
     uint64_t *ids;
     size_t count;
     uint64_t version; /* of the table, as the rows were read */
+    bool all_on_disk; /* they are all that a checkpoint has */
 } row_set;
 
 /* The rows of "7,42" or "[7, 42]", in that order. A negative id stands for its 64 bits. */

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #define INTERRUPT_PERIOD_US 100000
+#define LONGEST_WAIT_US 60000000
 
 static void work(void *arg)
 {
@@ -28,6 +29,7 @@ static void turn(void *arg)
         host_turn(kv->own_shard);
     else
         loop_turn(kv->loop);
+    stop_accepting_when_full(kv);
     requests_complete(kv);
 }
 
@@ -37,11 +39,20 @@ static bool busy(void *arg)
     return kv->unreported > 0 || !list_empty(&kv->completed) || loop_busy(kv->loop);
 }
 
+static uint64_t tick_period_us(const settings *s)
+{
+    return min_u64(min_u64(s->stall_warning_us, s->stall_timeout_us) / 4, 1000000);
+}
+
 static void on_tick(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
     gkv *kv = arg;
-    worker_tick(kv->worker, clock_now_us());
+    uint64_t now_us = clock_now_us();
+    uint64_t pause_us = clock_pause_us(&kv->ticked_us, now_us, tick_period_us(&kv->settings));
+    if (pause_us)
+        worker_forgive(kv->worker, pause_us, now_us);
+    worker_tick(kv->worker, now_us);
     stop_accepting_when_full(kv);
 }
 
@@ -98,13 +109,14 @@ static bool start_worker(gkv *kv)
         .observer = is_observer(kv),
         .deterministic = s->deterministic,
         .survives_loss = s->on_loss == ON_LOSS_CONTINUE && !is_observer(kv),
+        .pins = is_observer(kv) && !s->checkpoint,
         .ring = s->algorithm == ALGORITHM_RING,
         .seed = hash_u64(clock_read_us(CLOCK_REALTIME), salt) | 1,
         .failed = on_failure,
         .arg = kv,
     });
-    uint64_t shortest_us = min_u64(s->stall_warning_us, s->stall_timeout_us);
-    struct timeval period = timeval_from_us(min_u64(shortest_us / 4, INTERRUPT_PERIOD_US));
+    struct timeval period = timeval_from_us(tick_period_us(s));
+    kv->ticked_us = clock_now_us();
     kv->ticker = event_new(kv->base, -1, EV_PERSIST, on_tick, kv);
     return kv->worker && kv->ticker && event_add(kv->ticker, &period) == 0;
 }
@@ -142,8 +154,9 @@ gkv_status client_start(gkv *kv, fault *err)
     local_link_init(&kv->to_own_shard, kv->loop);
     if (!start_worker(kv))
         return fault_no_memory(err);
-    return driver_init(&kv->driver, kv->base, &(driver_hooks){request_accept, work, turn, busy, kv},
-                       err);
+    uint64_t absence_us = kv->hooks.interrupted ? min_u64(kv->settings.timeout_us / 8, 250000) : 0;
+    return driver_init(&kv->driver, kv->base,
+                       &(driver_hooks){request_accept, work, turn, busy, kv, absence_us}, err);
 }
 
 void client_free(gkv *kv)
@@ -154,7 +167,9 @@ void client_free(gkv *kv)
     if (kv->worker)
         worker_fail(kv->worker, &closed, 0);
     acceptor_free(kv->acceptor);
-    host_free(kv->own_shard, kv->failed ? kv->failure.message : closed.message);
+    if (!host_free(kv->own_shard, kv->failed ? kv->failure.message : closed.message,
+                   kv->settings.stall_timeout_us))
+        kv->store = NULL;
     if (kv->base) {
         conns_free(&kv->own_loop, &closed);
         requests_complete(kv);
@@ -233,17 +248,32 @@ static bool goal_met(void *arg)
     return c->held;
 }
 
+gkv_status client_wait(gkv *kv, bool (*done)(void *arg), void *arg, uint64_t deadline_us)
+{
+    uint64_t period_us = kv->hooks.interrupted ? INTERRUPT_PERIOD_US : LONGEST_WAIT_US, moved = 0;
+    for (bool quiet = false;;) {
+        uint64_t until_us = min_u64(deadline_us, clock_now_us() + period_us);
+        bool returns = quiet && until_us < deadline_us;
+        if (driver_wait(&kv->driver, done, arg, until_us, returns))
+            return GKV_OK;
+        if (until_us == deadline_us)
+            return GKV_E_PENDING;
+        if (client_interrupted(kv)) {
+            driver_wait(&kv->driver, done, arg, 0, false);
+            return GKV_E_INTERRUPTED;
+        }
+        uint64_t before = moved;
+        moved = kv->loop->bytes_in + kv->loop->bytes_out;
+        quiet = moved - before < KIB; /* heartbeats, at most */
+    }
+}
+
 gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err)
 {
-    goal c = {kv, done};
-    for (uint64_t now_us; (now_us = clock_now_us()) < deadline_us;) {
-        if (driver_wait(&kv->driver, goal_met, &c,
-                        min_u64(deadline_us, now_us + INTERRUPT_PERIOD_US)))
-            return GKV_OK;
-        if (client_interrupted(kv))
-            return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
-    }
-    return fault_set(err, GKV_E_PENDING, "the time has run out");
+    gkv_status status = client_wait(kv, goal_met, &(goal){kv, done}, deadline_us);
+    if (status == GKV_OK)
+        return GKV_OK;
+    return fault_set(err, status, status == GKV_E_PENDING ? "the time has run out" : "interrupted");
 }
 
 static bool has_no_rounds(gkv *kv)

@@ -44,6 +44,7 @@ struct gkv {
     /* For the thread that holds the loop. */
     struct event_base *base;
     struct event *ticker;
+    uint64_t ticked_us;
     loop *loop; /* the host's, or this one: */
     loop own_loop;
     worker *worker;
@@ -87,6 +88,9 @@ gkv_status client_check_blocking(const gkv *kv, fault *err); /* and that this th
 gkv_status client_health(const gkv *kv, fault *err);
 void client_fail(gkv *kv, const fault *why, uint32_t flags);
 bool client_interrupted(const gkv *kv);
+
+/* As driver_wait(), and asks the `interrupted` hook meanwhile. GKV_E_PENDING at the deadline. */
+gkv_status client_wait(gkv *kv, bool (*done)(void *arg), void *arg, uint64_t deadline_us);
 
 /* Runs the loop until `done`, which is called while holding it. GKV_E_PENDING at the deadline. */
 gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err);

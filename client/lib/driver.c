@@ -17,12 +17,6 @@ const driver *driver_current(void)
     return current;
 }
 
-static void wait_until(driver *d, pthread_cond_t *cond, uint64_t deadline_us)
-{
-    struct timespec at = {(time_t)(deadline_us / 1000000), (long)(deadline_us % 1000000 * 1000)};
-    pthread_cond_timedwait(cond, &d->lock, &at);
-}
-
 static void interrupt_holder(driver *d)
 {
     eventfd_write(d->wake_fd, 1);
@@ -46,14 +40,14 @@ static void take(driver *d, holder who)
     current = d;
 }
 
-static void give_back(driver *d)
+static void give_back(driver *d, bool briefly)
 {
     current = NULL;
     d->holder = HELD_BY_NOBODY;
     d->urgent = !list_empty(&d->inbox) || d->hooks.busy(d->hooks.arg);
     if (d->waiting || d->claiming)
         pthread_cond_broadcast(&d->for_callers);
-    if (d->urgent || d->parked)
+    if ((d->urgent || d->parked) && !(briefly && d->parked && d->hooks.absence_us))
         pthread_cond_signal(&d->for_background);
 }
 
@@ -91,16 +85,20 @@ static void *run_background(void *arg)
             work(d);
             while (!d->waiting && !d->claiming && !d->stopping)
                 turn(d);
-            give_back(d);
+            give_back(d, false);
             idle = false;
         } else if (idle && d->holder != HELD_BY_NOBODY) {
             /* A long call is under way, and there is no point in looking until it ends. */
             d->parked = true;
-            pthread_cond_wait(&d->for_background, &d->lock);
-            d->parked = idle = false;
+            if (d->hooks.absence_us)
+                cond_wait_until(&d->for_background, &d->lock, clock_now_us() + d->hooks.absence_us);
+            else
+                pthread_cond_wait(&d->for_background, &d->lock);
+            d->parked = false;
+            idle = d->holder != HELD_BY_NOBODY && d->lingering;
         } else {
             uint64_t takings = d->takings;
-            wait_until(d, &d->for_background, clock_now_us() + IDLE_US);
+            cond_wait_until(&d->for_background, &d->lock, clock_now_us() + IDLE_US);
             idle = takings == d->takings;
         }
     }
@@ -108,9 +106,10 @@ static void *run_background(void *arg)
     return NULL;
 }
 
-static void drive(driver *d, bool (*done)(void *arg), void *arg, uint64_t deadline_us)
+static void drive(driver *d, bool (*done)(void *arg), void *arg, uint64_t deadline_us, bool returns)
 {
     take(d, HELD_BY_CALLER);
+    d->lingering = returns;
     work(d);
     bool alarmed = false;
     for (uint64_t now_us; !done(arg) && !d->claiming && (now_us = clock_now_us()) < deadline_us;) {
@@ -122,23 +121,24 @@ static void drive(driver *d, bool (*done)(void *arg), void *arg, uint64_t deadli
     }
     if (alarmed)
         evtimer_del(d->alarm);
-    give_back(d);
+    d->lingering = false;
+    give_back(d, returns && !done(arg) && !d->claiming);
 }
 
-bool driver_wait(driver *d, bool (*done)(void *arg), void *arg, uint64_t deadline_us)
+bool driver_wait(driver *d, bool (*done)(void *arg), void *arg, uint64_t deadline_us, bool returns)
 {
     pthread_mutex_lock(&d->lock);
     bool over;
     for (bool first = true; !(over = done(arg)) && (first || clock_now_us() < deadline_us);
          first = false) {
         if (d->holder == HELD_BY_NOBODY && !d->claiming) {
-            drive(d, done, arg, deadline_us);
+            drive(d, done, arg, deadline_us, returns);
             continue;
         }
         if (d->holder == HELD_BY_BACKGROUND)
             interrupt_holder(d);
         d->waiting++;
-        wait_until(d, &d->for_callers, deadline_us);
+        cond_wait_until(&d->for_callers, &d->lock, deadline_us);
         d->waiting--;
     }
     pthread_mutex_unlock(&d->lock);
@@ -186,7 +186,7 @@ void driver_release(driver *d)
     do
         work(d);
     while (!list_empty(&d->inbox));
-    give_back(d);
+    give_back(d, false);
     pthread_mutex_unlock(&d->lock);
 }
 
@@ -194,13 +194,9 @@ gkv_status driver_init(driver *d, struct event_base *base, const driver_hooks *h
 {
     *d = (driver){.hooks = *hooks};
     list_init(&d->inbox);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_mutex_init(&d->lock, NULL);
-    pthread_cond_init(&d->for_callers, &monotonic);
-    pthread_cond_init(&d->for_background, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    cond_init_monotonic(&d->for_callers);
+    cond_init_monotonic(&d->for_background);
 
     d->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (d->wake_fd < 0)

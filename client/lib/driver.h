@@ -22,6 +22,9 @@ typedef struct driver_hooks {
     void (*turn)(void *arg);
     bool (*busy)(void *arg);
     void *arg;
+
+    /* For how long a caller that `returns` may leave the loop; 0 if none says that. */
+    uint64_t absence_us;
 } driver_hooks;
 
 typedef enum holder { HELD_BY_NOBODY, HELD_BY_CALLER, HELD_BY_BACKGROUND } holder;
@@ -40,6 +43,7 @@ typedef struct driver {
     size_t waiting;   /* callers that would run the loop until their condition holds */
     size_t claiming;  /* callers that need it at once */
     list inbox;
+    bool lingering; /* the caller that holds it has been waiting long, with nothing to do */
     bool urgent, parked, stopping;
 } driver;
 
@@ -51,8 +55,9 @@ void driver_fini(driver *d); /* also after a failure */
 void driver_post(driver *d, list *item, bool will_wait);
 
 /* Runs the loop, or waits for whoever does, until `done` or the deadline. `done` may be called with
- * or without the loop. Returns its last answer. */
-bool driver_wait(driver *d, bool (*done)(void *arg), void *arg, uint64_t deadline_us);
+ * or without the loop. Returns its last answer. A caller that `returns` in a moment if the deadline
+ * passes does not wake the background thread for that. */
+bool driver_wait(driver *d, bool (*done)(void *arg), void *arg, uint64_t deadline_us, bool returns);
 
 /* Tells waiting callers that their condition may hold. */
 void driver_notify(driver *d);

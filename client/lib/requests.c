@@ -5,8 +5,6 @@
 
 #include <stdlib.h>
 
-#define INTERRUPT_PERIOD_US 100000
-
 enum { STATE_DONE = 1, STATE_CALLBACK_CLAIMED = 2, STATE_CALLBACK_SET = 4 };
 
 static void unref(gkv_request *r)
@@ -150,15 +148,11 @@ static bool is_done(void *arg)
 /* GKV_OK once it is done, whatever its outcome. */
 static gkv_status await(gkv_request *r, uint64_t deadline_us, fault *err)
 {
-    for (;;) {
-        uint64_t until_us = min_u64(deadline_us, clock_now_us() + INTERRUPT_PERIOD_US);
-        if (driver_wait(&r->kv->driver, is_done, r, until_us))
-            return GKV_OK;
-        if (until_us == deadline_us)
-            return fault_set(err, GKV_E_PENDING, "the request has not completed yet");
-        if (client_interrupted(r->kv))
-            return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
-    }
+    gkv_status status = client_wait(r->kv, is_done, r, deadline_us);
+    if (status == GKV_OK)
+        return GKV_OK;
+    return fault_set(err, status,
+                     status == GKV_E_PENDING ? "the request has not completed yet" : "interrupted");
 }
 
 gkv_status request_execute(gkv_request *r, fault *err)

@@ -12,16 +12,21 @@ static bool take(budget *b, uint64_t bytes)
     return true;
 }
 
+static gkv_status refuse(const budget *b, uint64_t bytes, uint64_t taken_bytes, fault *err)
+{
+    return fault_set(err, GKV_E_MEMORY, "needs %s of memory, but %s is %s and %s is in use",
+                     text_size(bytes).text, b->label, text_size(b->limit_bytes).text,
+                     text_size(taken_bytes).text);
+}
+
 gkv_status budget_reserve(budget *b, uint64_t bytes, fault *err)
 {
-    for (budget *level = b; level; level = level->parent) {
+    for (budget *level = b; level && bytes > 0; level = level->parent) {
         if (take(level, bytes))
             continue;
         for (budget *taken = b; taken != level; taken = taken->parent)
             taken->used_bytes -= bytes;
-        return fault_set(err, GKV_E_MEMORY, "needs %s of memory, but %s is %s and %s is in use",
-                         text_size(bytes).text, level->label, text_size(level->limit_bytes).text,
-                         text_size(level->used_bytes).text);
+        return refuse(level, bytes, level->used_bytes, err);
     }
     return GKV_OK;
 }
@@ -30,4 +35,36 @@ void budget_release(budget *b, uint64_t bytes)
 {
     for (; b; b = b->parent)
         b->used_bytes -= bytes;
+}
+
+void budget_force(budget *b, uint64_t bytes)
+{
+    for (; b; b = b->parent)
+        b->used_bytes += bytes;
+}
+
+gkv_status budget_borrow(budget *b, uint64_t bytes, fault *err)
+{
+    for (const budget *level = b; level; level = level->parent) {
+        uint64_t taken = level->used_bytes + level->borrowed_bytes;
+        if (taken > level->limit_bytes || bytes > level->limit_bytes - taken)
+            return refuse(level, bytes, taken, err);
+    }
+    for (; b; b = b->parent)
+        b->borrowed_bytes += bytes;
+    return GKV_OK;
+}
+
+void budget_repay(budget *b, uint64_t bytes)
+{
+    for (; b; b = b->parent)
+        b->borrowed_bytes -= bytes;
+}
+
+bool budget_is_overdrawn(const budget *b)
+{
+    for (; b; b = b->parent)
+        if (b->used_bytes + b->borrowed_bytes > b->limit_bytes)
+            return true;
+    return false;
 }

@@ -7,6 +7,7 @@
 
 typedef struct budget {
     _Atomic uint64_t used_bytes;
+    _Atomic uint64_t borrowed_bytes; /* of the rest, until a reservation needs it */
     uint64_t limit_bytes;
     const char *label; /* for messages: "the daemon's --max-memory" */
     struct budget *parent;
@@ -15,3 +16,12 @@ typedef struct budget {
 /* Reserves from the budget and all its parents, or from none. A NULL budget has no limit. */
 gkv_status budget_reserve(budget *b, uint64_t bytes, fault *err);
 void budget_release(budget *b, uint64_t bytes);
+
+/* Reserves, even past the limit. */
+void budget_force(budget *b, uint64_t bytes);
+
+/* What is borrowed never makes a reservation fail. The budget is then overdrawn instead, and the
+ * borrowers must give way. */
+gkv_status budget_borrow(budget *b, uint64_t bytes, fault *err);
+void budget_repay(budget *b, uint64_t bytes);
+bool budget_is_overdrawn(const budget *b);

@@ -22,6 +22,8 @@
 enum { LINE_BYTES = 64, STEPS = 16, DOUBLINGS = 10, CLASSES = STEPS * (DOUBLINGS + 1) + 1 };
 #define LARGEST_BYTES ((size_t)LINE_BYTES * STEPS << DOUBLINGS)
 
+#define MOST_FREED_BYTES (256 * MIB)
+
 _Static_assert(sizeof(buffer) <= LINE_BYTES, "a buffer's header takes the line before its data");
 
 typedef struct size_class {
@@ -64,12 +66,41 @@ static buffer *pop(size_class *c)
     return b;
 }
 
+uint64_t pool_cost(size_t bytes)
+{
+    size_t capacity;
+    class_of(bytes, &capacity);
+    return LINE_BYTES + capacity + LINE_BYTES; /* the allocator's own header, and its alignment */
+}
+
 void pool_trim(pool *p)
 {
+    uint64_t least = p->bytes - min_u64(p->bytes, MOST_FREED_BYTES);
     for (size_class *c = p->classes; c < p->classes + CLASSES; c++) {
-        for (size_t n = c->fewest_free; n > 0; n--)
+        for (size_t n = c->fewest_free; n > 0 && p->bytes > least; n--)
             destroy(pop(c));
         c->fewest_free = c->free_count;
+    }
+}
+
+bool pool_shrink(pool *p, uint64_t bytes)
+{
+    uint64_t least = max_u64(bytes, p->bytes - min_u64(p->bytes, MOST_FREED_BYTES));
+    for (size_t i = CLASSES; i-- > 0;)
+        while (p->classes[i].free && p->bytes > least)
+            destroy(pop(&p->classes[i]));
+    return p->bytes <= least && p->bytes > bytes;
+}
+
+void pool_donate(pool *p, pool *to)
+{
+    for (size_class *c = p->classes; c < p->classes + CLASSES; c++) {
+        while (c->free) {
+            buffer *b = pop(c);
+            pool_adopt(to, b);
+            b->refs = 1;
+            buffer_unref(b);
+        }
     }
 }
 

@@ -31,8 +31,18 @@ void pool_release(void *object);
 void pool_adopt(pool *p, buffer *b);
 void pool_adopt_object(pool *p, void *object);
 
+/* What a buffer of that size takes from the allocator. */
+uint64_t pool_cost(size_t bytes);
+
 /* Frees the buffers that nobody has needed since the last trim. */
 void pool_trim(pool *p);
+
+/* Frees unused buffers until the pool is no larger than that. True if it stopped early. Neither of
+ * these frees so much at once that it takes long. */
+bool pool_shrink(pool *p, uint64_t bytes);
+
+/* Gives all its unused buffers to another. */
+void pool_donate(pool *p, pool *to);
 
 uint64_t pool_bytes(const pool *p); /* in use or not */
 

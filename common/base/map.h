@@ -21,3 +21,6 @@ void *map_get(const map *m, uint64_t key);
 /* Adds a key that is not there. False when out of memory. */
 bool map_put(map *m, uint64_t key, void *value);
 void map_remove(map *m, uint64_t key);
+
+/* The most that an entry takes. */
+#define MAP_ENTRY_BYTES (4 * sizeof(map_cell))

@@ -17,3 +17,18 @@ gkv_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *
     pthread_setname_np(*thread, name);
     return GKV_OK;
 }
+
+void cond_init_monotonic(pthread_cond_t *cond)
+{
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(cond, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
+void cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, uint64_t deadline_us)
+{
+    struct timespec at = {(time_t)(deadline_us / 1000000), (long)(deadline_us % 1000000 * 1000)};
+    pthread_cond_timedwait(cond, lock, &at);
+}

@@ -23,6 +23,12 @@ static inline uint64_t max_u64(uint64_t a, uint64_t b)
     return a > b ? a : b;
 }
 
+/* Moves the beginning of a wait past a pause in it. */
+static inline void postpone(uint64_t *since_us, uint64_t pause_us, uint64_t now_us)
+{
+    *since_us = min_u64(*since_us + pause_us, now_us);
+}
+
 static inline uint64_t ceil_div(uint64_t a, uint64_t b)
 {
     return a / b + (a % b != 0);

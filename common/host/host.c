@@ -1,7 +1,7 @@
 #include "host/host.h"
 
 #include "base/clock.h"
-#include "host/disk_thread.h"
+#include "host/disk_threads.h"
 #include "net/conn.h"
 
 #include <event2/event.h>
@@ -10,9 +10,12 @@
 struct shard_host {
     loop loop;
     shard *shard;
-    disk_thread *disk_thread;
+    disk_threads *disk_threads;
     struct event *timer;
     uint64_t tick_us; /* the period that the timer has */
+    uint64_t ticked_us;
+    task work;
+    bool stuck; /* in the disk, which still has some of its memory */
 };
 
 static void keep_time(shard_host *h)
@@ -29,9 +32,25 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
     shard_host *h = arg;
-    shard_tick(h->shard, clock_now_us());
+    uint64_t now_us = clock_now_us(), pause_us = clock_pause_us(&h->ticked_us, now_us, h->tick_us);
+    if (pause_us)
+        shard_forgive(h->shard, pause_us, now_us);
+    shard_tick(h->shard, now_us);
     h->tick_us = UINT64_MAX;
     keep_time(h);
+}
+
+static void want_work(void *arg)
+{
+    shard_host *h = arg;
+    loop_defer(&h->loop, &h->work);
+}
+
+static void do_work(task *t)
+{
+    shard_host *h = CONTAINER_OF(t, shard_host, work);
+    if (shard_work(h->shard, clock_now_us()))
+        want_work(h);
 }
 
 shard_host *host_new(struct event_base *base, const shard_config *config)
@@ -43,9 +62,12 @@ shard_host *host_new(struct event_base *base, const shard_config *config)
     h->shard = shard_new(config, clock_read_us(CLOCK_REALTIME) - clock_now_us());
     h->timer = evtimer_new(base, on_timer, h);
     if (!h->shard || !h->timer) {
-        host_free(h, "");
+        host_free(h, "", 0);
         return NULL;
     }
+    h->work.run = do_work;
+    list_init(&h->work.link);
+    shard_use_waker(h->shard, want_work, h);
     h->tick_us = UINT64_MAX;
     keep_time(h);
     return h;
@@ -53,32 +75,35 @@ shard_host *host_new(struct event_base *base, const shard_config *config)
 
 gkv_status host_use_store(shard_host *h, const store *s, fault *err)
 {
-    TRY(disk_thread_new(&h->disk_thread, h->loop.base, s, err));
-    shard_use_disk(h->shard, disk_thread_disk(h->disk_thread));
+    TRY(disk_threads_new(&h->disk_threads, h->loop.base, s, err));
+    shard_use_disk(h->shard, disk_threads_disk(h->disk_threads));
     return GKV_OK;
 }
 
-void host_stop(shard_host *h, const char *why)
+bool host_stop(shard_host *h, const char *why, uint64_t patience_us)
 {
     fault reason;
     fault_format(&reason, GKV_E_LOST, "%s", why);
-    if (h->shard)
+    if (h->shard && !h->stuck)
         shard_fail(h->shard, &reason);
     loop_run_tasks(&h->loop);
     conns_free(&h->loop, &reason);
-    disk_thread_free(h->disk_thread);
-    h->disk_thread = NULL;
+    h->stuck |= !disk_threads_free(h->disk_threads, patience_us);
+    h->disk_threads = NULL;
+    return !h->stuck;
 }
 
-void host_free(shard_host *h, const char *why)
+bool host_free(shard_host *h, const char *why, uint64_t patience_us)
 {
     if (!h)
-        return;
-    host_stop(h, why);
-    shard_free(h->shard);
+        return true;
+    bool stopped = host_stop(h, why, patience_us);
+    if (stopped)
+        shard_free(h->shard);
     if (h->timer)
         event_free(h->timer);
     free(h);
+    return stopped;
 }
 
 gkv_status host_adopt(shard_host *h, stream s, const hello *greeting, const grant *rights,

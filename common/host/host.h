@@ -7,6 +7,9 @@
 #include "shard/shard.h"
 #include "wire/hello.h"
 
+/* How long a daemon that stops waits for a disk that does nothing. */
+#define DISK_PATIENCE_US 60000000
+
 struct store;
 
 typedef struct shard_host shard_host;
@@ -17,9 +20,11 @@ shard_host *host_new(struct event_base *base, const shard_config *config);
 /* Lets its jobs keep checkpoints. The store must outlive the host. */
 gkv_status host_use_store(shard_host *h, const struct store *s, fault *err);
 
-/* Fails the live runs with `why`, tries once to tell their ranks, and closes every connection. */
-void host_stop(shard_host *h, const char *why);
-void host_free(shard_host *h, const char *why); /* stops it first */
+/* Fails the live runs with `why`, tries once to tell their ranks, and closes every connection. Then
+ * waits for the disk, unless that does nothing for `patience_us`: if so it returns false, and the
+ * store must never be closed. */
+bool host_stop(shard_host *h, const char *why, uint64_t patience_us);
+bool host_free(shard_host *h, const char *why, uint64_t patience_us); /* stops it first */
 
 /* Serves a client that has been welcomed. Takes the stream over, even on failure. */
 gkv_status host_adopt(shard_host *h, stream s, const hello *greeting, const grant *rights,

@@ -36,6 +36,7 @@ struct conn {
     struct event *readable, *writable, *timer;
     task reading, writing;
     heartbeat heartbeat;
+    uint64_t ticked_us;
     uint64_t closed_us; /* 0 until it lingers */
     bool dead;          /* the socket is of no more use */
 
@@ -439,8 +440,12 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
         linger(c);
         return;
     }
-    /* If it is this process that was held up, what it has missed is waiting in the socket. */
+    /* If this process was held up, so may the other have been, or its bytes wait in the socket. */
     uint64_t now_us = clock_now_us();
+    uint64_t pause_us = clock_pause_us(&c->ticked_us, now_us, heartbeat_period_us(&c->heartbeat));
+    postpone(&c->heartbeat.heard_us, pause_us, now_us);
+    if (c->stuck_us)
+        postpone(&c->stuck_us, pause_us, now_us);
     if (heartbeat_silent(&c->heartbeat, now_us))
         read_some(c);
     if (!c->closed_us && c->stuck_us && now_us - c->stuck_us > c->heartbeat.timeout_us)
@@ -473,6 +478,7 @@ conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us)
     c->stream = s;
     c->buffers = buffers;
     c->heartbeat = (heartbeat){timeout_us, now_us, now_us};
+    c->ticked_us = now_us;
     c->reading.run = run_reading;
     c->writing.run = run_writing;
     list_init(&c->reading.link);

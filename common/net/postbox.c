@@ -53,3 +53,16 @@ list *postbox_take(postbox *m)
     pthread_mutex_unlock(&m->lock);
     return item;
 }
+
+bool postbox_is_empty(postbox *m)
+{
+    pthread_mutex_lock(&m->lock);
+    bool empty = list_empty(&m->items);
+    pthread_mutex_unlock(&m->lock);
+    return empty;
+}
+
+void postbox_abandon(postbox *m)
+{
+    event_free(m->on_doorbell);
+}

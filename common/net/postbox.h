@@ -26,3 +26,8 @@ void postbox_fini(postbox *m); /* also after a failure, or zeroed */
 void postbox_post(postbox *m, list *item);
 
 list *postbox_take(postbox *m); /* NULL when it is empty */
+
+bool postbox_is_empty(postbox *m);
+
+/* Leaves the loop, for good. Threads that cannot be waited for may still post. */
+void postbox_abandon(postbox *m);

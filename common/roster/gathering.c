@@ -77,11 +77,11 @@ void gathering_remove(gathering *g, const peer *p)
         discard(g, p->applicant);
 }
 
-void gathering_forgive(gathering *g, uint64_t pause_us)
+void gathering_forgive(gathering *g, uint64_t pause_us, uint64_t now_us)
 {
     EACH_APPLICANT (a, g) {
-        a->since_us += pause_us;
-        a->warned_us += pause_us;
+        postpone(&a->since_us, pause_us, now_us);
+        postpone(&a->warned_us, pause_us, now_us);
     }
 }
 

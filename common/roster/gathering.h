@@ -33,7 +33,7 @@ void gathering_add(gathering *g, applicant *a); /* takes it */
 void gathering_remove(gathering *g, const peer *p);
 
 /* Nobody has waited during a time in which this process did not run. */
-void gathering_forgive(gathering *g, uint64_t pause_us);
+void gathering_forgive(gathering *g, uint64_t pause_us, uint64_t now_us);
 
 /* Whether it is this shard's to form a run for someone. */
 bool gathering_waits(const gathering *g);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "base/list.h"
+#include "base/map.h"
+#include "slot/account.h"
 #include "wire/hello.h"
 #include "wire/messages.h"
 #include "wire/outbox.h"
@@ -21,13 +23,34 @@ typedef struct peer {
     seat seat;
     bool observer;
     struct applicant *applicant; /* while it waits for a run */
-    uint32_t disk_requests;      /* to the disk, that it has caused */
     struct run *run;             /* NULL unless it is a member of the live run */
     uint32_t rank;
-    uint64_t write_serial; /* of an observer's write that has begun and not ended; otherwise 0 */
-    bool writes_alone;
-    list in_writers;
     bool dismissed; /* it has been told of a failure, and what it still sends is ignored */
+
+    /* The rest is the shard's. */
+    account memory; /* of an observer */
+    uint32_t disk_requests;
+    struct {
+        list all;
+        map by_part; /* and kind */
+    } waiters;
+    struct {
+        list all, streaming;
+        map by_id;
+        uint64_t own_bytes;
+    } pins;
+    struct {
+        uint64_t serial; /* 0 unless an observer's write has begun and not ended */
+        bool alone;
+        list link;
+    } write;
+    struct {
+        list frames;
+        uint64_t bytes;
+        list link;
+        bool closed;  /* its connection ended after them */
+        fault ending; /* why, or why it must; GKV_OK if neither */
+    } backlog;
 } peer;
 
 /* Each finishes `body`, which may be NULL. */

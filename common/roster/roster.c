@@ -228,10 +228,10 @@ void roster_tick(roster *t, uint64_t now_us)
     form_run(t, now_us);
 }
 
-void roster_forgive(roster *t, uint64_t pause_us)
+void roster_forgive(roster *t, uint64_t pause_us, uint64_t now_us)
 {
-    gathering_forgive(&t->gathering, pause_us);
+    gathering_forgive(&t->gathering, pause_us, now_us);
     run *r = roster_live_run(t);
     for (uint32_t rank = 0; r && rank < r->size; rank++)
-        r->members[rank].changed_us += pause_us;
+        postpone(&r->members[rank].changed_us, pause_us, now_us);
 }

@@ -76,7 +76,7 @@ void roster_settle(roster *t, uint64_t now_us);
 void roster_tick(roster *t, uint64_t now_us);
 
 /* As gathering_forgive(). */
-void roster_forgive(roster *t, uint64_t pause_us);
+void roster_forgive(roster *t, uint64_t pause_us, uint64_t now_us);
 
 /* One that is larger than any that it knows of. */
 uint64_t roster_next_id(const roster *t, uint64_t now_us);

@@ -2,6 +2,7 @@
 
 #include "shard/async.h"
 #include "shard/contribute.h"
+#include "shard/pin.h"
 #include "shard/sum.h"
 
 static gkv_status begin_set(message *m, waiter **out, fault *err)
@@ -16,10 +17,10 @@ static gkv_status begin_set(message *m, waiter **out, fault *err)
     /* One value on its way fits into what is reserved for the accumulator. */
     uint64_t extra_bytes =
         waiter_find(p, WAIT_SET, NULL) ? p->data->len * dtype_size(p->data->spec.dtype) : 0;
-    TRY(account_reserve(&m->job->memory, extra_bytes, err));
+    TRY(account_reserve(peer_account(m->from), MEMORY_WORKING, extra_bytes, err));
     waiter *w = waiter_new(WAIT_SET, m->from, p, m->frame);
     if (!w) {
-        account_release(&m->job->memory, extra_bytes);
+        account_release(peer_account(m->from), MEMORY_WORKING, extra_bytes);
         return fault_no_memory(err);
     }
     w->set.value = (array){.len = p->data->len, .dtype = p->data->arrays[m->frame->array].dtype};
@@ -68,11 +69,11 @@ static void install(waiter *w)
 {
     part *p = w->part;
     part_note(p, (change){CHANGE_SET, .set = {w->asked.array, &w->set.value, w->asked.batch}});
-    p->written_by = w->peer->write_serial;
+    p->written_by = w->peer->write.serial;
     if (w->asked.array == GKV_ARRAY_VALUE)
         part_drop_packets(p);
     if (!p->data->ready && !p->data->home) {
-        waiter_free(waiter_find(p, WAIT_CREATE, NULL));
+        waiter_free(waiter_find(p, WAIT_CREATE, w->peer));
         part_note(p, (change){CHANGE_COMMIT});
     }
     frame reply = {FRAME_REPLY, .key = p->id, .version = p->data->version};
@@ -103,6 +104,14 @@ static bool can_use_packets(const waiter *w)
            (has_base || !spec_pulls_deltas(&p->data->spec));
 }
 
+static void send_values(const waiter *w, const frame *f, slice values, packing how)
+{
+    if (w->answer)
+        pin_add(w->answer, f, values, how);
+    else
+        part_send(w->part, w->peer, f, values, how);
+}
+
 static void send_packets(const waiter *w)
 {
     LIST_EACH (packet, kept, &w->part->packets, link) {
@@ -110,7 +119,7 @@ static void send_packets(const waiter *w)
         f.version = w->part->data->version;
         f.batch = w->part->data->batch;
         f.priority = w->asked.priority;
-        part_send(w->part, w->peer, &f, slice_ref(kept->payload), (packing){0});
+        send_values(w, &f, slice_ref(kept->payload), (packing){0});
     }
 }
 
@@ -131,22 +140,32 @@ static void send_pages(const waiter *w)
         slice values = f.len_elems ? array_slice(source, at, f.len_elems) : (slice){0};
         at += f.len_elems;
         f.flags |= at == end ? FLAG_LAST : 0;
-        part_send(p, w->peer, &f, values, how);
+        send_values(w, &f, values, how);
     } while (at < end);
+}
+
+static gkv_status send_array(waiter *w, fault *err)
+{
+    gkv_array which = w->asked.array;
+    if (which != GKV_ARRAY_VALUE && !array_is_whole(&w->part->data->arrays[which]))
+        return fault_set(err, GKV_E_DATA, "it has no array %u", which);
+    if (w->peer->observer)
+        TRY(pin_new(w->peer, w->part, &w->asked, 0, &w->answer, err));
+    if (can_use_packets(w))
+        send_packets(w);
+    else
+        send_pages(w);
+    if (w->answer)
+        pin_finish(w->answer, pull_header(w));
+    w->answer = NULL;
+    return GKV_OK;
 }
 
 static void answer_pull(waiter *w)
 {
-    gkv_array which = w->asked.array;
-    if (which != GKV_ARRAY_VALUE && !array_is_whole(&w->part->data->arrays[which])) {
-        fault why;
-        fault_format(&why, GKV_E_DATA, "it has no array %u", which);
+    fault why;
+    if (send_array(w, &why) != GKV_OK)
         peer_refuse(w->peer, &w->asked, &why);
-    } else if (can_use_packets(w)) {
-        send_packets(w);
-    } else {
-        send_pages(w);
-    }
     waiter_free(w);
 }
 

@@ -46,7 +46,7 @@ gkv_status handle_configure(message *m, fault *err)
         defer_to_lower_ranks(p, m->from, &wish);
     if (part_apply(p, (change){CHANGE_CONFIGURE, .hyper = &wish}, err) != GKV_OK)
         return fault_prefix(err, "configuring key '%s'", p->name);
-    p->written_by = m->from->write_serial;
+    p->written_by = m->from->write.serial;
     if (m->frame->flags & FLAG_WANT)
         peer_reply(m->from, m->frame, NULL);
     return GKV_OK;

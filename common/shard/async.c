@@ -37,12 +37,26 @@ gkv_status async_take(open_round *r, contribution *s, const message *m, slice va
     return status;
 }
 
+void async_find_laggards(open_round *r)
+{
+    r->least_pushes = UINT64_MAX / 2;
+    r->laggards = 0;
+    for (uint32_t rank = 0; rank < r->size; rank++) {
+        uint64_t pushes = r->contributions[rank].pushes;
+        if (!member_counts(&round_run(r)->members[rank]) || pushes > r->least_pushes)
+            continue;
+        r->laggards = pushes < r->least_pushes ? 1 : r->laggards + 1;
+        r->least_pushes = pushes;
+    }
+}
+
 static gkv_status answer(open_round *r, contribution *s, peer *from, fault *err)
 {
     part *p = r->part;
     job_stats *stats = &p->job->stats;
     s->begun = s->done = false;
-    s->pushes++;
+    if (s->pushes++ == r->least_pushes && r->laggards-- <= 1)
+        async_find_laggards(r);
     part_note(p, (change){CHANGE_COUNT, .counts.version = s->weight > 0});
     stats->rounds += p->data->home;
     stats->skipped_rounds += p->data->home && s->flags & FLAG_SKIP;
@@ -92,12 +106,7 @@ gkv_status async_finish(open_round *r, uint32_t rank, fault *err)
 bool async_holds_back(const part *p, const peer *puller)
 {
     const open_round *r = p->round;
-    if (p->data->spec.staleness == STALENESS_UNBOUNDED || !r || !puller->run)
-        return false;
-    uint64_t pushes = r->contributions[puller->rank].pushes;
-    for (uint32_t rank = 0; rank < r->size; rank++)
-        if (member_counts(&puller->run->members[rank]) &&
-            pushes > r->contributions[rank].pushes + (uint64_t)p->data->spec.staleness)
-            return true;
-    return false;
+    int64_t staleness = p->data->spec.staleness;
+    return staleness != STALENESS_UNBOUNDED && r && puller->run &&
+           r->contributions[puller->rank].pushes > r->least_pushes + (uint64_t)staleness;
 }

@@ -1,4 +1,7 @@
-/* Work that is done in steps, each of bounded length. */
+/* Work that is done in steps, each of bounded length.
+ *
+ * While a job has a chore its frames wait, so to its own clients the work takes effect at one
+ * instant. Other jobs are served between the steps, and so are heartbeats. */
 #pragma once
 
 #include "shard/job.h"
@@ -14,4 +17,12 @@ typedef struct chore {
     gkv_status (*step)(struct chore *c, fault *err);
 } chore;
 
+/* Takes the first step now, unless other chores come before it. The failure of a later step ends
+ * the run. To call a chore off, unlink it. */
 gkv_status chore_start(job *j, chore *c, fault *err);
+
+/* Takes one step of the job's first chore. */
+void chores_step(job *j);
+
+/* Has shard_work() look at the job. */
+void job_wake(job *j);

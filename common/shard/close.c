@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "shard/access.h"
 #include "shard/answer.h"
+#include "shard/async.h"
 
 #include <string.h>
 
@@ -297,5 +298,7 @@ gkv_status rounds_reconsider(job *j, fault *err)
     LIST_EACH (open_round, r, &j->rounds, link)
         if (part_is_sync(r->part))
             TRY(advance(r, err));
+        else
+            async_find_laggards(r);
     return GKV_OK;
 }

@@ -2,7 +2,9 @@
 
 #include "base/text.h"
 #include "shard/round.h"
+#include "shard/rows.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -45,9 +47,31 @@ static gkv_status compare(const waiter *w, fault *err)
                      who, theirs, p->job->name, ours);
 }
 
-/* Imported weights have no options. They take those of the first init that fits them. */
-static gkv_status adopt(part *p, const key_spec *spec, const peer *from, fault *err)
+/* A table that has outgrown its servers takes a max_rows from a later run's first declaration. */
+static gkv_status adopt_bound(part *p, const key_spec *spec, peer *from, fault *err)
 {
+    const stored *data = p->data;
+    key_spec present = data->spec;
+    present.max_rows = spec->max_rows;
+    char unused[2][OPTION_VALUE_BYTES];
+    bool settled = data->home && from->run && p->declared_run == from->run->id;
+    if (settled || spec_differ(spec, &present, unused[0], unused[1]))
+        return GKV_OK;
+    if (data->home)
+        note_declarer(p, from);
+    if (spec->max_rows == data->spec.max_rows)
+        return GKV_OK;
+    if (data->home)
+        peer_notice(from, "table '%s' had max_rows=%" PRId64 ", and now has %" PRId64, p->name,
+                    data->spec.max_rows, spec->max_rows);
+    return rows_bound(p, spec->max_rows, err);
+}
+
+/* Imported weights have no options. They take those of the first init that fits them. */
+static gkv_status adopt(part *p, const key_spec *spec, peer *from, fault *err)
+{
+    if (p->data->table)
+        return adopt_bound(p, spec, from, err);
     if (!p->data->loose || p->round || spec->dim || spec->dtype != p->data->spec.dtype ||
         spec->len != p->data->spec.len)
         return GKV_OK;
@@ -117,16 +141,26 @@ static void consider_creating(waiter *w)
     waiter_free(w);
 }
 
-void declarations_settle(part *p)
+static void consider(waiter *w)
 {
-    LIST_EACH (waiter, w, &p->waiters, in_part) {
-        if (w->kind == WAIT_DECLARE && part_is_ready(p))
-            answer(w);
-        else if (w->kind == WAIT_DECLARE && !p->data)
-            consider_creating(w);
-    }
+    if (part_is_ready(w->part))
+        answer(w);
+    else if (!w->part->data)
+        consider_creating(w);
+}
+
+static void remove_if_unwanted(part *p)
+{
     if (!p->data && list_empty(&p->waiters))
         part_remove(p, NULL);
+}
+
+void declarations_settle(part *p)
+{
+    LIST_EACH (waiter, w, &p->waiters, in_part)
+        if (w->kind == WAIT_DECLARE)
+            consider(w);
+    remove_if_unwanted(p);
 }
 
 bool declarations_explain(const part *p, stall *out)
@@ -187,12 +221,13 @@ gkv_status handle_declare(message *m, fault *err)
     TRY(find_or_add(m, info.name, &p, err));
     if (p->data && !p->data->home)
         return fault_protocol(err, "'%s' is not at home here", info.name);
-    bool repeated = !m->frame->call && waiter_find(p, WAIT_DECLARE, m->from) &&
-                    !waiter_find(p, WAIT_DECLARE, m->from)->asked.call;
+    bool repeated = !m->frame->call && waiter_find(p, WAIT_DECLARE, m->from);
     waiter *w = repeated ? NULL : waiter_new(WAIT_DECLARE, m->from, p, m->frame);
-    if (w)
+    if (w) {
         w->declared = info;
-    declarations_settle(p);
+        consider(w);
+    }
+    remove_if_unwanted(p);
     if (repeated)
         return fault_protocol(err, "two declarations of '%s' at once", info.name);
     return w ? GKV_OK : fault_no_memory(err);

@@ -8,31 +8,55 @@
 typedef enum disk_task {
     DISK_WRITE,   /* `snapshot`, for good */
     DISK_WAIT,    /* nothing, but after the requests before it */
-    DISK_READ,    /* the seat's share of a generation, into `snapshot` */
+    DISK_MEASURE, /* checks the seat's share of a generation; `snapshot` gets its parts, as filed */
+    DISK_READ,    /* that share, into `snapshot`, from `pool` if there is one */
     DISK_VERIFY,  /* all of the server's share */
     DISK_MARK,    /* notes that the job is held here, until it is dropped */
     DISK_CATALOG, /* `data` gets a holding for each generation */
     DISK_PRUNE,   /* confirms the generations in `data`, and removes others up to `generation` */
+
+    /* A view reads a generation in pieces, even if that is pruned meanwhile. */
+    DISK_OPEN_VIEW, /* as DISK_MEASURE, and makes `view` */
+    DISK_CLOSE_VIEW,
+    DISK_FETCH_VALUES, /* `data` gets a run of an array */
+    DISK_FETCH_CELLS,  /* `ids` and `data` get the ids and weights of a run of a table's rows */
+    DISK_FETCH_ROWS,   /* `data` gets for each of `ids` a float, 1 if it is stored, and its row */
 } disk_task;
 
+typedef struct fetch {
+    uint64_t key;
+    gkv_array which;
+    uint64_t first, count;
+    size_t floats; /* of each row's weights: all, or none */
+} fetch;
+
 typedef struct disk_request {
-    list link; /* for the disk */
+    list link;         /* for the disk */
+    const void *queue; /* requests with the same one are done in order, and others side by side */
     disk_task kind;
     char job[GKV_MAX_JOB_BYTES + 1];
     seat seat;
     generation generation;
     snapshot *snapshot;
-    writer data;
+    pool *pool;
+    uint64_t useful_bytes; /* of the pool's unused buffers */
+    struct file_view *view;
+    fetch fetch;
+    writer ids, data;
     fault error;
+    _Atomic uint64_t progress_us; /* when the disk last got on with it */
 
     /* The shard's. */
+    void (*done)(struct disk_request *e); /* may change the outcome, and take what it has */
+    struct disk_request *closing; /* of one that opens a view, so that closing it cannot fail */
+    uint64_t borrowed_bytes;
     struct job *owner;
     list in_job;
-    struct peer *asker;
+    struct peer *asker; /* who is told the outcome; NULL if nobody */
     frame asked;
 } disk_request;
 
-/* Runs a shard's requests in order, and hands each back to shard_disk_done() in a later event. */
+/* Runs a shard's requests, and hands each back to shard_disk_done() in a later event. */
 typedef struct disk {
     void (*send)(void *arg, disk_request *e);
     void *arg;
@@ -40,19 +64,3 @@ typedef struct disk {
 
 void shard_use_disk(shard *s, disk a);
 void shard_disk_done(disk_request *e, uint64_t now_us);
-
-/* For a daemon that stops: gives `write` a snapshot of each named job. */
-gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e), void *arg,
-                      fault *err);
-
-/* What a data directory has of a job. */
-typedef struct stored_job {
-    const char *name;
-    bool has_checkpoints, has_save, has_mark;
-    seat seat; /* of a lane that wrote some of it */
-} stored_job;
-
-/* For one that starts: these make a job known, as it was found and with the snapshot that it saved.
- * The caller still frees the snapshot. */
-gkv_status shard_recall(shard *s, const stored_job *found, seat at, fault *err);
-gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *err);

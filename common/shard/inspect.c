@@ -1,9 +1,11 @@
 #include "shard/inspect.h"
 
 #include "shard/declare.h"
+#include "shard/disk_requests.h"
 #include "shard/members.h"
 #include "shard/round.h"
 #include "shard/standing.h"
+#include "shard/view.h"
 #include "wire/reports.h"
 
 #include <fnmatch.h>
@@ -55,21 +57,20 @@ gkv_status handle_list(message *m, fault *err)
     return GKV_OK;
 }
 
-typedef struct tally {
-    gkv_dtype dtype;
-    bool wants_bins;
-    double min, max;
-    summary summary;
-    uint64_t bins[GKV_HISTOGRAM_BINS];
-} tally;
-
-static void tally_values(void *arg, const void *values, size_t len)
+void tally_values(void *arg, const void *values, size_t len)
 {
     tally *t = arg;
     if (t->wants_bins)
         summary_histogram(t->bins, t->min, t->max, t->dtype, values, len);
     else
         summary_add(&t->summary, t->dtype, values, len);
+}
+
+void tally_send(const tally *t, peer *to, const frame *asked)
+{
+    writer body = {0};
+    put_summary(&body, &t->summary, t->bins);
+    peer_reply(to, asked, &body);
 }
 
 gkv_status handle_summarize(message *m, fault *err)
@@ -83,11 +84,11 @@ gkv_status handle_summarize(message *m, fault *err)
     uint64_t at = f->offset - p->data->first, len = p->data->table ? MAX_KEY_ELEMS : p->data->len;
     if (f->offset < p->data->first || at > len || f->len_elems > min_u64(len - at, SUMMARIZE_ELEMS))
         return fault_protocol(err, "statistics beyond this part of '%s'", p->name);
+    if (p->data->filed.arrays)
+        return view_summarize(m, p, min, max, err);
     tally t = {p->data->spec.dtype, f->flags & FLAG_WANT, min, max};
     stored_visit(p->data, at, f->len_elems, tally_values, &t);
-    writer body = {0};
-    put_summary(&body, &t.summary, t.bins);
-    peer_reply(m->from, f, &body);
+    tally_send(&t, m->from, f);
     return GKV_OK;
 }
 
@@ -184,7 +185,7 @@ static void put_job(writer *w, const job *j)
                                 : 0,
         .keys = j->slot.totals.keys,
         .value_bytes = j->slot.totals.value_bytes,
-        .memory_bytes = j->memory.bytes,
+        .memory_bytes = job_get_stats(j).memory_bytes,
         .rounds = j->stats.rounds,
         .bytes_in = j->stats.wire_bytes_in,
         .bytes_out = j->stats.wire_bytes_out,
@@ -212,17 +213,23 @@ gkv_status handle_jobs(message *m, fault *err)
     return GKV_OK;
 }
 
-/* Says whom the operation with this id waits for. The text is empty if nobody. */
+static bool explain_wait(const job *j, uint64_t id, stall *out)
+{
+    const part *p = map_get(&j->parts, id);
+    const run *r = job_live_run(j);
+    return p ? (p->round && round_explain(p->round, out)) || declarations_explain(p, out)
+             : id == FENCE_ID && r && run_explain_drain(r, out);
+}
+
+/* Says whom the operation with this id waits for, or "" if nobody, and how the disk gets on. */
 gkv_status handle_why(message *m, fault *err)
 {
     (void)err;
-    const part *p = map_get(&m->job->parts, m->frame->key);
-    const run *r = job_live_run(m->job);
     stall s;
-    bool known = p ? (p->round && round_explain(p->round, &s)) || declarations_explain(p, &s)
-                   : m->frame->key == FENCE_ID && r && run_explain_drain(r, &s);
     writer body = {0};
-    put_text(&body, known ? s.text : "");
+    put_text(&body, m->job && explain_wait(m->job, m->frame->key, &s) ? s.text : "");
+    if (m->from->version >= 2)
+        put_u64(&body, m->job ? disk_idle_us(m->from) : UINT64_MAX);
     peer_reply(m->from, m->frame, &body);
     return GKV_OK;
 }

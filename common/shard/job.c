@@ -4,6 +4,7 @@
 #include "shard/checkpoint.h"
 #include "shard/members.h"
 #include "shard/part.h"
+#include "shard/restore.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +31,11 @@ static gkv_status job_new(shard *s, const char *name, list *before, job **out, f
     list_init(&j->rounds);
     list_init(&j->waiters);
     list_init(&j->writers);
+    list_init(&j->waited_on);
+    list_init(&j->chores);
+    list_init(&j->backlogs);
+    list_init(&j->in_busy);
+    list_init(&j->viewing.queue);
     list_init(&j->checkpoints.requests);
     list_append(before, &j->link);
     s->job_count++;
@@ -53,7 +59,7 @@ gkv_status job_obtain(shard *s, const char *name, bool is_view, job **out, fault
     while (after && strcmp(after->name, name) <= 0)
         after = LIST_AFTER(&s->jobs, after, job, link);
     TRY(job_new(s, name, after ? &after->link : &s->jobs, out, err));
-    (*out)->is_view = is_view;
+    (*out)->is_view = (*out)->memory.borrows = is_view;
     return GKV_OK;
 }
 
@@ -70,9 +76,10 @@ void job_wipe(job *j)
     parts_remove(&j->collectives, &why);
     parts_remove(&j->keys, &why);
     map_fini(&j->parts);
-    job_unstage(j);
+    restore_call_off(j);
+    account_trim(&j->memory);
     job_rewrite_history(j, (history){0});
-    j->checkpoints.restored = (generation){0};
+    j->restoring.installed = (generation){0};
     j->temporary = false;
     j->roster.failure.status = GKV_OK;
     j->slot.totals.evicted_rows = 0;
@@ -86,6 +93,7 @@ void job_free(job *j)
     roster_fini(&j->roster);
     if (j->memory.budget)
         j->shard->config.budget_close(j->shard->config.budget_arg, j->memory.budget);
+    list_remove(&j->in_busy);
     list_remove(&j->link);
     j->shard->job_count--;
     free(j);
@@ -112,6 +120,6 @@ job_stats job_get_stats(const job *j)
 {
     job_stats stats = j->stats;
     stats.stored = j->slot.totals;
-    stats.memory_bytes = j->memory.bytes;
+    stats.memory_bytes = j->memory.stored_bytes + j->memory.working_bytes;
     return stats;
 }

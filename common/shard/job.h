@@ -17,6 +17,12 @@ struct shard {
     list jobs; /* sorted by name */
     size_t job_count;
     size_t waiting_pulls;
+    list pinning; /* pins that have borrowed memory */
+    uint64_t next_pin;
+    list busy; /* jobs that may have work for shard_work() */
+    void (*wake)(void *arg);
+    void *wake_arg;
+    bool shrinking;
     reduce_input inputs[GKV_MAX_RANKS + 1]; /* for closing a round */
 };
 
@@ -28,10 +34,27 @@ typedef struct checkpoints {
     bool forgotten;     /* it said so when the daemon started, and there was no save */
     generation written; /* last, with this outcome: */
     fault write_failure;
-    snapshot *staged; /* loaded and yet to be installed; NULL if it is the one restored */
-    generation staged_as;
-    generation restored; /* if nothing has changed since */
+    uint64_t borrowed_bytes; /* for the copies that updates make of what is being written */
+    uint32_t cramped;        /* writes for which there was no room to borrow */
 } checkpoints;
+
+/* A restore first checks a checkpoint, and only then replaces the keys by it. */
+typedef struct restoring {
+    snapshot *checked; /* its parts, as filed; NULL if it is the one that was last installed */
+    generation generation;
+    uint64_t reserved_bytes;
+    struct disk_request *loading; /* the keys have gone, and this brings the new ones */
+    history afterwards;
+    uint64_t rounds_lost;
+    generation installed; /* if nothing has changed since */
+} restoring;
+
+/* Of a job that is one observer's own, for reading a checkpoint from its files. */
+typedef struct viewing {
+    struct disk_request *closing; /* ready to be sent, with the open files */
+    list queue;                   /* of waiters */
+    bool fetching;
+} viewing;
 
 /* It is in memory while any peer names it, but exists for clients only once it has a birth. */
 typedef struct job {
@@ -50,6 +73,10 @@ typedef struct job {
     uint64_t next_serial;
     list rounds; /* that are open, oldest first */
     list waiters;
+    list waited_on; /* parts that may have waiters */
+    list chores;
+    list backlogs; /* peers whose frames wait */
+    list in_busy;
     uint64_t fences; /* barriers and drains that have been passed */
     uint64_t era;    /* grows whenever the count of rounds starts again */
 
@@ -58,6 +85,8 @@ typedef struct job {
     list writers;         /* observers */
     uint64_t birth_offer;
     checkpoints checkpoints;
+    restoring restoring;
+    viewing viewing;
     job_stats stats; /* but for what job_get_stats() adds */
 } job;
 
@@ -86,6 +115,12 @@ void job_note(job *j, const change *c); /* one that cannot fail */
 void job_rewrite_history(job *j, history h);
 
 job_stats job_get_stats(const job *j);
+
+/* Who pays for what is done on this peer's behalf. */
+static inline account *peer_account(peer *p)
+{
+    return p->observer ? &p->memory : &p->job->memory;
+}
 
 static inline bool job_exists(const job *j)
 {

@@ -2,8 +2,11 @@
 
 #include "shard/checkpoint.h"
 #include "shard/close.h"
+#include "shard/pin.h"
+#include "shard/restore.h"
 #include "shard/round.h"
 #include "shard/standing.h"
+#include "shard/view.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -58,6 +61,7 @@ static gkv_status prepare(roster *t, const entry *e, fault *err)
 {
     job *j = job_of(t);
     writes_cut_off(j);
+    restore_call_off(j);
     if (!e->regrouped && (e->temporary || e->if_exists == IF_EXISTS_REPLACE))
         job_wipe(j);
     if (!e->regrouped && e->if_exists == IF_EXISTS_REPLACE)
@@ -77,11 +81,15 @@ static gkv_status prepare(roster *t, const entry *e, fault *err)
 static void forget(roster *t, peer *p)
 {
     waiters_forget(job_of(t), p);
+    pins_forget(p);
 }
 
 static gkv_status close_rounds(roster *t, fault *err)
 {
-    return rounds_reconsider(job_of(t), err);
+    job *j = job_of(t);
+    if (list_empty(&j->chores))
+        TRY(rounds_reconsider(j, err));
+    return list_empty(&j->chores) ? GKV_OK : GKV_E_PENDING;
 }
 
 static void end_waits(roster *t, bool drained)
@@ -100,7 +108,8 @@ static void ended(roster *t, const fault *why, bool regrouped)
     if (regrouped)
         return;
     job_drop_state_keys(j);
-    job_unstage(j);
+    restore_call_off(j);
+    account_trim(&j->memory);
     history h = j->slot.history;
     h.failed &= why != NULL;
     job_rewrite_history(j, h);
@@ -146,6 +155,7 @@ gkv_status handle_enter(message *m, fault *err)
 
     } else {
         p->observer = true;
+        p->memory = (account){p->job->memory.budget, .borrows = true};
         TRY(check_seat(p->job, &e, err));
     }
     slot_report report = e.run ? p->job->at_start : job_report_to(p->job, p);
@@ -190,7 +200,10 @@ void job_detach(peer *p, const fault *why)
 {
     job *j = p->job;
     roster_detach(&j->roster, p, why, j->shard->now_us);
+    if (p->write.serial && !j->restoring.loading)
+        restore_call_off(j);
     write_cut_off(p);
+    view_close(j);
     LIST_EACH (disk_request, e, &j->checkpoints.requests, in_job)
         if (e->asker == p)
             e->asker = NULL;

@@ -1,5 +1,6 @@
 #include "shard/part.h"
 
+#include "shard/pin.h"
 #include "shard/round.h"
 
 #include <inttypes.h>
@@ -20,28 +21,39 @@ part *part_new(job *j, uint64_t id, const char *name, bool is_key)
     memcpy(p->name, name, name_bytes);
     list_init(&p->packets);
     list_init(&p->waiters);
+    list_init(&p->in_waited_on);
+    list_init(&p->pins);
+    list_init(&p->eviction.link);
     list_append(is_key ? &j->keys : &j->collectives, &p->link);
     return p;
 }
 
-gkv_status part_reserve(part *p, fault *err)
+uint64_t part_bytes(const part *p)
 {
+    enum { MESSAGE_BYTES = 320 }; /* an answer that waits for its connection */
     const run *r = job_live_run(p->job);
-    uint64_t ranks = r ? r->size : 1, needed = sizeof *p + ranks * sizeof(contribution);
+    uint64_t ranks = r ? r->size : 1;
+    uint64_t bytes = pool_cost(sizeof *p + strlen(p->name) + 1) + MAP_ENTRY_BYTES;
+    if (p->data->filed.arrays)
+        return bytes;
+    bytes += pool_cost(sizeof(open_round) + ranks * sizeof(contribution)) + MESSAGE_BYTES;
     if (r && r->deterministic)
-        needed += (ranks - 1) * p->data->len * dtype_size(stored_accumulator(p->data));
-    return account_resize(&p->job->memory, &p->reserved_bytes, needed, err);
+        bytes += (ranks - 1) * array_cost(p->data->len, stored_accumulator(p->data));
+    return bytes;
 }
 
 gkv_status part_apply(part *p, change c, fault *err)
 {
     c.key = p->id;
+    pins_detach(p);
     return job_apply(p->job, &c, err);
 }
 
 void part_note(part *p, change c)
 {
     c.key = p->id;
+    if (c.kind == CHANGE_SET || c.kind == CHANGE_DELETE)
+        pins_detach(p);
     job_note(p->job, &c);
 }
 
@@ -50,9 +62,11 @@ gkv_status part_define(part *p, change c, fault *err)
     TRY(part_apply(p, c, err));
     const stored *data = p->data = slot_find(&p->job->slot, p->id);
     p->kind = !stored_is_key(data) ? collective_part_kind(data->collective.kind)
+              : data->filed.arrays ? &filed_kind
               : data->table        ? &table_kind
                                    : &tensor_kind;
-    if (part_reserve(p, err) == GKV_OK)
+    if (account_resize(&p->job->memory, stored_use(data), &p->reserved_bytes, part_bytes(p), err) ==
+        GKV_OK)
         return GKV_OK;
     part_empty(p);
     return err->status;
@@ -70,10 +84,12 @@ void part_empty(part *p)
 {
     round_free(p->round);
     part_drop_packets(p);
-    if (p->data)
-        part_note(p, (change){CHANGE_DELETE});
+    list_remove(&p->eviction.link);
+    if (!p->data)
+        return;
+    account_release(&p->job->memory, stored_use(p->data), p->reserved_bytes);
+    part_note(p, (change){CHANGE_DELETE});
     p->data = NULL;
-    account_release(&p->job->memory, p->reserved_bytes);
     p->reserved_bytes = 0;
 }
 
@@ -86,6 +102,7 @@ void part_remove(part *p, const fault *why)
     }
     part_empty(p);
     map_remove(&p->job->parts, p->id);
+    list_remove(&p->in_waited_on);
     list_remove(&p->link);
     pool_release(p);
 }

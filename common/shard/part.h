@@ -2,7 +2,7 @@
  * Offsets named `at` count from the part's first element. */
 #pragma once
 
-#include "shard/job.h"
+#include "shard/chore.h"
 
 struct contribution;
 struct open_round;
@@ -31,7 +31,7 @@ typedef struct part_kind {
     void (*answer_pull)(struct waiter *w);
 } part_kind;
 
-extern const part_kind tensor_kind, table_kind;
+extern const part_kind tensor_kind, table_kind, filed_kind;
 const part_kind *collective_part_kind(collective_kind kind);
 
 /* A result as its pull_codec encoded it. */
@@ -51,7 +51,7 @@ typedef struct part {
 
     uint64_t declared_run;
     uint32_t declared_rank;
-    uint64_t written_by; /* the write_serial of the observer that last changed it */
+    uint64_t written_by; /* the write.serial of the observer that last changed it */
     uint64_t fences;     /* that the job had passed when it was made */
     uint64_t ticket;     /* its home numbers the attempts to create it in that run */
     uint16_t configured_by[HYPER_FIRST_FIXED]; /* for the next round: 1 + the rank, or 0 */
@@ -60,7 +60,9 @@ typedef struct part {
     uint32_t rounds; /* closed in that era */
     struct open_round *round;
     list packets; /* of the last round, for members that pull it after it has closed */
-    list waiters;
+    list waiters, in_waited_on;
+    list pins;      /* that share its pages */
+    chore eviction; /* after max_rows has changed */
     char name[];
 } part;
 
@@ -70,8 +72,8 @@ part *part_new(job *j, uint64_t id, const char *name, bool is_key); /* NULL when
  */
 gkv_status part_define(part *p, change c, fault *err);
 
-/* Brings the reservation in line with the live run. */
-gkv_status part_reserve(part *p, fault *err);
+/* What it needs beyond its slot's share, for a round of the live run. */
+uint64_t part_bytes(const part *p);
 
 /* As job_apply() and job_note(), for this part. */
 gkv_status part_apply(part *p, change c, fault *err);

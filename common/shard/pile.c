@@ -29,6 +29,7 @@ typedef struct pile {
     row_batch batch;
     float *sums;
     buffer *memory;
+    uint64_t reserved_bytes;
 } pile;
 
 static bool contributes(const contribution *s)
@@ -58,6 +59,10 @@ static gkv_status pile_init(pile *all, const contribution *first, size_t count, 
     }
     size_t bytes = all->count * (sizeof *all->ids + sizeof *all->gradients) +
                    batch_rows(all) * p->data->table->dim * sizeof *all->sums;
+    enum { GROUPS_BYTES_PER_ID = 6 * sizeof(uint32_t) };
+    if (account_resize(&p->job->memory, MEMORY_WORKING, &all->reserved_bytes,
+                       bytes + all->count * GROUPS_BYTES_PER_ID, err) != GKV_OK)
+        return fault_prefix(err, "summing rows of table '%s'", p->name);
     if (all->count >= UINT32_MAX || !(all->memory = pool_take(from, bytes)) ||
         !id_groups_init(&all->groups, from, all->count))
         return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", p->name);
@@ -73,6 +78,7 @@ void pile_free(pile *all)
         return;
     id_groups_fini(&all->groups);
     buffer_unref(all->memory);
+    account_release(&all->part->job->memory, MEMORY_WORKING, all->reserved_bytes);
     pool_release(all);
 }
 
@@ -204,6 +210,6 @@ gkv_status pile_apply(open_round *r, contribution *all, size_t count, uint64_t s
     pile_free(r->pile);
     r->pile = NULL;
     for (contribution *s = all; s < all + count; s++)
-        row_frames_drop(&s->rows, r->part->job);
+        row_frames_drop(&s->rows);
     return GKV_OK;
 }

@@ -11,12 +11,19 @@ gkv_status round_open(part *p, fault *err)
     job *j = p->job;
     if (p->round)
         return GKV_OK;
-    if (part_reserve(p, err) != GKV_OK)
+    uint64_t needed = part_bytes(p), working_bytes = 0;
+    if (account_resize(&j->memory, stored_use(p->data), &p->reserved_bytes, needed, err) !=
+            GKV_OK &&
+        account_resize(&j->memory, MEMORY_WORKING, &working_bytes, needed - p->reserved_bytes,
+                       err) != GKV_OK)
         return fault_prefix(err, "'%s'", p->name);
     open_round *r =
         pool_alloc(j->shard->tools.pool, sizeof *r + j->roster.run->size * sizeof(contribution));
-    if (!r)
+    if (!r) {
+        account_release(&j->memory, MEMORY_WORKING, working_bytes);
         return fault_no_memory(err);
+    }
+    r->working_bytes = working_bytes;
     r->part = p;
     r->size = j->roster.run->size;
     r->sums = (array){.len = p->data->len, .dtype = stored_accumulator(p->data)};
@@ -37,10 +44,11 @@ void round_free(open_round *r)
             slice_drop(&h->values);
             pool_release(h);
         }
-        row_frames_drop(&s->rows, r->part->job);
+        row_frames_drop(&s->rows);
     }
     array_clear(&r->sums);
     pile_free(r->pile);
+    account_release(&r->part->job->memory, MEMORY_WORKING, r->working_bytes);
     list_remove(&r->chore.link);
     list_remove(&r->link);
     r->part->round = NULL;

@@ -38,7 +38,8 @@ typedef struct open_round {
     part *part;
     list link;
     uint32_t size;
-    chore chore; /* of closing */
+    uint64_t working_bytes; /* if the run has more ranks than the part was made for */
+    chore chore;            /* of closing */
 
     array sums;
     uint64_t summed; /* the sums are valid from `closed` up to here */
@@ -54,6 +55,10 @@ typedef struct open_round {
     bool sealed; /* everyone has begun, so it is known whether the round is skipped */
     bool skipped, updated, overflowed, orphaned, new_states;
     uint64_t base_version;
+
+    /* Under async: the fewest pushes of a rank that counts, and how many have no more. */
+    uint64_t least_pushes;
+    uint32_t laggards;
 
     uint64_t opened_us;
     uint32_t last_rank; /* to begin so far */

@@ -9,6 +9,8 @@
 #include "shard/declare.h"
 #include "shard/inspect.h"
 #include "shard/members.h"
+#include "shard/pin.h"
+#include "shard/restore.h"
 #include "shard/rows.h"
 #include "shard/standing.h"
 
@@ -29,8 +31,6 @@ typedef enum penalty {
     FAIL_RUN, /* since a contribution would be lost */
 } penalty;
 
-typedef enum effect { LEAVES_DATA, ALTERS } effect;
-
 typedef struct route {
     gkv_status (*handle)(message *m, fault *err);
     sender from;
@@ -40,7 +40,7 @@ typedef struct route {
 } route;
 
 static const route routes[FRAME_TYPE_LIMIT] = {
-    [FRAME_FAIL] = {handle_fail, FROM_ANYONE},
+    [FRAME_FAIL] = {handle_fail, FROM_ANYONE, REFUSE, STANDS_ASIDE},
     [FRAME_DECLARE] = {handle_declare, FROM_WRITER},
     [FRAME_CREATE] = {handle_create, FROM_WRITER},
     [FRAME_COMMIT] = {handle_commit, FROM_READER},
@@ -50,6 +50,8 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_OPEN] = {handle_open, FROM_MEMBER, FAIL_RUN},
     [FRAME_PUSH] = {handle_push, FROM_MEMBER, FAIL_RUN, ALTERS},
     [FRAME_PULL] = {handle_pull, FROM_READER},
+    [FRAME_FETCH] = {handle_fetch, FROM_READER, .since_version = 2},
+    [FRAME_UNPIN] = {handle_unpin, FROM_READER, .since_version = 2},
     [FRAME_PUSH_ROWS] = {handle_push, FROM_MEMBER, FAIL_RUN, ALTERS},
     [FRAME_PULL_ROWS] = {handle_rows, FROM_READER},
     [FRAME_SET_ROWS] = {handle_rows, FROM_WRITER, REFUSE, ALTERS},
@@ -61,13 +63,13 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_LEAVE] = {handle_leave, FROM_MEMBER},
     [FRAME_ESTABLISH] = {handle_establish, FROM_READER},
     [FRAME_MEND] = {handle_mend, FROM_WRITER},
-    [FRAME_WHY] = {handle_why, FROM_READER},
+    [FRAME_WHY] = {handle_why, FROM_ANYONE, REFUSE, STANDS_ASIDE},
     [FRAME_LIST] = {handle_list, FROM_READER},
     [FRAME_SUMMARIZE] = {handle_summarize, FROM_READER},
-    [FRAME_JOBS] = {handle_jobs, FROM_ANYONE},
+    [FRAME_JOBS] = {handle_jobs, FROM_ANYONE, REFUSE, STANDS_ASIDE},
     [FRAME_DROP] = {handle_drop, FROM_ADMIN},
-    [FRAME_EVICT] = {handle_evict, FROM_ADMIN},
-    [FRAME_REPORT] = {handle_report, FROM_ANYONE, .since_version = 2},
+    [FRAME_EVICT] = {handle_evict, FROM_ADMIN, REFUSE, STANDS_ASIDE},
+    [FRAME_REPORT] = {handle_report, FROM_ANYONE, REFUSE, STANDS_ASIDE, .since_version = 2},
     [FRAME_BEGIN_WRITE] = {handle_begin_write, FROM_AUTHOR, .since_version = 2},
     [FRAME_CONFIRM] = {handle_confirm, FROM_AUTHOR, .since_version = 2},
     [FRAME_CUT] = {handle_cut, FROM_WRITER},
@@ -78,6 +80,11 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_INSTALL] = {handle_install, FROM_RESTORER},
     [FRAME_PRUNE] = {handle_prune, FROM_WRITER},
 };
+
+effect route_effect(const frame *f)
+{
+    return routes[f->type].on_job;
+}
 
 static sender sender_of(const frame *f)
 {
@@ -94,7 +101,7 @@ static gkv_status check_sender(const peer *p, const frame *f, fault *err)
     if (needed != FROM_ANYONE && !p->job)
         return fault_protocol(err, "a frame of type %u before entering a job", f->type);
     if (needed == FROM_RESTORER)
-        needed = p->job->is_view ? FROM_READER : p->writes_alone ? FROM_WRITER : FROM_MEMBER;
+        needed = p->job->is_view ? FROM_READER : p->write.alone ? FROM_WRITER : FROM_MEMBER;
     if (needed == FROM_MEMBER && (!p->run || p->run->members[p->rank].state != MEMBER_ACTIVE))
         return fault_protocol(err, "a frame of type %u from outside the run", f->type);
     if (needed == FROM_ADMIN && p->rights.role < GRANT_ADMIN)
@@ -105,7 +112,7 @@ static gkv_status check_sender(const peer *p, const frame *f, fault *err)
         return fault_set(err, GKV_E_UNSUPPORTED, "a checkpoint cannot be written to");
     if (p->rights.role < GRANT_WRITE)
         return fault_set(err, GKV_E_DENIED, "credential '%s' may only read", p->rights.name);
-    if (needed == FROM_AUTHOR || p->write_serial)
+    if (needed == FROM_AUTHOR || p->write.serial)
         return GKV_OK;
     return job_check_action(p->job, p, f->type == FRAME_CUT ? ACTION_CHECKPOINT : ACTION_WRITE,
                             err);
@@ -116,14 +123,14 @@ static gkv_status check_sender(const peer *p, const frame *f, fault *err)
 static void note_effect(const peer *p, const frame *f)
 {
     job *j = p->job;
-    if (routes[f->type].on_job == LEAVES_DATA ||
+    if (routes[f->type].on_job != ALTERS ||
         ((f->type == FRAME_SET || f->type == FRAME_PUSH) && !(f->flags & FLAG_FIRST)))
         return;
     const part *target = map_get(&j->parts, f->key);
     if (!target || !target->data || (!target->data->ready && p->run && !is_state_key(target->name)))
         return;
     if (part_is_key(target) || codec_feeds_back(target->data->spec.pull_codec))
-        j->checkpoints.restored = (generation){0};
+        j->restoring.installed = (generation){0};
     history h = j->slot.history;
     bool is_news = !h.touched || (p->run && !h.failed);
     h.touched = true;

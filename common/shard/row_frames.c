@@ -2,19 +2,19 @@
 
 #include "wire/rows.h"
 
-static void row_frame_free(row_frame *c, job *j)
+static void row_frame_free(row_frame *c)
 {
-    account_release(&j->memory, c->reserved_bytes);
+    account_release(c->payer, MEMORY_WORKING, c->reserved_bytes);
     slice_drop(&c->payload);
     slice_drop(&c->values);
     pool_release(c);
 }
 
-void row_frames_drop(row_frames *all, job *j)
+void row_frames_drop(row_frames *all)
 {
     for (row_frame *c = all->first, *next; c; c = next) {
         next = c->next;
-        row_frame_free(c, j);
+        row_frame_free(c);
     }
     *all = (row_frames){0};
 }
@@ -54,13 +54,14 @@ gkv_status row_frames_add(row_frames *all, const part *p, message *m, fault *err
     if (!c)
         return fault_no_memory(err);
     c->count = f->id_count;
+    c->payer = peer_account(m->from);
     gkv_status status = unpack(c, p, m, has_values, err);
     uint64_t bytes =
         KIB + c->payload.len + (c->values.owner == c->payload.owner ? 0 : c->values.len);
-    if (status == GKV_OK && account_reserve(&m->job->memory, bytes, err) != GKV_OK)
+    if (status == GKV_OK && account_reserve(c->payer, MEMORY_WORKING, bytes, err) != GKV_OK)
         status = fault_prefix(err, "receiving rows of table '%s'", p->name);
     if (status != GKV_OK) {
-        row_frame_free(c, m->job);
+        row_frame_free(c);
         return status;
     }
     c->reserved_bytes = bytes;

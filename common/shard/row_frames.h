@@ -8,6 +8,7 @@ typedef struct row_frame {
     const uint64_t *ids;
     size_t count;
     slice payload, values;
+    account *payer;
     uint64_t reserved_bytes;
 } row_frame;
 
@@ -17,7 +18,7 @@ typedef struct row_frames {
 } row_frames;
 
 gkv_status row_frames_add(row_frames *all, const part *p, message *m, fault *err);
-void row_frames_drop(row_frames *all, job *j);
+void row_frames_drop(row_frames *all);
 
 /* How far the work on them has got. */
 typedef struct row_progress {
@@ -25,7 +26,8 @@ typedef struct row_progress {
     size_t in_frame;
     uint64_t done;
     row_counts more; /* that a write adds */
-    bool reserved;   /* and has been given room for */
+    bool writing;    /* it has been given room for that, and is not finished */
+    bool fetching;   /* the disk is getting the next */
 } row_progress;
 
 /* Steps over some rows of one frame, and says how many. */

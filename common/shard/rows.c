@@ -3,11 +3,12 @@
 #include "shard/access.h"
 #include "shard/close.h"
 #include "shard/pile.h"
+#include "shard/pin.h"
+#include "shard/view.h"
 #include "wire/rows.h"
 
 #include <math.h>
 
-#define SCAN_PAGE_BYTES (512 * KIB)
 #define SCAN_PAGE_CELLS 65536
 
 static part *find_table(const message *m, fault *err)
@@ -26,9 +27,21 @@ gkv_status rows_evict(part *p, fault *err)
     return table_overflows(p->data->table, at) ? GKV_E_PENDING : GKV_OK;
 }
 
+static gkv_status evict_some(chore *c, fault *err)
+{
+    return rows_evict(CONTAINER_OF(c, part, eviction), err);
+}
+
+gkv_status rows_bound(part *p, int64_t max_rows, fault *err)
+{
+    TRY(part_apply(p, (change){CHANGE_BOUND, .most_rows = (uint64_t)max_rows}, err));
+    p->eviction.step = evict_some;
+    return list_empty(&p->eviction.link) ? chore_start(p->job, &p->eviction, err) : GKV_OK;
+}
+
 static void start_chore(waiter *w, gkv_status (*step)(chore *c, fault *err))
 {
-    waiter_become(w, WAIT_CHORE);
+    waiter_become(w, WAIT_TURN);
     w->progress = (row_progress){w->rows.first};
     w->chore.step = step;
     fault unused;
@@ -51,32 +64,22 @@ static bool send_rows(const waiter *w, frame f, const uint64_t *ids, size_t coun
     rows_encode(tools, &f, &values, p->data->table->dim,
                 exact ? CODEC_NONE : p->data->spec.pull_codec,
                 p->data->spec.zstd && !w->peer->local);
-    part_send(p, w->peer, &f, values, (packing){.copied = true});
+    pin_add(w->answer, &f, values, (packing){0});
     return true;
-}
-
-/* The answer is a copy, so it must fit the memory limit, with those that the peer has not read. */
-static gkv_status check_room_to_answer(const waiter *w, fault *err)
-{
-    job *j = w->part->job;
-    uint64_t bytes =
-        w->peer->out.copied_bytes + w->rows.count * w->part->data->table->dim * sizeof(float);
-    if (account_reserve(&j->memory, bytes, err) != GKV_OK)
-        return fault_prefix(err, "pulling so many rows at once");
-    account_release(&j->memory, bytes);
-    return GKV_OK;
 }
 
 static gkv_status answer_some(chore *c, fault *err)
 {
     waiter *w = CONTAINER_OF(c, waiter, chore);
     row_progress *at = &w->progress;
-    if (at->done == 0 && check_room_to_answer(w, err) != GKV_OK) {
+    size_t dim = w->part->data->table->dim;
+    uint64_t bytes = w->rows.count * dim * sizeof(float) + KIB;
+    if (!w->answer && pin_new(w->peer, w->part, &w->asked, bytes, &w->answer, err) != GKV_OK) {
+        fault_prefix(err, "pulling so many rows at once");
         peer_refuse(w->peer, &w->asked, err);
         waiter_free(w);
         return GKV_OK;
     }
-    size_t dim = w->part->data->table->dim;
     frame f = pull_header(w);
     f.dtype = GKV_DTYPE_F32;
     for (uint64_t effort = 0; at->frame;) {
@@ -91,7 +94,9 @@ static gkv_status answer_some(chore *c, fault *err)
     }
     f.flags |= FLAG_LAST;
     if (w->rows.count == 0)
-        outbox_add_values(&w->peer->out, &f, (slice){0}, (packing){0});
+        pin_add(w->answer, &f, (slice){0}, (packing){0});
+    pin_finish(w->answer, pull_header(w));
+    w->answer = NULL;
     waiter_free(w);
     return GKV_OK;
 }
@@ -129,7 +134,7 @@ static gkv_status reserve_some(waiter *w, fault *err)
         table_count_new(p->data->table, ids, row_progress_take(at, SIZE_MAX), false, &at->more);
     }
     TRY(slot_reserve_rows(&p->job->slot, p->data, at->more, err));
-    *at = (row_progress){w->rows.first, .reserved = true};
+    *at = (row_progress){w->rows.first, .writing = true};
     return GKV_OK;
 }
 
@@ -137,7 +142,7 @@ static gkv_status write_frames(waiter *w, fault *err)
 {
     row_progress *at = &w->progress;
     change_kind kind = w->asked.type == FRAME_SET_ROWS ? CHANGE_SET_ROWS : CHANGE_DELETE_ROWS;
-    if (!at->reserved)
+    if (!at->writing)
         TRY(reserve_some(w, err));
     for (uint64_t effort = 0; at->frame;) {
         if (effort >= STEP_ELEMS)
@@ -158,10 +163,11 @@ static gkv_status write_some(chore *c, fault *err)
     gkv_status status = write_frames(w, err);
     if (status == GKV_E_PENDING)
         return status;
+    w->progress.writing = false;
     /* The other shards count this write whatever becomes of it here, and versions must agree. */
     part_note(p, (change){CHANGE_COUNT, .counts.version = 1});
     part_note(p, (change){CHANGE_TAG, .batch = w->asked.batch});
-    p->written_by = w->peer->write_serial;
+    p->written_by = w->peer->write.serial;
     frame reply = {FRAME_REPLY, .key = p->id, .version = p->data->version};
     if (status == GKV_OK)
         outbox_add(&w->peer->out, &reply, NULL);
@@ -234,12 +240,14 @@ const part_kind table_kind = {.push_type = FRAME_PUSH_ROWS,
 gkv_status handle_scan(message *m, fault *err)
 {
     const frame *f = m->frame;
-    const part *p = find_table(m, err);
+    part *p = find_table(m, err);
     if (!p)
         return err->status;
+    if (p->data->filed.arrays)
+        return view_scan(m, p, err);
     const row_slabs *s = &p->data->table->sets[ROWS_STORED].rows;
     size_t row_bytes = f->flags & FLAG_WANT ? p->data->table->dim * sizeof(float) : 0;
-    uint64_t most = min_u64(f->len_elems, SCAN_PAGE_BYTES / (sizeof(uint64_t) + row_bytes));
+    uint64_t most = scan_page_rows(f, row_bytes);
     uint32_t first = (uint32_t)min_u64(f->offset, s->cells);
     uint64_t end = min_u64((uint64_t)first + SCAN_PAGE_CELLS, s->cells);
     scan_page page = {s->count, s->cells, first};

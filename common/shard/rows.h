@@ -9,3 +9,6 @@ gkv_status handle_scan(message *m, fault *err);
 
 /* Evicts some of what is beyond max_rows. GKV_E_PENDING if there is more. */
 gkv_status rows_evict(part *p, fault *err);
+
+/* Gives the table another max_rows, and evicts what is beyond it. */
+gkv_status rows_bound(part *p, int64_t max_rows, fault *err);

@@ -47,6 +47,14 @@ bool shard_connect(shard *s, const visitor *client, endpoint *out);
 void shard_tick(shard *s, uint64_t now_us);
 uint64_t shard_tick_period_us(const shard *s);
 
+/* None of the waits has lasted through a time in which this process did not run. */
+void shard_forgive(shard *s, uint64_t pause_us, uint64_t now_us);
+
+/* Does one step of the work that takes too long for an event, and says whether there is more. The
+ * waker is told when there is some. It must not work from within the call. */
+bool shard_work(shard *s, uint64_t now_us);
+void shard_use_waker(shard *s, void (*wake)(void *arg), void *arg);
+
 /* Fails every live run, and dismisses everyone who waits for one. */
 void shard_fail(shard *s, const fault *why);
 

@@ -9,8 +9,8 @@
 
 static bool is_written_by_others(const job *j, const peer *asker)
 {
-    LIST_EACH (peer, other, &j->writers, in_writers)
-        if (other != asker && (other->writes_alone || (asker && asker->writes_alone)))
+    LIST_EACH (peer, other, &j->writers, write.link)
+        if (other != asker && (other->write.alone || (asker && asker->write.alone)))
             return true;
     return false;
 }
@@ -89,12 +89,12 @@ gkv_status handle_begin_write(message *m, fault *err)
         return fault_protocol(err, "a write of its own, by a rank");
     if (list_empty(&j->writers))
         j->birth_offer = roster_next_id(&j->roster, j->shard->now_us);
-    p->writes_alone = m->frame->flags & FLAG_EXCLUSIVE;
+    p->write.alone = m->frame->flags & FLAG_EXCLUSIVE;
     slot_report report = job_report_to(j, p);
-    if (!p->write_serial && !report.running && !report.written) {
-        p->write_serial = ++j->next_serial;
-        list_append(&j->writers, &p->in_writers);
-        j->roster.gathering.writer = LIST_HEAD_OF(&j->writers, peer, in_writers);
+    if (!p->write.serial && !report.running && !report.written) {
+        p->write.serial = ++j->next_serial;
+        list_append(&j->writers, &p->write.link);
+        j->roster.gathering.writer = LIST_HEAD_OF(&j->writers, peer, write.link);
     }
     peer_send_report(p, m->frame, &report);
     return GKV_OK;
@@ -103,26 +103,26 @@ gkv_status handle_begin_write(message *m, fault *err)
 static void end_write(peer *p)
 {
     job *j = p->job;
-    if (p->write_serial)
-        list_remove(&p->in_writers);
-    p->write_serial = 0;
-    p->writes_alone = false;
-    j->roster.gathering.writer = LIST_HEAD_OF(&j->writers, peer, in_writers);
+    if (p->write.serial)
+        list_remove(&p->write.link);
+    p->write.serial = 0;
+    p->write.alone = false;
+    j->roster.gathering.writer = LIST_HEAD_OF(&j->writers, peer, write.link);
 }
 
 void write_cut_off(peer *p)
 {
-    if (!p->write_serial)
+    if (!p->write.serial)
         return;
     LIST_EACH (part, each, &p->job->keys, link)
-        if (each->data && each->written_by == p->write_serial)
+        if (each->data && each->written_by == p->write.serial)
             part_note(each, (change){CHANGE_TEAR, .tear = TORN_BY_OBSERVER});
     end_write(p);
 }
 
 void writes_cut_off(job *j)
 {
-    LIST_EACH (peer, p, &j->writers, in_writers)
+    LIST_EACH (peer, p, &j->writers, write.link)
         write_cut_off(p);
 }
 
@@ -148,7 +148,7 @@ gkv_status handle_confirm(message *m, fault *err)
     confirmation c;
     TRY(get_confirmation(&m->body, &c, err));
     /* A run may have begun here, and cut off a write that had nothing left to do. */
-    bool entitled = p->run || p->write_serial;
+    bool entitled = p->run || p->write.serial;
     if (!entitled && c.flags != (c.flags & (CONFIRM_WITNESSED | CONFIRM_END_WRITE)))
         return fault_set(err, GKV_E_BUSY, "a run of job '%s' has cut this write off", j->name);
     if (entitled && c.birth)
@@ -159,8 +159,8 @@ gkv_status handle_confirm(message *m, fault *err)
     job_rewrite_history(j, h);
     if (c.flags & CONFIRM_WHOLE)
         j->roster.failure.status = GKV_OK;
-    if (c.flags & CONFIRM_FINISHED && p->write_serial)
-        p->write_serial = ++j->next_serial;
+    if (c.flags & CONFIRM_FINISHED && p->write.serial)
+        p->write.serial = ++j->next_serial;
     if (c.flags & CONFIRM_END_WRITE) {
         end_write(p);
         roster_tick(&j->roster, j->shard->now_us);

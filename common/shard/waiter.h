@@ -9,19 +9,21 @@ typedef enum waiter_kind {
     WAIT_CREATE,
     WAIT_SET,
     WAIT_PULL,
-    WAIT_ROWS,  /* for the rest of its frames */
-    WAIT_CHORE, /* its rows are being read or written */
+    WAIT_ROWS, /* for the rest of its frames */
+    WAIT_TURN, /* it is a chore, or in the queue of a view */
 } waiter_kind;
 
 typedef struct waiter {
     waiter_kind kind;
     peer *peer;
     part *part;
-    list in_part, in_job;
+    list in_part, in_job, in_peer;
     frame asked;
     uint64_t since_us;
     row_frames rows;
+    row_progress progress;
     chore chore;
+    struct pin *answer; /* that is being made */
     union {
         part_info declared; /* its name is not kept */
         pull_request pull;
@@ -30,7 +32,9 @@ typedef struct waiter {
             uint64_t cursor, reserved_bytes;
             bool whole;
         } set;
-        row_progress progress;
+        struct {
+            double min, max;
+        } histogram;
     };
 } waiter;
 

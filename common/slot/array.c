@@ -66,6 +66,13 @@ void array_move(array *p, pool *to)
             pool_adopt(to, p->pages[i]);
 }
 
+uint64_t array_cost(uint64_t len, gkv_dtype dtype)
+{
+    size_t size = dtype_size(dtype);
+    return len / PAGE_ELEMS * pool_cost(PAGE_ELEMS * size) + pool_cost(len % PAGE_ELEMS * size) +
+           pool_cost((len / PAGE_ELEMS + 1) * sizeof(buffer *));
+}
+
 bool array_is_whole(const array *p)
 {
     for (size_t i = 0; p->pages && i < array_page_count(p); i++)

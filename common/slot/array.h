@@ -76,6 +76,9 @@ bool array_share(array *p, pool *from, const array *original);
 /* Makes its pages another pool's. */
 void array_move(array *p, pool *to);
 
+/* The memory that a whole one takes. */
+uint64_t array_cost(uint64_t len, gkv_dtype dtype);
+
 bool array_is_whole(const array *p);
 
 void array_clear(array *p);

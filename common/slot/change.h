@@ -17,6 +17,7 @@ typedef enum change_kind {
     CHANGE_DELETE,
     CHANGE_ADOPT, /* it takes other options */
     CHANGE_CONFIGURE,
+    CHANGE_BOUND, /* a table takes another max_rows */
 
     CHANGE_SET,    /* one whole array */
     CHANGE_UPDATE, /* a range, by a reduced gradient */

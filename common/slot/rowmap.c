@@ -327,6 +327,26 @@ row *rowmap_update(rowmap *m, uint32_t cell)
     return become_newest(&m->rows, cell);
 }
 
+void rowmap_begin_order(rowmap *m)
+{
+    if (!m->rows.ordered)
+        m->unordered = m->rows.cells;
+    m->rows.ordered = true;
+}
+
+bool rowmap_order_some(rowmap *m, uint64_t most)
+{
+    for (; m->unordered > 0 && most > 0; m->unordered--, most--) {
+        uint32_t cell = m->rows.cells - m->unordered;
+        if (cell_is_free(&m->rows, cell))
+            continue;
+        if (!unshare(m, cell) || !unshare(m, m->rows.newest))
+            return false;
+        become_newest(&m->rows, cell);
+    }
+    return true;
+}
+
 void rowmap_interleave(rowmap *m, uint32_t first)
 {
     uint64_t earlier = first, later = m->rows.count - first;

@@ -41,7 +41,8 @@ typedef struct rowmap {
     row_slabs rows;
     size_t slab_capacity;
     uint32_t first_free;
-    bool lent; /* some slabs may be shared */
+    uint32_t unordered; /* the last so many cells have yet to be put in order */
+    bool lent;          /* some slabs may be shared */
 
     struct segment **segments; /* of the index */
     size_t segment_count, segment_capacity;
@@ -91,6 +92,16 @@ row *rowmap_add(rowmap *m, uint64_t id);
 row *rowmap_update(rowmap *m, uint32_t cell);
 
 bool rowmap_remove(rowmap *m, uint32_t cell);
+
+/* Gives a map that has kept no order that of its cells, some at a time. Nothing else may write to
+ * it until it is in order. */
+void rowmap_begin_order(rowmap *m);
+bool rowmap_order_some(rowmap *m, uint64_t most);
+
+static inline bool rowmap_is_in_order(const rowmap *m)
+{
+    return m->unordered == 0;
+}
 
 /* For a map that has only been added to: spreads the rows from cell `first` on evenly among those
  * before them in the order of writing, and keeps the order within each lot. */

@@ -22,7 +22,7 @@ static void count(slot *s, const stored *p, int sign)
 {
     if (!p->ready || !stored_is_key(p) || is_state_key(p->name))
         return;
-    uint64_t rows = p->table ? table_rows(p->table) : 0, times = (uint64_t)sign;
+    uint64_t rows = stored_rows(p), times = (uint64_t)sign;
     s->totals.unfinished += times * (p->torn == TORN_BY_OBSERVER);
     s->totals.keys += times * p->home;
     s->totals.table_rows += times * rows;
@@ -32,7 +32,8 @@ static void count(slot *s, const stored *p, int sign)
 
 static void release(slot *s, stored *p)
 {
-    account_release(s->memory, p->reserved_bytes + (p->table ? p->table->reserved_bytes : 0));
+    account_release(s->memory, stored_use(p),
+                    p->reserved_bytes + (p->table ? p->table->reserved_bytes : 0));
 }
 
 static void discard(slot *s, stored *p)
@@ -51,15 +52,18 @@ void slot_fini(slot *s)
 
 static gkv_status reserve(slot *s, stored *p, fault *err)
 {
-    return account_resize(s->memory, &p->reserved_bytes, stored_bytes(p), err);
+    return account_resize(s->memory, stored_use(p), &p->reserved_bytes, stored_bytes(p), err);
 }
 
 gkv_status slot_reserve_rows(slot *s, const stored *p, row_counts more, fault *err)
 {
     table *t = p->table;
     uint64_t needed = max_u64(t->reserved_bytes, table_bytes(t, more));
-    if (account_resize(s->memory, &t->reserved_bytes, needed, err) != GKV_OK)
-        return fault_prefix(err, "table '%s' cannot grow (max_rows would bound it)", p->name);
+    if (account_resize(s->memory, stored_use(p), &t->reserved_bytes, needed, err) != GKV_OK)
+        return fault_prefix(err,
+                            "table '%s' cannot grow (declare it with a max_rows below its present "
+                            "rows, which keeps the newest)",
+                            p->name);
     return GKV_OK;
 }
 
@@ -168,6 +172,14 @@ static bool adopt(edit *e)
     return true;
 }
 
+static bool bound(edit *e)
+{
+    e->part->spec.max_rows = (int64_t)e->change->most_rows;
+    e->part->adopted = true;
+    table_keep_order(e->part->table);
+    return true;
+}
+
 static bool configure(edit *e)
 {
     hyper_change_write(e->change->hyper, e->part->hyper);
@@ -260,6 +272,7 @@ static const struct {
     [CHANGE_DELETE] = {remove_part, true},
     [CHANGE_ADOPT] = {adopt, false, prepare_adoption},
     [CHANGE_CONFIGURE] = {configure, false, prepare_configuration},
+    [CHANGE_BOUND] = {bound},
     [CHANGE_SET] = {set, true},
     [CHANGE_UPDATE] = {update_range},
     [CHANGE_UPDATE_ROWS] = {update_rows, true},

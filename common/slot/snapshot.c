@@ -41,6 +41,22 @@ void snapshot_free(snapshot *c)
     free(c);
 }
 
+uint64_t snapshot_shared_bytes(const snapshot *c)
+{
+    uint64_t bytes = 0;
+    LIST_EACH (stored, p, &c->parts, link)
+        bytes += stored_shared_bytes(p);
+    return bytes;
+}
+
+uint64_t snapshot_bytes_to_load(const snapshot *c)
+{
+    uint64_t bytes = 0;
+    LIST_EACH (stored, p, &c->parts, link)
+        bytes += stored_bytes_to_load(p);
+    return bytes;
+}
+
 /* The writer has already stepped past a part that it counts, and never looks back. */
 void snapshot_release_written(snapshot *c)
 {

@@ -18,7 +18,8 @@ typedef struct snapshot {
     _Atomic size_t written;
     size_t released;
 
-    /* Of one that has been read back. */
+    /* Of one that has been read back, or whose parts have been found in the files and left there.
+     */
     map by_id;
     pool *pool; /* where its parts come from, until they are installed */
 } snapshot;
@@ -27,6 +28,10 @@ typedef struct snapshot {
 snapshot *snapshot_new(void);
 snapshot *snapshot_take(const slot *s);
 void snapshot_free(snapshot *c);
+
+/* The memory that it may come to keep alive; and for one that is filed, what loading it takes. */
+uint64_t snapshot_shared_bytes(const snapshot *c);
+uint64_t snapshot_bytes_to_load(const snapshot *c);
 
 /* Lets go of the parts that have been written, so that updates need not copy them. */
 void snapshot_release_written(snapshot *c);

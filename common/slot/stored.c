@@ -1,6 +1,8 @@
 #include "slot/stored.h"
 
+#include "base/map.h"
 #include "slot/table.h"
+#include "wire/generation.h"
 
 #include <string.h>
 
@@ -54,6 +56,7 @@ void stored_describe(const stored *p, part_info *out)
         out->declared.mask |= (uint32_t)(p->hyper[i] != p->spec.hyper[i]) << i;
     for (int i = 0; i < ARRAY_COUNT; i++)
         out->arrays |= (uint8_t)((p->arrays[i].pages != NULL) << i);
+    out->arrays |= p->filed.arrays;
     out->steps = p->steps;
     out->loose = p->loose;
     out->adopted = p->adopted;
@@ -106,15 +109,57 @@ bool stored_has_master(const stored *p)
            (coarse || stored_accumulator(p) != p->spec.dtype);
 }
 
+/* Of the accumulator's width, with one round's sums. */
+static uint64_t count_wide_arrays(const stored *p)
+{
+    return 1 + (stored_has_master(p) || codec_feeds_back(p->spec.pull_codec)) +
+           (uint64_t)__builtin_popcount(optimizer_states(p->spec.optimizer, p->hyper));
+}
+
+/* Of the last round's result, as it was encoded. */
+static uint64_t packet_bytes(const stored *p)
+{
+    return stored_is_key(p) && p->spec.pull_codec != CODEC_NONE ? 2 * p->len : 0;
+}
+
 uint64_t stored_bytes(const stored *p)
 {
-    const key_spec *spec = &p->spec;
-    uint64_t wide_arrays = 1 + (stored_has_master(p) || codec_feeds_back(spec->pull_codec));
-    wide_arrays += (uint64_t)__builtin_popcount(optimizer_states(spec->optimizer, p->hyper));
-    uint64_t bytes_per_elem = wide_arrays * dtype_size(stored_accumulator(p));
-    if (stored_is_key(p))
-        bytes_per_elem += dtype_size(spec->dtype) + (spec->pull_codec != CODEC_NONE ? 2 : 0);
-    return p->len * bytes_per_elem + sizeof *p + strlen(p->name);
+    uint64_t bytes = pool_cost(sizeof *p + strlen(p->name) + 1) + MAP_ENTRY_BYTES +
+                     (p->table ? pool_cost(sizeof *p->table) : 0);
+    if (p->filed.arrays)
+        return bytes;
+    bytes += stored_is_key(p) ? array_cost(p->len, p->spec.dtype) : 0;
+    return bytes + count_wide_arrays(p) * array_cost(p->len, stored_accumulator(p)) +
+           packet_bytes(p);
+}
+
+uint64_t stored_bytes_to_load(const stored *p)
+{
+    enum { LEAST_BYTES = 512 };
+    if (stored_use(p) == MEMORY_WORKING)
+        return 0;
+    uint64_t bytes_per_elem =
+        dtype_size(p->spec.dtype) + count_wide_arrays(p) * dtype_size(stored_accumulator(p));
+    return LEAST_BYTES + p->len * bytes_per_elem + packet_bytes(p) +
+           (p->table ? table_bytes(p->table, p->filed.rows) : 0);
+}
+
+memory_use stored_use(const stored *p)
+{
+    return stored_is_key(p) && !is_state_key(p->name) ? MEMORY_STORED : MEMORY_WORKING;
+}
+
+uint64_t stored_rows(const stored *p)
+{
+    return p->table ? table_rows(p->table) + p->filed.rows.of[ROWS_STORED] : 0;
+}
+
+uint64_t stored_shared_bytes(const stored *p)
+{
+    uint64_t bytes = pool_cost(sizeof *p) + (p->table ? table_bytes(p->table, (row_counts){0}) : 0);
+    for (const array *a = p->arrays; a < p->arrays + ARRAY_COUNT; a++)
+        bytes += a->pages ? array_cost(a->len, a->dtype) : 0;
+    return bytes;
 }
 
 void stored_visit(const stored *p, uint64_t at, uint64_t len, value_visitor visit, void *arg)

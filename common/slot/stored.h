@@ -5,8 +5,26 @@
 #pragma once
 
 #include "base/list.h"
+#include "slot/account.h"
 #include "slot/array.h"
 #include "wire/messages.h"
+
+/* These numbers go into checkpoints. */
+typedef enum row_set {
+    ROWS_STORED,    /* each with its weights, and then each state of its optimizer */
+    ROWS_CANDIDATE, /* under admit_after: ids, each with how often it has been pushed */
+    ROW_SET_COUNT,
+} row_set;
+
+typedef struct row_counts {
+    uint64_t of[ROW_SET_COUNT];
+} row_counts;
+
+/* What a part has in a checkpoint's files, where its contents have been left. */
+typedef struct filing {
+    uint8_t arrays; /* bit i: gkv_array i. It is 0 for a part that is in memory. */
+    row_counts rows;
+} filing;
 
 typedef struct stored {
     list link;
@@ -28,6 +46,7 @@ typedef struct stored {
     /* The value is exactly what every reader gets, even through a lossy pull_codec. */
     array arrays[ARRAY_COUNT];
     struct table *table; /* NULL unless it is a table's */
+    filing filed;
     uint64_t reserved_bytes;
     char name[];
 } stored;
@@ -68,6 +87,16 @@ bool stored_has_master(const stored *p);
 
 /* The most memory that it can come to need, with one round's sums and without a table's rows. */
 uint64_t stored_bytes(const stored *p);
+
+/* The same with its rows, for one that is filed: counted so roughly that whatever any version could
+ * hold under a limit, it can load under it too. */
+uint64_t stored_bytes_to_load(const stored *p);
+
+memory_use stored_use(const stored *p);
+uint64_t stored_rows(const stored *p);
+
+/* What a snapshot of it refers to. */
+uint64_t stored_shared_bytes(const stored *p);
 
 /* Shows the values of these elements. A table's are the weights of its cells, as one array. */
 typedef void (*value_visitor)(void *arg, const void *values, size_t len);

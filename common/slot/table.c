@@ -167,21 +167,34 @@ static bool overflows(const table *t, const seat *at, row_set set)
 {
     uint64_t most = share_of((uint64_t)t->part->spec.max_rows, at->server, at->servers);
     most = max_u64(1, share_of(most, at->lane, at->lanes));
-    return t->sets[set].rows.count > most * (set == ROWS_CANDIDATE ? CANDIDATES_PER_ROW : 1);
+    return t->part->spec.max_rows > 0 &&
+           t->sets[set].rows.count > most * (set == ROWS_CANDIDATE ? CANDIDATES_PER_ROW : 1);
 }
 
 bool table_overflows(const table *t, const seat *at)
 {
-    return t->part->spec.max_rows > 0 &&
-           (overflows(t, at, ROWS_STORED) || overflows(t, at, ROWS_CANDIDATE));
+    for (row_set set = 0; set < ROW_SET_COUNT; set++)
+        if (!rowmap_is_in_order(&t->sets[set]) || overflows(t, at, set))
+            return true;
+    return false;
+}
+
+void table_keep_order(table *t)
+{
+    for (row_set set = 0; t->part->spec.max_rows > 0 && set < ROW_SET_COUNT; set++)
+        rowmap_begin_order(&t->sets[set]);
 }
 
 bool table_evict(table *t, const seat *at, uint64_t most)
 {
-    for (row_set set = 0; set < ROW_SET_COUNT; set++)
-        for (uint64_t n = 0; n < most && overflows(t, at, set); n++)
-            if (!rowmap_remove(&t->sets[set], t->sets[set].rows.oldest))
+    for (row_set set = 0; set < ROW_SET_COUNT; set++) {
+        rowmap *m = &t->sets[set];
+        if (!rowmap_order_some(m, most))
+            return false;
+        for (uint64_t n = 0; n < most && rowmap_is_in_order(m) && overflows(t, at, set); n++)
+            if (!rowmap_remove(m, m->rows.oldest))
                 return false;
+    }
     return true;
 }
 

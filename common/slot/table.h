@@ -5,13 +5,6 @@
 #include "slot/rowmap.h"
 #include "slot/stored.h"
 
-/* These numbers go into checkpoints. */
-typedef enum row_set {
-    ROWS_STORED,    /* each with its weights, and then each state of its optimizer */
-    ROWS_CANDIDATE, /* under admit_after: ids, each with how often it has been pushed */
-    ROW_SET_COUNT,
-} row_set;
-
 typedef struct table {
     const stored *part;
     size_t dim;
@@ -19,10 +12,6 @@ typedef struct table {
     rowmap sets[ROW_SET_COUNT];
     uint64_t reserved_bytes;
 } table;
-
-typedef struct row_counts {
-    uint64_t of[ROW_SET_COUNT];
-} row_counts;
 
 table *table_new(const stored *p); /* NULL when out of memory */
 void table_free(table *t);         /* accepts NULL */
@@ -45,7 +34,7 @@ bool table_has_room(const table *t, uint64_t count, bool pushed);
 void table_count_new(const table *t, const uint64_t *ids, size_t count, bool pushed,
                      row_counts *more);
 
-/* Whether it has more than the seat's share of max_rows. */
+/* Whether it has more than the seat's share of max_rows, or rows that are not yet in order. */
 bool table_overflows(const table *t, const seat *at);
 
 /* One array of a row, from all that is `stored` of it or with NULL as it would begin. A rowwise
@@ -72,4 +61,5 @@ typedef struct row_batch {
 bool table_update(table *t, const kernels *k, row_batch *b);
 bool table_set(table *t, const row_batch *b);
 bool table_delete(table *t, const row_batch *b);
+void table_keep_order(table *t);
 bool table_evict(table *t, const seat *at, uint64_t most);

@@ -3,22 +3,30 @@
 #include <stdlib.h>
 #include <string.h>
 
-gkv_status assembly_init(assembly *a, const seat *at, fault *err)
+gkv_status assembly_init(assembly *a, assembly_mode mode, const seat *at, pool *from, fault *err)
 {
-    *a = (assembly){snapshot_new()};
+    *a = (assembly){mode, .result = snapshot_new()};
     list_init(&a->drafts);
-    if (!a->result || !(a->result->pool = pool_new()))
+    if (!a->result) {
+        pool_free(from);
         return fault_no_memory(err);
+    }
     a->result->seat = *at;
-    return GKV_OK;
+    a->result->pool = from ? from : pool_new();
+    return a->result->pool ? GKV_OK : fault_no_memory(err);
 }
 
 void assembly_fini(assembly *a)
 {
     LIST_EACH (draft, d, &a->drafts, link) {
         stored_free(d->part);
+        for (int i = 0; i < ARRAY_COUNT; i++)
+            writer_fini(&d->extents[i]);
         free(d);
     }
+    for (size_t i = 0; i < COUNT_OF(a->streams); i++)
+        if (a->streams[i])
+            fclose(a->streams[i]);
     map_fini(&a->by_id);
     snapshot_free(a->result);
 }
@@ -100,17 +108,34 @@ bool draft_fill(assembly *a, draft *d, gkv_array which, uint64_t first, size_t l
     size_t size = dtype_size(target->dtype);
     uint64_t start = d->part->first, end = min_u64(first + len - start, target->len);
     for (uint64_t at = max_u64(first, start) - start; at < end; at = page_end(at, end)) {
+        d->filled[which] += page_end(at, end) - at;
+        if (a->mode != ASSEMBLE_CONTENTS)
+            continue;
         if (!array_provide(target, a->result->pool, at))
             return false;
         memcpy(array_at(target, at), values + (start + at - first) * size,
                (page_end(at, end) - at) * size);
-        d->filled[which] += page_end(at, end) - at;
     }
     return true;
 }
 
-gkv_status draft_add_row(draft *d, row_set set, uint64_t id, const void *values, fault *err)
+bool draft_note(assembly *a, draft *d, gkv_array which, uint64_t first, size_t len,
+                block_place place)
 {
+    if (a->mode != ASSEMBLE_INDEX || len == 0)
+        return true;
+    a->refers = true;
+    put_bytes(&d->extents[which], &(extent){first, (uint32_t)len, a->file, place}, sizeof(extent));
+    return !d->extents[which].failed;
+}
+
+gkv_status draft_add_row(const assembly *a, draft *d, row_set set, uint64_t id, const void *values,
+                         fault *err)
+{
+    if (a->mode != ASSEMBLE_CONTENTS) {
+        d->part->filed.rows.of[set]++;
+        return GKV_OK;
+    }
     rowmap *m = &d->part->table->sets[set];
     if (rowmap_find(m, id) != NO_CELL)
         return fault_set(err, GKV_E_DATA, "a row of '%s' is there twice", d->part->name);
@@ -119,11 +144,6 @@ gkv_status draft_add_row(draft *d, row_set set, uint64_t id, const void *values,
         return fault_no_memory(err);
     memcpy(row_values(added), values, m->rows.width * sizeof(float));
     return GKV_OK;
-}
-
-static bool is_whole(const draft *d, gkv_array which)
-{
-    return d->filled[which] == d->part->len && array_is_whole(&d->part->arrays[which]);
 }
 
 /* A key is committed after all its parts are made, and deleted at its home first. So if some lanes
@@ -137,31 +157,50 @@ static bool is_remnant(const draft *d, const seat *writers)
     return stored_is_key(p) && d->described < whole.len;
 }
 
-static gkv_status finish_draft(snapshot *c, draft *d, fault *err)
+/* A first round that was cut short leaves state for some pages only. It starts again. */
+static gkv_status finish_arrays(const assembly *a, draft *d, fault *err)
 {
+    stored *p = d->part;
+    bool loads = a->mode == ASSEMBLE_CONTENTS;
+    if (loads && p->len == 0 && !array_provide(&p->arrays[GKV_ARRAY_VALUE], a->result->pool, 0))
+        return fault_no_memory(err);
+    for (int i = 0; i < ARRAY_COUNT; i++) {
+        bool whole = d->filled[i] == p->len &&
+                     (loads ? array_is_whole(&p->arrays[i]) : p->len > 0 || i == GKV_ARRAY_VALUE);
+        if (!whole && i == GKV_ARRAY_VALUE && stored_is_key(p))
+            return fault_set(err, GKV_E_DATA, "some of '%s' is missing", p->name);
+        if (!whole)
+            array_clear(&p->arrays[i]);
+        p->filed.arrays |= (uint8_t)((!loads && (whole || i == GKV_ARRAY_VALUE)) << i);
+    }
+    return GKV_OK;
+}
+
+static gkv_status finish_draft(assembly *a, draft *d, fault *err)
+{
+    snapshot *c = a->result;
     stored *p = d->part;
     if (map_get(&c->by_id, p->id))
         return fault_set(err, GKV_E_DATA, "its files disagree about '%s'", p->name);
     finish_file(d);
-    if (p->len == 0 && !array_provide(&p->arrays[GKV_ARRAY_VALUE], c->pool, 0))
-        return fault_no_memory(err);
-    if (stored_is_key(p) && !is_whole(d, GKV_ARRAY_VALUE))
-        return fault_set(err, GKV_E_DATA, "some of '%s' is missing", p->name);
-    /* A first round that was cut short leaves state for some pages only. It starts again. */
-    for (int i = 0; i < ARRAY_COUNT; i++)
-        if (!is_whole(d, i))
-            array_clear(&p->arrays[i]);
-    if (!map_put(&c->by_id, p->id, p))
+    TRY(finish_arrays(a, d, err));
+    if (!map_put(&c->by_id, p->id, p) || !map_put(&a->by_id, p->id, d))
         return fault_no_memory(err);
     list_append(&c->parts, &p->link);
+    d->dtype = p->spec.dtype;
+    d->row_width = p->table ? p->table->sets[ROWS_STORED].rows.width : 0;
     d->part = NULL;
     return GKV_OK;
 }
 
 gkv_status assembly_finish(assembly *a, const seat *writers, fault *err)
 {
-    LIST_EACH (draft, d, &a->drafts, link)
+    map_fini(&a->by_id);
+    LIST_EACH (draft, d, &a->drafts, link) {
         if (!is_remnant(d, writers))
-            TRY(finish_draft(a->result, d, err));
+            TRY(finish_draft(a, d, err));
+        stored_free(d->part);
+        d->part = NULL;
+    }
     return GKV_OK;
 }

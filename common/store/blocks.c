@@ -1,5 +1,6 @@
 #include "store/blocks.h"
 
+#include "base/clock.h"
 #include "base/hash.h"
 #include "base/text.h"
 
@@ -47,6 +48,12 @@ static uint64_t header_checksum(const block_file *f, const uint8_t *header,
 {
     return hash_bytes(description, description_bytes,
                       hash_bytes(header, CHECKED_HEADER_BYTES, f->blocks));
+}
+
+static void note_progress(const block_file *f)
+{
+    if (f->progress_us)
+        *f->progress_us = clock_now_us();
 }
 
 static gkv_status append(block_file *f, const void *data, size_t bytes, fault *err)
@@ -109,6 +116,7 @@ gkv_status block_write(block_file *f, uint32_t type, writer *description, const 
     writer_fini(description);
     TRY(status);
     TRY(append(f, data, data_bytes, err));
+    note_progress(f);
     return write_back(f, err);
 }
 
@@ -162,6 +170,7 @@ gkv_status block_file_open(block_file *f, const char *path, fault *err)
         return fault_no_memory(err);
     uint8_t preamble[PREAMBLE_BYTES];
     TRY(take(f, preamble, sizeof preamble, err));
+    f->bytes = sizeof preamble;
     reader r = {.data = preamble, .len = sizeof preamble};
     if (memcmp(get_bytes(&r, sizeof MAGIC - 1), MAGIC, sizeof MAGIC - 1) != 0)
         return block_damaged(f, "it does not begin as gradkv's files do", err);
@@ -200,8 +209,21 @@ gkv_status block_next(block_file *f, fault *err)
         return block_damaged(f, "a checksum does not match", err);
     f->description = (reader){.data = f->room, .len = description_bytes};
     f->data_unread = f->data_bytes > 0;
+    f->place = (block_place){f->bytes, f->blocks};
+    f->bytes += sizeof header + description_bytes + f->data_bytes;
+    note_progress(f);
     f->blocks++;
     return GKV_OK;
+}
+
+gkv_status block_seek(block_file *f, block_place place, fault *err)
+{
+    if (fseeko(f->stream, (off_t)place.offset, SEEK_SET) != 0)
+        return fault_errno(err, "cannot read %s", f->path);
+    f->bytes = place.offset;
+    f->blocks = place.number;
+    f->data_unread = false;
+    return block_next(f, err);
 }
 
 gkv_status block_data(block_file *f, const uint8_t **data, fault *err)

@@ -10,13 +10,19 @@
 #define FILE_VERSION 1
 #define BLOCK_MAX_BYTES MIB /* of its description, and of its data */
 
+typedef struct block_place {
+    uint64_t offset, number;
+} block_place;
+
 typedef struct block_file {
     FILE *stream;
     char path[PATH_MAX];
     uint64_t blocks;
     uint64_t bytes, flushed_bytes;
+    _Atomic uint64_t *progress_us; /* gets the time of each block, unless it is NULL */
 
     /* Of the block that was read last. */
+    block_place place;
     uint32_t type;
     reader description;
     uint32_t data_bytes;
@@ -40,6 +46,9 @@ void block_file_close(block_file *f); /* also after a failure */
 
 /* Moves to the next block, past the data of the last. At the end, `type` is 0. */
 gkv_status block_next(block_file *f, fault *err);
+
+/* Goes back to a block that has been passed. */
+gkv_status block_seek(block_file *f, block_place place, fault *err);
 
 /* The data lasts until the next block. */
 gkv_status block_data(block_file *f, const uint8_t **data, fault *err);

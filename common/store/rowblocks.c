@@ -48,33 +48,45 @@ static bool lanes_overlap(const seat *at, uint64_t lane, uint64_t lanes)
     return lane * at->lanes < (at->lane + 1) * lanes && at->lane * lanes < (lane + 1) * at->lanes;
 }
 
-gkv_status row_block_read(block_file *f, const assembly *a, draft *d, fault *err)
+gkv_status row_block_describe(block_file *f, row_block *out, fault *err)
 {
     reader *r = &f->description;
-
-    uint8_t set = get_u8(r);
-    uint64_t row_bytes = get_u32(r) * sizeof(float);
-    uint32_t lane = get_u32(r), lanes = get_u32(r);
-    size_t count = r->len / sizeof(uint64_t);
-    if (r->failed || set >= ROW_SET_COUNT || lane >= lanes || count * row_bytes != f->data_bytes)
+    out->set = get_u8(r);
+    out->row_bytes = get_u32(r) * sizeof(float);
+    out->lane = get_u32(r);
+    out->lanes = get_u32(r);
+    out->count = r->len / sizeof(uint64_t);
+    out->ids = *r;
+    if (r->failed || out->set >= ROW_SET_COUNT || out->lane >= out->lanes ||
+        out->count * out->row_bytes != f->data_bytes)
         return block_damaged(f, "rows are described wrongly", err);
+    return GKV_OK;
+}
+
+gkv_status row_block_read(block_file *f, assembly *a, draft *d, fault *err)
+{
+    row_block b;
     const uint8_t *data;
+    TRY(row_block_describe(f, &b, err));
     if (!a)
         return block_data(f, &data, err);
     const seat *at = &a->result->seat;
     const table *t = d ? d->part->table : NULL;
-    if (!t || row_bytes != t->sets[set].rows.width * sizeof(float))
+    if (!t || b.row_bytes != t->sets[b.set].rows.width * sizeof(float))
         return block_damaged(f, "rows do not fit their table", err);
-    if (!lanes_overlap(at, lane, lanes))
+    if (!lanes_overlap(at, b.lane, b.lanes))
         return GKV_OK;
     TRY(block_data(f, &data, err));
-    for (size_t i = 0; i < count; i++) {
-        uint64_t id = get_u64(r);
-        if (row_server(id, at->servers) != at->server || row_lane(id, lanes) != lane)
+    uint64_t before = stored_rows(d->part);
+    for (size_t i = 0; i < b.count; i++) {
+        uint64_t id = get_u64(&b.ids);
+        if (row_server(id, at->servers) != at->server || row_lane(id, b.lanes) != b.lane)
             return block_damaged(f, "a row belongs elsewhere", err);
         if (row_lane(id, at->lanes) == at->lane &&
-            draft_add_row(d, set, id, data + i * row_bytes, err) != GKV_OK)
+            draft_add_row(a, d, b.set, id, data + i * b.row_bytes, err) != GKV_OK)
             return fault_prefix(err, "%s", f->path);
     }
-    return GKV_OK;
+    return draft_note(a, d, GKV_ARRAY_VALUE, before, stored_rows(d->part) - before, f->place)
+               ? GKV_OK
+               : fault_no_memory(err);
 }

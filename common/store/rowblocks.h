@@ -12,5 +12,14 @@
 gkv_status row_blocks_write(block_file *f, uint32_t type, const seat *at, const table *t,
                             fault *err);
 
+typedef struct row_block {
+    row_set set;
+    size_t row_bytes, count;
+    uint32_t lane, lanes;
+    reader ids;
+} row_block;
+
+gkv_status row_block_describe(block_file *f, row_block *out, fault *err); /* the present one */
+
 /* Gives the draft its rows of the present block. With no assembly, it only checks the block. */
-gkv_status row_block_read(block_file *f, const assembly *a, draft *d, fault *err);
+gkv_status row_block_read(block_file *f, assembly *a, draft *d, fault *err);

@@ -1,8 +1,8 @@
 #include "store/snapshot_file.h"
 
-#include "codec/lossless.h"
 #include "store/blocks.h"
 #include "store/rowblocks.h"
+#include "store/valueblocks.h"
 
 #include <stdlib.h>
 
@@ -17,62 +17,7 @@ enum {
     BLOCK_OPTIONAL = 1 << 16,
 };
 
-#define SAMPLE_BYTES (4 * KIB)
-
-typedef struct session {
-    block_file file;
-    lossless *lossless;
-    uint8_t *room; /* for a page, compressed or expanded */
-} session;
-
-static gkv_status session_init(session *s, fault *err)
-{
-    s->lossless = lossless_new();
-    s->room = malloc(PAGE_ELEMS * dtype_size(GKV_DTYPE_F64));
-    return s->lossless && s->room ? GKV_OK : fault_no_memory(err);
-}
-
-static void session_fini(session *s)
-{
-    block_file_close(&s->file);
-    lossless_free(s->lossless);
-    free(s->room);
-}
-
 /* ---- Writing ---- */
-
-/* Trained floats shrink by a fifth, at about the speed of a disk, so that would only cost time. It
- * pays on zeros and the like, which a sample finds. Returns 0 if it does not. */
-static size_t compress(session *s, const uint8_t *data, size_t bytes, size_t width)
-{
-    if (bytes < SAMPLE_BYTES)
-        return 0;
-    const uint8_t *middle = data + (bytes - SAMPLE_BYTES) / 16 * 8;
-    size_t sample = lossless_compress(s->lossless, middle, SAMPLE_BYTES, width, s->room);
-    if (sample == 0 || sample > SAMPLE_BYTES / 4)
-        return 0;
-    return lossless_compress(s->lossless, data, bytes, width, s->room);
-}
-
-static gkv_status write_array(session *s, const stored *part, gkv_array id, fault *err)
-{
-    const array *p = &part->arrays[id];
-    for (uint64_t at = 0; at < p->len; at = page_end(at, p->len)) {
-        if (!array_page(p, at))
-            continue;
-        size_t len = page_end(at, p->len) - at, bytes = len * dtype_size(p->dtype);
-        size_t packed = compress(s, array_at(p, at), bytes, dtype_size(p->dtype));
-        uint8_t room[16];
-        writer w = WRITER_ON(room);
-        put_u64(&w, part->first + at);
-        put_u32(&w, (uint32_t)len);
-        put_u8(&w, (uint8_t)id);
-        put_u8(&w, packed != 0);
-        TRY(block_write(&s->file, BLOCK_VALUES, &w, packed ? s->room : array_at(p, at),
-                        packed ? packed : bytes, err));
-    }
-    return GKV_OK;
-}
 
 static gkv_status write_part(session *s, const seat *at, const stored *p, fault *err)
 {
@@ -87,7 +32,7 @@ static gkv_status write_part(session *s, const seat *at, const stored *p, fault 
     }
     TRY(block_write(&s->file, stored_is_key(p) ? BLOCK_KEY : BLOCK_COLLECTIVE, &w, NULL, 0, err));
     for (int id = 0; id < ARRAY_COUNT; id++)
-        TRY(write_array(s, p, id, err));
+        TRY(value_blocks_write(s, BLOCK_VALUES, p, id, err));
     return p->table ? row_blocks_write(&s->file, BLOCK_ROWS, at, p->table, err) : GKV_OK;
 }
 
@@ -114,10 +59,11 @@ static gkv_status write_snapshot(session *s, const disk_request *e, fault *err)
     return GKV_OK;
 }
 
-gkv_status snapshot_file_write(const char *path, const disk_request *e, fault *err)
+gkv_status snapshot_file_write(const char *path, disk_request *e, fault *err)
 {
     session s;
     gkv_status status = block_file_create(&s.file, path, err);
+    s.file.progress_us = &e->progress_us;
     fault no_memory;
     if (session_init(&s, &no_memory) != GKV_OK && status == GKV_OK)
         status = fault_no_memory(err);
@@ -174,33 +120,6 @@ static gkv_status read_part(session *s, assembly *a, draft **out, fault *err)
     return a ? assembly_describe(a, &d, out, err) : GKV_OK;
 }
 
-static gkv_status read_values(session *s, assembly *a, draft *d, fault *err)
-{
-    reader *r = &s->file.description;
-    uint64_t first = get_u64(r);
-    size_t len = get_u32(r);
-    uint8_t id = get_u8(r);
-    bool packed = get_u8(r);
-    if (r->failed || id >= ARRAY_COUNT || len > PAGE_ELEMS || first > MAX_KEY_ELEMS)
-        return block_damaged(&s->file, "values are described wrongly", err);
-    const uint8_t *data;
-    if (!a)
-        return block_data(&s->file, &data, err);
-    if (!d || !draft_overlaps(d, first, len))
-        return GKV_OK;
-    TRY(block_data(&s->file, &data, err));
-    size_t bytes = len * dtype_size(d->part->arrays[id].dtype), got = s->file.data_bytes;
-    if (packed) {
-        if (!lossless_reserve(s->lossless, bytes))
-            return fault_no_memory(err);
-        got = lossless_expand(s->lossless, data, got, s->room, bytes);
-        data = s->room;
-    }
-    if (got != bytes)
-        return block_damaged(&s->file, "values have the wrong size", err);
-    return draft_fill(a, d, id, first, len, data) ? GKV_OK : fault_no_memory(err);
-}
-
 static gkv_status read_snapshot(session *s, const disk_request *e, assembly *a, fault *err)
 {
     TRY(block_next(&s->file, err));
@@ -213,7 +132,7 @@ static gkv_status read_snapshot(session *s, const disk_request *e, assembly *a, 
         if (type == BLOCK_KEY || type == BLOCK_COLLECTIVE)
             TRY(read_part(s, a, &d, err));
         else if (type == BLOCK_VALUES)
-            TRY(read_values(s, a, d, err));
+            TRY(value_block_read(s, a, d, err));
         else if (type == BLOCK_ROWS)
             TRY(row_block_read(&s->file, a, d, err));
         else if (type < BLOCK_OPTIONAL)
@@ -223,14 +142,20 @@ static gkv_status read_snapshot(session *s, const disk_request *e, assembly *a, 
     }
 }
 
-gkv_status snapshot_file_read(const char *path, const disk_request *e, assembly *a, fault *err)
+gkv_status snapshot_file_read(const char *path, disk_request *e, assembly *a, fault *err)
 {
     session s = {0};
     gkv_status status = session_init(&s, err);
     if (status == GKV_OK)
         status = block_file_open(&s.file, path, err);
+    s.file.progress_us = &e->progress_us;
     if (status == GKV_OK)
         status = read_snapshot(&s, e, a, err);
+    if (a && a->refers) {
+        a->streams[a->file] = s.file.stream;
+        s.file.stream = NULL;
+        a->refers = false;
+    }
     session_fini(&s);
     return status;
 }

@@ -5,10 +5,10 @@
 #include "shard/disk.h"
 #include "store/assembly.h"
 
-gkv_status snapshot_file_write(const char *path, const disk_request *e, fault *err);
+gkv_status snapshot_file_write(const char *path, disk_request *e, fault *err);
 
 /* Adds the assembly's share of the file. With no assembly, only checks all of the file. */
-gkv_status snapshot_file_read(const char *path, const disk_request *e, assembly *a, fault *err);
+gkv_status snapshot_file_read(const char *path, disk_request *e, assembly *a, fault *err);
 
 /* Tells whose file it is, and from which server. */
 gkv_status snapshot_file_identify(const char *path, char name[GKV_MAX_JOB_BYTES + 1], seat *at,

@@ -1,6 +1,7 @@
 /* What a daemon finds in its data directory when it starts. */
 #pragma once
 
+#include "shard/saving.h"
 #include "store/store.h"
 
 typedef gkv_status (*job_visitor)(void *arg, const stored_job *job, fault *err);

@@ -3,9 +3,11 @@
 #include "store/blocks.h"
 #include "store/directory.h"
 #include "store/snapshot_file.h"
+#include "store/view.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -146,11 +148,60 @@ static gkv_status write_snapshot(const store *s, disk_request *e)
 
 static gkv_status read_files(const char *directory, seat writers, disk_request *e, assembly *a)
 {
-    for (writers.lane = 0; writers.lane < writers.lanes; writers.lane++)
+    for (writers.lane = 0; writers.lane < writers.lanes; writers.lane++) {
+        if (a)
+            a->file = writers.lane;
         TRY(snapshot_file_read(file_path(directory, writers).text, e, a, &e->error));
+    }
     if (a && assembly_finish(a, &writers, &e->error) != GKV_OK)
         return fault_prefix(&e->error, "%s", directory);
     return GKV_OK;
+}
+
+static gkv_status assemble(const char *directory, seat writers, disk_request *e, assembly *a,
+                           assembly_mode mode)
+{
+    pool *from = e->pool;
+    e->pool = NULL;
+    TRY(assembly_init(a, mode, &e->seat, from, &e->error));
+    TRY(read_files(directory, writers, e, a));
+    e->snapshot = a->result;
+    a->result = NULL;
+    return GKV_OK;
+}
+
+static gkv_status load(const char *directory, seat writers, disk_request *e)
+{
+    /* What the job had is to make room for this, though another thread has freed it. */
+    while (e->pool && pool_shrink(e->pool, e->useful_bytes))
+        continue;
+    if (e->pool)
+        malloc_trim(0);
+    assembly a;
+    gkv_status status = assemble(directory, writers, e, &a,
+                                 e->kind == DISK_READ ? ASSEMBLE_CONTENTS : ASSEMBLE_FILED);
+    assembly_fini(&a);
+    while (status == GKV_OK && pool_shrink(e->snapshot->pool, 0))
+        continue;
+    return status;
+}
+
+static gkv_status open_view(path directory, seat writers, disk_request *e)
+{
+    file_view *v = calloc(1, sizeof *v);
+    if (!v)
+        return fault_no_memory(&e->error);
+    v->seat = e->seat;
+    v->writers = writers;
+    v->directory = directory;
+    gkv_status status = assemble(directory.text, writers, e, &v->index, ASSEMBLE_INDEX);
+    if (status == GKV_OK)
+        status = view_prepare(v, &e->error);
+    if (status == GKV_OK)
+        e->view = v;
+    else
+        view_free(v);
+    return status;
 }
 
 static gkv_status read_snapshot(const store *s, disk_request *e)
@@ -167,16 +218,7 @@ static gkv_status read_snapshot(const store *s, disk_request *e)
     }
     if (e->kind == DISK_VERIFY)
         return read_files(directory.text, at, e, NULL);
-    assembly a;
-    gkv_status status = assembly_init(&a, &e->seat, &e->error);
-    if (status == GKV_OK)
-        status = read_files(directory.text, at, e, &a);
-    if (status == GKV_OK) {
-        e->snapshot = a.result;
-        a.result = NULL;
-    }
-    assembly_fini(&a);
-    return status;
+    return e->kind == DISK_OPEN_VIEW ? open_view(directory, at, e) : load(directory.text, at, e);
 }
 
 gkv_status store_run(const store *s, disk_request *e)
@@ -184,6 +226,15 @@ gkv_status store_run(const store *s, disk_request *e)
     switch (e->kind) {
     case DISK_WRITE:
         return write_snapshot(s, e);
+    case DISK_CLOSE_VIEW:
+        view_free(e->view);
+        return GKV_OK;
+    case DISK_FETCH_VALUES:
+    case DISK_FETCH_CELLS:
+    case DISK_FETCH_ROWS:
+        return view_fetch(e);
+    case DISK_MEASURE:
+    case DISK_OPEN_VIEW:
     case DISK_READ:
     case DISK_VERIFY:
         return read_snapshot(s, e);

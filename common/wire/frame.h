@@ -24,6 +24,8 @@ typedef enum frame_type {
     FRAME_OPEN = 14,
     FRAME_PUSH = 15,
     FRAME_PULL = 16,
+    FRAME_FETCH = 17,
+    FRAME_UNPIN = 18,
     FRAME_PUSH_ROWS = 24,
     FRAME_PULL_ROWS = 25,
     FRAME_SET_ROWS = 26,
@@ -92,6 +94,7 @@ enum {
     FLAG_UNSIGNED = 1 << 21,  /* fail: the receiver puts the sender's name before the message */
     FLAG_EXCLUSIVE = 1 << 22, /* begin write: nobody else is to write meanwhile */
     FLAG_KEEP = 1 << 23,      /* drop: the job stays, as incomplete; load: unused keys will stay */
+    FLAG_PIN = 1 << 24,       /* pull: keep the answer until it is fetched; result: it is kept */
 };
 
 typedef struct frame {
@@ -106,6 +109,7 @@ typedef struct frame {
     union {
         uint64_t offset;    /* in elements, within the key */
         uint64_t id_count;  /* of a frame of rows */
+        uint64_t pin;       /* of a FETCH or UNPIN, and of the result that names it */
         uint64_t steps;     /* of a MEND */
         uint64_t job_birth; /* of an ESTABLISH */
     };

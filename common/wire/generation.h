@@ -23,6 +23,11 @@ typedef struct generation {
 
 int generation_compare(generation a, generation b); /* negative if `a` is older */
 
+static inline bool generation_equal(generation a, generation b)
+{
+    return generation_compare(a, b) == 0;
+}
+
 typedef struct generation_range {
     generation after, last;
 } generation_range;

@@ -13,7 +13,7 @@ static void enqueue(outbox *box, int64_t priority, queued item)
     if (copy && heap_push(&box->frames, priority, copy)) {
         *copy = item;
         box->own_bytes += item.own_bytes;
-        box->copied_bytes += item.how.copied ? item.payload.len : 0;
+        box->value_bytes += item.payload.len;
     } else {
         pool_release(copy);
         slice_drop(&item.payload);
@@ -51,7 +51,7 @@ bool outbox_next(outbox *box, frame *f, slice *payload)
         payload_compress(box->tools, f, payload);
     f->len_bytes = (uint32_t)payload->len;
     box->own_bytes -= item->own_bytes;
-    box->copied_bytes -= item->how.copied ? item->payload.len : 0;
+    box->value_bytes -= item->payload.len;
     pool_release(item);
     return true;
 }
@@ -63,5 +63,5 @@ void outbox_clear(outbox *box)
         pool_release(item);
     }
     heap_fini(&box->frames);
-    box->own_bytes = box->copied_bytes = 0;
+    box->own_bytes = box->value_bytes = 0;
 }

@@ -7,9 +7,9 @@
 typedef struct outbox {
     scratch *tools;
     heap frames;
-    uint64_t own_bytes;    /* of headers and messages; values belong to their keys */
-    uint64_t copied_bytes; /* of values that were copied for it, as a table's rows are */
-    bool broken;           /* a frame was lost for want of memory, so the connection must end */
+    uint64_t own_bytes; /* of headers and messages; values belong to their keys */
+    uint64_t value_bytes;
+    bool broken; /* a frame was lost for want of memory, so the connection must end */
 
     /* Told when there is something new to send. It must not send from within the call. */
     void (*wake)(void *arg);
@@ -20,7 +20,7 @@ typedef struct outbox {
 typedef struct packing {
     codec_id cast;
     bool zstd;
-    bool copied;
+
 } packing;
 
 /* Queues values at the frame's priority, and takes `payload`. */
@@ -31,5 +31,11 @@ void outbox_add(outbox *box, const frame *f, writer *body);
 
 /* The caller gets the payload's reference. False if there is nothing. */
 bool outbox_next(outbox *box, frame *f, slice *payload);
+
+/* Whether values of this priority would go next. */
+static inline bool outbox_yields_to(const outbox *box, int32_t priority)
+{
+    return box->frames.count == 0 || box->frames.entries[0].priority < priority;
+}
 
 void outbox_clear(outbox *box);

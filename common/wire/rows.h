@@ -52,5 +52,11 @@ typedef struct scan_page {
     uint32_t count;
 } scan_page;
 
+/* The most rows that the reply to this SCAN has. */
+static inline uint64_t scan_page_rows(const frame *f, size_t row_bytes)
+{
+    return min_u64(f->len_elems, 512 * KIB / (sizeof(uint64_t) + row_bytes));
+}
+
 void put_scan_page(writer *w, const scan_page *page);
 void get_scan_page(reader *r, scan_page *page);

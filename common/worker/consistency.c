@@ -8,6 +8,8 @@
 /* Stamps that are further apart come from different runs or writers. */
 #define MOST_WRITES_APART UINT64_C(65536)
 
+#define LEAST_PINNED_BYTES (64 * KIB)
+
 static bool writes(const op *o)
 {
     return o->state != OP_MERGED && !o->result.created && (op_pushes(o) || o->kind == GKV_SET);
@@ -87,6 +89,24 @@ static bool is_checked(const op *o)
 {
     return o->kind == GKV_PULL && o->key->spec.consistency == CONSISTENCY_SYNC &&
            !(o->args.flags & GKV_ALLOW_TORN);
+}
+
+/* Pinning takes a round trip more, which pays if reading again would take longer than that. */
+read_phase request_first_phase(const request *r)
+{
+    const worker *w = r->worker;
+    uint64_t bytes = 0;
+    if (!w->config.pins || (r->count == 1 && layout_shards(&w->layout) == 1))
+        return READ_AT_ONCE;
+    EACH_OP (o, r)
+        if (op_is_pending(o) && is_checked(o))
+            bytes += o->args.out.len * dtype_size(o->args.out.dtype);
+    return bytes > LEAST_PINNED_BYTES ? READ_PINNING : READ_AT_ONCE;
+}
+
+bool pull_pins(const op *o)
+{
+    return o->request->reading == READ_PINNING && is_checked(o);
 }
 
 /* A key that has yet to be written has no group. If all that are read are one, it belongs there. */
@@ -174,7 +194,7 @@ static bool is_hopeless(const request *r)
 {
     const worker *w = r->worker;
     if (!r->unchanged)
-        return w->now_us - r->submitted_us >= w->config.stall_timeout_us;
+        return w->now_us - r->patient_since_us >= w->config.stall_timeout_us;
     EACH_OP (o, r)
         if (o->values.aim && o->step.reply_flags & FLAG_FAILED)
             return true;
@@ -203,10 +223,23 @@ static bool is_overtaken(const request *r)
     return false;
 }
 
+/* False if nothing was pinned. */
+static bool fetch_pinned(request *r)
+{
+    EACH_OP (o, r) {
+        if (pull_pins(o) && o->state == OP_COMPARING) {
+            r->unread++;
+            op_requeue(o, false);
+        }
+    }
+    r->reading = READ_FETCHING;
+    return r->unread > 0;
+}
+
 static void check_reads(request *r)
 {
     compare_with_last_attempt(r);
-    op *torn = r->error.status == GKV_OK ? find_torn(r) : NULL;
+    op *torn = r->error.status == GKV_OK && r->reading != READ_FETCHING ? find_torn(r) : NULL;
     /* A rank that was lost in mid-write can leave parts out of step until the next regroup. */
     bool tolerated = torn && r->worker->config.survives_loss &&
                      (r->attempts >= 3 || !may_have_met_write(r) || is_overtaken(r));
@@ -227,6 +260,8 @@ static void check_reads(request *r)
                      torn->args.key);
         op_note_failure(torn, &why);
     }
+    if (r->error.status == GKV_OK && r->reading == READ_PINNING && fetch_pinned(r))
+        return;
     request_hold(r);
     EACH_OP (o, r)
         if (o->kind == GKV_PULL)

@@ -11,5 +11,9 @@
 /* The tag of what the request writes. Its group is in the upper half. */
 uint64_t request_tag(request *r);
 
+/* How the request is to begin its reads; and whether this one pins. */
+read_phase request_first_phase(const request *r);
+bool pull_pins(const op *o);
+
 /* A pull has its answers, or has failed. After the last, the request's are finished or repeated. */
 void pull_over(op *o);

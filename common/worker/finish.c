@@ -1,5 +1,6 @@
 #include "worker/finish.h"
 
+#include "worker/link.h"
 #include "worker/rows.h"
 
 static void release_if_over(request *r)
@@ -96,6 +97,19 @@ void op_fail_no_memory(op *o)
     worker_fail(worker_of(o), &why, 0);
 }
 
+void op_drop_pieces(op *o)
+{
+    const worker *w = worker_of(o);
+    for (size_t i = 0; o->step.pieces && i < o->step.piece_count; i++) {
+        const piece *p = &o->step.pieces[i];
+        if (p->pin && !worker_failure(w))
+            outbox_add(&w->links[p->span.shard]->out, &(frame){FRAME_UNPIN, .pin = p->pin}, NULL);
+    }
+    pool_release(o->step.pieces);
+    o->step.pieces = NULL;
+    o->step.piece_count = 0;
+}
+
 void op_finish(op *o)
 {
     request *r = o->request;
@@ -118,8 +132,7 @@ void op_finish(op *o)
         map_remove(&w->calls, o->call.frame.call);
     w->draining &= o->kind != GKV_DRAIN || !o->key;
     list_remove(&o->step.in_flight);
-    pool_release(o->step.pieces);
-    o->step.pieces = NULL;
+    op_drop_pieces(o);
     rows_drop_plan(o);
     drop_source(o);
     op_stop_lending(o);

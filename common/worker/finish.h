@@ -19,7 +19,8 @@ bool op_awaits_round(const op *o);
 
 void op_sent(op *o); /* its values are all on their way */
 void op_stop_lending(op *o);
-void op_finish(op *o); /* may release its request */
+void op_drop_pieces(op *o); /* and what the shards keep for them */
+void op_finish(op *o);      /* may release its request */
 
 void op_note_failure(op *o, const fault *why);
 void op_fail(op *o, const fault *why); /* notes it and finishes */

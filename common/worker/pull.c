@@ -39,19 +39,22 @@ void pull_values(op *o, void (*then)(op *o))
         .patience_us = o->values.aim ? FIRST_PATIENCE_US << min_u64(o->request->attempts, 6)
                                      : NEWER_PATIENCE_US,
     };
+    uint32_t flags = pull_pins(o) ? FLAG_PIN : 0;
     if (op_has_rows(o)) {
-        o->values.wanted = true;
+        o->values.wanted = !flags;
         rows_ask(o,
-                 (frame){FRAME_PULL_ROWS, .version = asked.aim, .least_version = asked.least,
-                         .patience_us = (double)asked.patience_us},
+                 (frame){FRAME_PULL_ROWS, .flags = flags, .version = asked.aim,
+                         .least_version = asked.least, .patience_us = (double)asked.patience_us},
                  then);
         return;
     }
     if (!op_place(o))
         return;
     clip_pieces(o);
-    frame f = {FRAME_PULL, .array = o->args.array, .birth = k->birth, .priority = op_priority(o)};
-    op_expect_values(o, &f);
+    frame f = {FRAME_PULL, .flags = flags, .array = o->args.array, .birth = k->birth,
+               .priority = op_priority(o)};
+    if (!flags)
+        op_expect_values(o, &f);
     for (piece *p = o->step.pieces; p < o->step.pieces + o->step.piece_count; p++) {
         uint8_t room[sizeof asked];
         writer body = WRITER_ON(room);
@@ -68,7 +71,7 @@ static gkv_status check_patience(const op *o, fault *err)
     const worker *w = worker_of(o);
     if (o->request->cancelled || o->request->error.status != GKV_OK)
         return fault_set(err, GKV_E_INTERRUPTED, "the wait for a newer version was called off");
-    if (w->now_us - o->request->submitted_us >= w->config.stall_timeout_us)
+    if (w->now_us - o->request->patient_since_us >= w->config.stall_timeout_us)
         return fault_set(err, GKV_E_TIMEOUT,
                          "no version above %" PRIu64 " came in %s (stall_timeout)",
                          o->args.newer_than, text_duration(w->config.stall_timeout_us).text);
@@ -93,7 +96,23 @@ static void after_pull(op *o)
     pull_over(o);
 }
 
+static void fetch(op *o)
+{
+    if (op_has_rows(o))
+        o->values.wanted = true;
+    else
+        op_expect_values(o, &(frame){0});
+    for (piece *p = o->step.pieces; p < o->step.pieces + o->step.piece_count; p++) {
+        op_ask(o, p, (frame){FRAME_FETCH, .pin = p->pin}, NULL);
+        p->pin = 0;
+    }
+    op_wait(o, pull_over);
+}
+
 void pull_start(op *o)
 {
-    pull_values(o, after_pull);
+    if (o->request->reading == READ_FETCHING)
+        fetch(o);
+    else
+        pull_values(o, after_pull);
 }

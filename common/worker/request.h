@@ -24,6 +24,7 @@ typedef struct piece {
     bool opened, begun, awaited;
     uint8_t asked; /* the type of the frames that await an answer */
     uint64_t version, batch;
+    uint64_t pin; /* that its shard keeps for it, or 0 */
 } piece;
 
 typedef enum op_state {
@@ -101,6 +102,12 @@ struct op {
     intake values;
 };
 
+typedef enum read_phase {
+    READ_AT_ONCE,
+    READ_PINNING, /* its pulls learn what they would get */
+    READ_FETCHING,
+} read_phase;
+
 typedef struct request {
     op *ops;
     size_t count;
@@ -123,6 +130,8 @@ typedef struct request {
     buffer loan; /* stands for the caller's tensors: every slice of them refers to it */
     size_t unresolved, unfinished, unread;
     bool skips;
+    read_phase reading;
+    uint64_t patient_since_us;
     uint32_t attempts;            /* at a consistent read */
     uint64_t seen, seen_since_us; /* a hash of what the last found */
     bool unchanged;               /* the one before it had found the same */

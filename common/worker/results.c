@@ -30,7 +30,8 @@ static void take_refusal(const worker_link *c, op *o, reader *body)
         fault_prefix(&why, "on %s", c->label);
     op_explain(o, &why);
     /* A key that was deleted and made again is looked up once more, and then it is no failure. */
-    bool stale = why.status == GKV_E_NOT_FOUND && o->key && o->key->known && !o->looked_again &&
+    bool stale = why.status == GKV_E_NOT_FOUND && o->request->reading != READ_FETCHING && o->key &&
+                 o->key->known && !o->looked_again &&
                  (o->kind == GKV_PULL || o->kind == GKV_SET || o->kind == GKV_CONFIGURE ||
                   (o->kind == GKV_DELETE && !worker_of(o)->config.observer));
     if (stale)
@@ -43,7 +44,10 @@ static gkv_status take_call_answer(worker_link *c, const frame *f, reader *body,
 {
     worker *w = c->worker;
     if (f->call == WHY_CALL) {
-        stall_explained(w, f->type == FRAME_REPLY ? get_text(body, FAULT_MESSAGE_BYTES) : "");
+        const char *text = get_text(body, FAULT_MESSAGE_BYTES);
+        uint64_t disk_idle_us = get_u64(body);
+        bool known = f->type == FRAME_REPLY && !body->failed;
+        stall_explained(w, c->label, known ? text : "", known ? disk_idle_us : UINT64_MAX);
         return GKV_OK;
     }
     op *o = map_get(&w->calls, f->call);
@@ -83,6 +87,7 @@ static gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fa
         TRY(o->cargo->take(o, p, f, payload, err));
     p->version = f->version;
     p->batch = f->batch;
+    p->pin = f->flags & FLAG_PIN ? f->pin : 0;
     if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && o->values.wanted &&
         p->received != p->span.len)
         return fault_protocol(err, "too few values of '%s'", o->args.key);
@@ -108,7 +113,7 @@ static void follow_results(op *o, const piece *answered)
 static bool fits_question(uint8_t answer, uint8_t asked)
 {
     bool gets_results = asked == FRAME_PUSH || asked == FRAME_PULL || asked == FRAME_PUSH_ROWS ||
-                        asked == FRAME_PULL_ROWS;
+                        asked == FRAME_PULL_ROWS || asked == FRAME_FETCH;
     return answer == FRAME_REFUSAL || (answer != FRAME_REPLY) == gets_results;
 }
 

@@ -68,6 +68,7 @@ static void launch(request *r)
         return;
     }
     r->batch = request_tag(r);
+    r->reading = request_first_phase(r);
     EACH_OP (o, r) {
         if (!op_is_pending(o))
             continue;
@@ -308,7 +309,7 @@ static gkv_status admit(worker *w, request *r, fault *err)
 
 void worker_submit(worker *w, request *r, uint64_t now_us)
 {
-    w->now_us = r->submitted_us = now_us;
+    w->now_us = r->submitted_us = r->patient_since_us = now_us;
     r->worker = w;
     r->serial = ++w->next_serial;
     list_append(&w->requests, &r->link);

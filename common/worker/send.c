@@ -5,7 +5,7 @@
 bool op_place_on(op *o, size_t count)
 {
     worker *w = worker_of(o);
-    pool_release(o->step.pieces);
+    op_drop_pieces(o);
     o->step.pieces = pool_alloc(w->tools.pool, count * sizeof *o->step.pieces);
     o->step.piece_count = o->step.pieces ? count : 0;
     o->step.reply_flags = 0;
@@ -104,8 +104,11 @@ void call_start(op *o)
     }
     outbox *out = &w->links[o->call.shard]->out;
     outbox_add(out, &o->call.frame, &o->call.body);
-    if (o->call.one_way)
+    if (o->call.one_way) {
         op_finish(o);
-    else
-        out->broken |= !map_put(&w->calls, o->call.frame.call, o);
+        return;
+    }
+    out->broken |= !map_put(&w->calls, o->call.frame.call, o);
+    if (o->call.frame.type != FRAME_JOIN) /* which the roster has its own patience for */
+        list_append(&w->in_flight, &o->step.in_flight);
 }

@@ -14,6 +14,7 @@ typedef struct worker_config {
     uint64_t stall_warning_us, stall_timeout_us;
     int64_t priority; /* of keys that this worker has not declared */
     bool observer, deterministic, survives_loss;
+    bool pins;     /* large reads pin an instant first */
     bool ring;     /* algorithm=ring */
     uint64_t seed; /* unlike any other worker's */
 
@@ -52,6 +53,9 @@ void worker_submit(worker *w, request *r, uint64_t now_us);
 
 /* Minds the stalls. Call it a few times per stall_warning. */
 void worker_tick(worker *w, uint64_t now_us);
+
+/* None of the waits has lasted through a time in which this process did not run. */
+void worker_forgive(worker *w, uint64_t pause_us, uint64_t now_us);
 
 /* Fails all requests, present and future. FLAG_EVERYONE also ends a run that survives losses. */
 void worker_fail(worker *w, const fault *why, uint32_t flags);

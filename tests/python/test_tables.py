@@ -377,7 +377,7 @@ def test_the_memory_limit_stops_growth_and_not_updates(daemon):
         assert kv.jobs()[0].memory_bytes <= len(t) * (256 + 32)
         t.push(range(100), ones(100, 64), wait=False).wait()
         with pytest.raises(gradkv.OutOfMemoryError, match="so many rows"):
-            t.pull(range(20_000))
+            t.pull(range(60_000))
         kv.delete("t")
         assert kv.jobs()[0].memory_bytes == 0
 

@@ -89,7 +89,7 @@ static void serve(server *s)
     for (lane *l = s->lanes; l < end; l++) {
         evtimer_add(l->bell, &(struct timeval){0});
         fiber_join(l->fiber);
-        host_stop(l->host, farewell);
+        host_stop(l->host, farewell, 60 * SECOND_US);
     }
 }
 
@@ -121,12 +121,12 @@ static void *server_main(void *arg)
     }
     process_kill(&s->process);
     for (lane *l = s->lanes; l < s->lanes + s->welcome.lanes; l++) {
-        host_free(l->host, "");
+        host_free(l->host, "", 0);
         event_free(l->bell);
         event_base_free(l->base);
     }
     store_close(files);
-    REQUIRE(s->memory.used_bytes == 0, "it ends with memory reserved");
+    REQUIRE(s->memory.used_bytes + s->memory.borrowed_bytes == 0, "it ends with memory reserved");
     return NULL;
 }
 

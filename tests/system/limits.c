@@ -155,7 +155,7 @@ static int init_until_refused(gkv *kv, gkv_tensor value)
 Test(limits, a_full_daemon_trains_what_it_holds_and_recovers)
 {
     use_daemon(daemon_start(ARGV("--threads", "1", "--max-memory", "8M")));
-    gkv_tensor w = ramp(64 * KIB, 1), large = ramp(MIB, 1);
+    gkv_tensor w = ramp(64 * KIB, 1), large = ramp(8 * MIB, 1);
     gkv *kv = must_open("job=full");
     int keys = init_until_refused(kv, w);
     CHECK(keys > 0);

@@ -112,13 +112,22 @@ gkv_status install_generation(gkv *kv, generation g, bool keep_unused, uint64_t 
 {
     writer body = {0};
     put_generation(&body, g);
-    TRY(call_all(kv, every_shard(kv), (frame){FRAME_LOAD, .flags = keep_unused ? FLAG_KEEP : 0},
-                 &body, NULL, err));
+    frame load = {FRAME_LOAD, .flags = keep_unused ? FLAG_KEEP : 0};
+    if (call_all(kv, every_shard(kv), load, &body, NULL, err) != GKV_OK) {
+        fault ignored; /* the shards that could load it give its room back */
+        put_generation(&body, (generation){0});
+        call_all(kv, every_shard(kv), load, &body, NULL, &ignored);
+        return err->status;
+    }
     put_generation(&body, g);
     put_u64(&body, kv->run ? kv->run : kv->gate.id | 1);
     put_u8(&body, keep_unused);
     gkv_request *replies;
-    TRY(call_all(kv, every_shard(kv), (frame){FRAME_INSTALL}, &body, &replies, err));
+    if (call_all(kv, every_shard(kv), (frame){FRAME_INSTALL}, &body, &replies, err) != GKV_OK) {
+        if (!is_observer(kv)) /* some keys have gone */
+            client_fail(kv, err, kv->failed ? 0 : FLAG_EVERYONE);
+        return err->status;
+    }
     *rounds_lost = 0;
     for (size_t i = 0; i < replies->core.count; i++) {
         reader reply = reply_of(replies, i);

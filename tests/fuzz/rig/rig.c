@@ -65,6 +65,8 @@ void rig_settle(rig *r)
         moved = clients_follow_up(r);
         for (client *c = r->clients; c <= r->clients + CLIENTS; c++)
             moved |= take_turn(c);
+        for (uint32_t i = 0; i < SHARDS && r->shards[i]; i++)
+            moved |= shard_work(r->shards[i], r->now_us);
         moved = moved || servers_use_disk(r);
     }
 }

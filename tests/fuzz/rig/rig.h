@@ -5,6 +5,7 @@
  * alone, and that all reserved memory comes back. */
 #pragma once
 
+#include "shard/saving.h"
 #include "store/store.h"
 #include "tests/fuzz/rig/tamper.h"
 #include "tests/fuzz/target.h"

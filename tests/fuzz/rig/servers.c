@@ -93,6 +93,9 @@ static gkv_status write_save(void *arg, disk_request *e)
 
 void servers_stop(rig *r, bool save)
 {
+    for (uint32_t i = 0; i < SHARDS && r->shards[i]; i++)
+        while (shard_work(r->shards[i], r->now_us))
+            continue;
     while (servers_use_disk(r))
         continue;
     for (uint32_t i = 0; i < SHARDS && r->shards[i]; i++) {
@@ -105,6 +108,7 @@ void servers_stop(rig *r, bool save)
         r->shards[i] = NULL;
     }
     REQUIRE(r->memory[0].used_bytes == 0 && r->memory[1].used_bytes == 0);
+    REQUIRE(r->memory[0].borrowed_bytes == 0 && r->memory[1].borrowed_bytes == 0);
 }
 
 void servers_remove_files(rig *r)

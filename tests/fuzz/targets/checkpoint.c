@@ -68,7 +68,7 @@ static void run(reader input)
     accepted(snapshot_file_read(path, &e, NULL, &err), &err);
 
     assembly a;
-    REQUIRE(assembly_init(&a, &e.seat, &err) == GKV_OK);
+    REQUIRE(assembly_init(&a, ASSEMBLE_CONTENTS, &e.seat, NULL, &err) == GKV_OK);
     if (accepted(snapshot_file_read(path, &e, &a, &err), &err) &&
         accepted(assembly_finish(&a, &e.seat, &err), &err)) {
         rig *r = rig_new();

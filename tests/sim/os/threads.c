@@ -114,3 +114,15 @@ STAND_IN(int, sem_clockwait, void *semaphore, clockid_t clock, const struct time
     (void)semaphore, (void)clock, (void)until;
     return 0;
 }
+
+STAND_IN(int, pthread_detach, fiber *thread)
+{
+    (void)thread;
+    sim_fail("a thread is given up");
+}
+
+STAND_IN(int, malloc_trim, size_t spare_bytes)
+{
+    (void)spare_bytes;
+    return 0;
+}

@@ -1,0 +1,23 @@
+/* A daemon's jobs when it stops, and when it starts again. */
+#pragma once
+
+#include "shard/disk.h"
+
+/* For a daemon that stops: gives `write` a snapshot of each named job. */
+gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e), void *arg,
+                      fault *err);
+
+/* What a data directory has of a job. */
+typedef struct stored_job {
+    const char *name;
+    bool has_checkpoints, has_save, has_mark;
+    seat seat; /* of a lane that wrote some of it */
+} stored_job;
+
+/* For one that starts: these make a job known, as it was found and with the snapshot that it saved.
+ * The caller still frees the snapshot. */
+gkv_status shard_recall(shard *s, const stored_job *found, seat at, fault *err);
+gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *err);
+
+/* Sets memory aside for a save that has been measured, until it is revived or with 0 given up. */
+gkv_status shard_make_room(shard *s, const char *job_name, uint64_t bytes, fault *err);
