@@ -472,15 +472,15 @@ void gkv_request_free(gkv_request *request);
  *
  * After a run that failed, gkv_open() itself rolls the keys back to the newest checkpoint. */
 
-/* Finishes all requests, and takes one snapshot of every key with its optimizer's state, the codecs'
- * residuals, and the workers' own `state`. Ranks that give the same `replica_set` have the same
- * state, so only the lowest one's is kept. Older checkpoints beyond `keep_checkpoints` are then
- * removed.
+/* Finishes all requests, and takes one snapshot of every key with its optimizer's state, the
+ * codecs' residuals, and the workers' own `state`. Ranks that give the same `replica_set` have the
+ * same state, so only the lowest one's is kept. Older checkpoints beyond `keep_checkpoints` are
+ * then removed.
  *
  * With `written` NULL, it returns once the checkpoint will survive a crash. Otherwise it returns as
- * soon as the snapshot is taken and `state` is copied, with a request that completes at that point. If a
- * checkpoint fails, the run goes on, and the ones before it stay. Between runs, an observer may
- * take one too, with no state. */
+ * soon as the snapshot is taken and `state` is copied, with a request that completes at that point.
+ * If a checkpoint fails, the run goes on, and the ones before it stay. Between runs, an observer
+ * may take one too, with no state. */
 gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int replica_set,
                           gkv_request **written);
 
@@ -621,7 +621,7 @@ const gkv_job_info *gkv_list_job(const gkv_list *list, size_t index);
  * GKV_E_BUSY. This asks in advance. */
 gkv_status gkv_check_writable(gkv *kv);
 
-/* For an observer: puts the job in order as the next run would, by going back to its newest
+/* For an observer: puts the job in order, by going back to its newest
  * checkpoint or, with none, accepting what a failure has left. A job that is in order stays as it
  * is. No other call on `kv` may overlap this one or the next two. */
 gkv_status gkv_recover(gkv *kv);

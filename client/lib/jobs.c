@@ -3,6 +3,7 @@
 #include "base/map.h"
 #include "base/text.h"
 #include "client/lib/calls.h"
+#include "client/lib/control/reports.h"
 #include "client/lib/listing.h"
 #include "wire/reports.h"
 
@@ -10,6 +11,11 @@
 #include <stdlib.h>
 
 #define MOST_WAITS 64
+
+typedef struct listed_job {
+    gkv_job_info info;
+    uint32_t servers, last_server; /* that have told of it */
+} listed_job;
 
 static double seconds(uint64_t us)
 {
@@ -104,20 +110,21 @@ static void merge_report(gkv_list *l, gkv_job_info *job, const job_report *repor
         add_wait(l, job, &wait);
 }
 
-static gkv_job_info *find_or_add(gkv_list *l, map *by_name, const char *name)
+static listed_job *find_or_add(gkv_list *l, map *by_name, const char *name)
 {
-    gkv_job_info *job = map_get(by_name, hash_text(name, 0));
+    listed_job *job = map_get(by_name, hash_text(name, 0));
     if (job)
         return job;
     job = listing_add(l, sizeof *job);
     if (!job || !map_put(by_name, hash_text(name, 0), job))
         return NULL;
-    job->name = listing_text(l, name);
+    job->info.name = listing_text(l, name);
     return job;
 }
 
 static gkv_status ask_shard(gkv *kv, uint32_t index, gkv_list *l, map *by_name, fault *err)
 {
+    uint32_t server = seat_of(kv, index).server;
     char after[GKV_MAX_JOB_BYTES + 1] = "";
     for (bool more = true; more;) {
         writer body = {0}, page;
@@ -126,15 +133,38 @@ static gkv_status ask_shard(gkv *kv, uint32_t index, gkv_list *l, map *by_name, 
         reader reply = reader_of(page.data, page.len);
         more = page.len > 0;
         for (job_report report; !l->failed && get_job_report(&reply, &report);) {
-            gkv_job_info *job = find_or_add(l, by_name, report.name);
+            listed_job *job = find_or_add(l, by_name, report.name);
             l->failed |= !job;
             reply.failed |= strcmp(report.name, after) <= 0;
-            if (job)
-                merge_report(l, job, &report, &reply);
+            if (job) {
+                job->servers += job->servers == 0 || job->last_server != server;
+                job->last_server = server;
+                merge_report(l, &job->info, &report, &reply);
+            }
             text_copy(after, sizeof after, report.name);
         }
         writer_fini(&page);
         TRY(l->failed ? fault_no_memory(err) : check_read(&reply, "report of a job", err));
+    }
+    return GKV_OK;
+}
+
+/* No one shard can tell that a job is not whole. One that some server has never heard of may just
+ * have other servers than this connection. */
+static gkv_status look_for_damage(gkv *kv, gkv_list *l, listed_job *job, fault *err)
+{
+    gkv_job_info *info = &job->info;
+    if (l->failed || job->servers < seat_of(kv, 0).servers || strcmp(info->state, "running") == 0 ||
+        strcmp(info->state, "gathering") == 0)
+        return GKV_OK;
+    condition c;
+    TRY(ask_condition(kv, info->name, &c, err));
+    if (c.kind == JOB_PARTLY_LOST || c.kind == JOB_STALE || c.kind == JOB_INTERRUPTED ||
+        c.kind == JOB_INCOMPLETE) {
+        fault why;
+        explain_condition_of(kv, info->name, &c, ACTION_READ, &why);
+        info->state = "failed";
+        info->failure = listing_text(l, why.message);
     }
     return GKV_OK;
 }
@@ -152,6 +182,8 @@ gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
     for (uint32_t index = 0; status == GKV_OK && index < shard_count(kv); index++)
         status = ask_shard(kv, index, l, &by_name, err);
     map_fini(&by_name);
+    for (size_t i = 0; status == GKV_OK && i < gkv_list_count(l); i++)
+        status = look_for_damage(kv, l, (listed_job *)gkv_list_job(l, i), err);
     if (status == GKV_OK)
         listing_sort(l);
     return listing_finish(l, status, jobs, err);

@@ -59,7 +59,7 @@ condition condition_of(const slot_report *reports, size_t count)
     }
     c.kind = c.all.running           ? JOB_RUNNING
              : c.all.written         ? JOB_BEING_WRITTEN
-             : c.all.incomplete      ? JOB_INTERRUPTED
+             : c.all.incomplete      ? JOB_INCOMPLETE
              : held                  ? compare_slots(&c, reports, count)
              : c.all.has_checkpoints ? JOB_ON_DISK
              : c.all.forgotten       ? JOB_LOST
@@ -87,6 +87,7 @@ verdict condition_verdict(condition_kind kind, job_action action)
         [JOB_RUNNING] =                 {WAIT,  GO,  NO,   NO,        NO,     NO},
         [JOB_BEING_WRITTEN] =           {WAIT,  GO,  NO,   NO,        NO,     NO},
         [JOB_INTERRUPTED] =             {NO,    GO,  GO,   NO,        MEND,   GO},
+        [JOB_INCOMPLETE] =              {NO,    NO,  NO,   NO,        NO,     GO},
         [JOB_FAILED] =                  {MEND,  GO,  GO,   NO,        MEND,   GO},
         [JOB_FAILED_AFTER_CHECKPOINT] = {MEND,  GO,  NO,   NO,        MEND,   GO},
         [JOB_PARTLY_LOST] =             {BACK,  NO,  NO,   NO,        BACK,   GO},
@@ -104,19 +105,6 @@ static const char *remedy_for_loss(job_action action)
                  "and starts afresh"
                : "if the job has a checkpoint, the next run or 'gradkv recover' goes back to that, "
                  "and checkpoint=latest reads it now";
-}
-
-static gkv_status explain_interruption(const slot_report *all, const char *job, fault *err)
-{
-    if (all->incomplete)
-        return fault_set(err, GKV_E_DATA,
-                         "job '%s' is incomplete, since its load was interrupted: load it again, "
-                         "with --force",
-                         job);
-    return fault_set(err, GKV_E_DATA,
-                     "a write to job '%s' was interrupted, at key '%s' or others: set those keys "
-                     "again, as by the same import, or run 'gradkv recover'",
-                     job, all->unfinished);
 }
 
 gkv_status condition_explain(const condition *c, job_action action, const condition_names *names,
@@ -141,7 +129,18 @@ gkv_status condition_explain(const condition *c, job_action action, const condit
                          "as the next run would",
                          job);
     case JOB_INTERRUPTED:
-        return explain_interruption(&c->all, job, err);
+        return fault_set(
+            err, GKV_E_DATA,
+            "a write to job '%s' was interrupted, at key '%s' or others: set those keys "
+            "again, as by the same import, or let 'gradkv recover' %s",
+            job, c->all.unfinished,
+            c->all.has_checkpoints ? "go back to the newest checkpoint"
+                                   : "accept them as they are");
+    case JOB_INCOMPLETE:
+        return fault_set(err, GKV_E_DATA,
+                         "job '%s' is incomplete, since its load was interrupted: load it again, "
+                         "with --force",
+                         job);
     case JOB_FAILED:
         return fault_set(err, GKV_E_DATA,
                          "the last run of job '%s' failed, maybe in the middle of a round: 'gradkv "

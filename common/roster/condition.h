@@ -14,6 +14,7 @@ typedef enum condition_kind {
     JOB_RUNNING,
     JOB_BEING_WRITTEN, /* by an observer */
     JOB_INTERRUPTED,   /* in the middle of that */
+    JOB_INCOMPLETE,    /* likewise, when it was replacing the whole job */
     JOB_FAILED,
     JOB_FAILED_AFTER_CHECKPOINT,
     JOB_PARTLY_LOST,

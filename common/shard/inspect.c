@@ -156,7 +156,7 @@ static const char *name_state(const job *j, fault *failure)
     slot_report report = job_report_to(j, NULL);
     condition c = condition_of(&report, 1);
     *failure = j->roster.failure;
-    if (c.kind == JOB_INTERRUPTED)
+    if (c.kind == JOB_INTERRUPTED || c.kind == JOB_INCOMPLETE)
         condition_explain(&c, ACTION_OPEN, &(condition_names){j->name}, failure);
     if (job_live_run(j))
         return "running";

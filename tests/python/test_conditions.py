@@ -331,9 +331,21 @@ def test_a_killed_load_leaves_the_old_job_the_new_one_or_a_refusal(daemon, link,
         assert is_whole
     except gradkv.DataError as error:
         assert "interrupted" in str(error)
+        for words in ["recover", "--force"], ["dump", "again"], ["ls"]:
+            assert "incomplete" in refusal(*words, job=job)
     cli("load", "--force", "d", job=job)
     is_new = job.run(1, contents) == new
     assert is_new
+
+
+@pytest.mark.parametrize("server", [0, 1])
+def test_a_job_that_one_server_has_lost_is_listed_as_failed(job, server):
+    count_to_3(job)
+    crash(job, server)
+    with job.observe() as kv:
+        (listed,) = kv.jobs()
+    assert listed.state == "failed"
+    assert "has lost its part" in listed.failure
 
 
 # ---- if_exists=replace, and a launcher's restarts

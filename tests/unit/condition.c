@@ -138,12 +138,19 @@ Test(condition, a_job_whose_writer_died_is_interrupted)
         {"a set reached one slot", 3, {{RESTING, HALF_WRITTEN}, {RESTING}, {RESTING}}},
         {"with checkpoints", 2, {{RESTING, CHECKPOINTS, HALF_WRITTEN}, {RESTING, CHECKPOINTS}}},
         {"after a failed run", 2, {{FAILED, HALF_WRITTEN}, {FAILED}}},
+    };
+    check(JOB_INTERRUPTED, examples, COUNT_OF(examples));
+}
+
+Test(condition, a_job_whose_loader_died_is_incomplete)
+{
+    static const example examples[] = {
         {"a load had set some keys",
          2,
          {{DECLARED, .incomplete = true}, {BLANK, .birth = BIRTH, .incomplete = true}}},
         {"a load had dropped one slot", 2, {{ENTERED, .incomplete = true}, {RESTING, CHECKPOINTS}}},
     };
-    check(JOB_INTERRUPTED, examples, COUNT_OF(examples));
+    check(JOB_INCOMPLETE, examples, COUNT_OF(examples));
 }
 
 Test(condition, a_job_whose_run_did_not_close_has_failed)
@@ -198,17 +205,12 @@ Test(condition, a_job_with_a_slot_that_missed_a_run_is_stale)
 /* ---- From a condition to a verdict ---- */
 
 static const char *const conditions[CONDITION_COUNT] = {
-    [JOB_ABSENT] = "absent",
-    [JOB_LOST] = "lost",
-    [JOB_ON_DISK] = "on disk",
-    [JOB_AT_REST] = "at rest",
-    [JOB_RUNNING] = "running",
-    [JOB_BEING_WRITTEN] = "being written",
-    [JOB_INTERRUPTED] = "interrupted",
-    [JOB_FAILED] = "failed",
-    [JOB_FAILED_AFTER_CHECKPOINT] = "failed after checkpoint",
-    [JOB_PARTLY_LOST] = "partly lost",
-    [JOB_STALE] = "stale",
+    [JOB_ABSENT] = "absent",           [JOB_LOST] = "lost",
+    [JOB_ON_DISK] = "on disk",         [JOB_AT_REST] = "at rest",
+    [JOB_RUNNING] = "running",         [JOB_BEING_WRITTEN] = "being written",
+    [JOB_INTERRUPTED] = "interrupted", [JOB_INCOMPLETE] = "incomplete",
+    [JOB_FAILED] = "failed",           [JOB_FAILED_AFTER_CHECKPOINT] = "failed after checkpoint",
+    [JOB_PARTLY_LOST] = "partly lost", [JOB_STALE] = "stale",
 };
 
 static const char *const actions[ACTION_COUNT] = {

@@ -32,9 +32,9 @@ static gkv_status run(invocation *call, fault *err)
 const command command_recover = {
     .name = "recover",
     .summary = "put a job in order after a failure",
-    .help = "Does what the next run would: goes back to the newest checkpoint, or with none\n"
-            "accepts what a failed run or an interrupted write has left. Then the job can be\n"
-            "written to again. One that is in order stays as it is.",
+    .help = "After a failed run, a crash or an interrupted write, goes back to the newest\n"
+            "checkpoint, or with none accepts what is left. Then the job can be written to\n"
+            "again. One that is in order stays as it is.",
     FLAGS(settings, flags),
     .run = run,
 };

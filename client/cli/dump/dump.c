@@ -81,12 +81,12 @@ static gkv_status open_source(dumper *d, fault *err)
         TRY(observer_list_keys(d->call, d->kv, WORKERS_GLOB, &d->workers, err));
     } else {
         TRY(check_job(job, err));
-        if (*job->failure)
-            notice("the last run of job '%s' failed, so its keys may be a step apart; "
-                   "--checkpoint latest gives what the next run would start from",
-                   job->name);
     }
     TRY(observer_list_keys(d->call, d->kv, NULL, &d->keys, err));
+    if (!m->checkpoint && *job->failure)
+        notice("the last run of job '%s' failed, so its keys may be a step apart; "
+               "--checkpoint latest gives what the next run would start from",
+               job->name);
     if (key_list_find(&d->keys, "__metadata__"))
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "safetensors reserves the name of key '__metadata__'");

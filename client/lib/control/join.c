@@ -178,7 +178,7 @@ static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_
     /* The first server may have forgotten the last run, and its clock may have gone back. */
     condition seen = {0};
     if (!place->regrouped && !kv->own_shard)
-        TRY(ask_condition(kv, &seen, err));
+        TRY(ask_condition(kv, kv->settings.job, &seen, err));
     audience to = place->regrouped ? (audience){0, 1} : every_server(kv);
     gkv_request *r;
     TRY(calls_new(kv, to, (frame){FRAME_JOIN}, NULL, &r, err));

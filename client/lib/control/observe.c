@@ -82,7 +82,7 @@ gkv_status watch_job(gkv *kv, fault *err)
     condition found = {0};
     gkv_status status = enter_job(kv, &(admission){0}, &found, err);
     if (status == GKV_OK && needs_second_look(&found))
-        status = ask_condition(kv, &found, err);
+        status = ask_condition(kv, kv->settings.job, &found, err);
     kv->durable = found.all.durable;
     kv->resumed = found.all.keys > 0;
     if (status == GKV_OK && kv->settings.checkpoint)
@@ -164,7 +164,7 @@ gkv_status gkv_check_writable(gkv *kv)
     TRY(check_observer(kv, err));
     TRY(check_job(kv, err));
     condition found;
-    TRY(ask_condition(kv, &found, err));
+    TRY(ask_condition(kv, kv->settings.job, &found, err));
     return check_condition(kv, &found, ACTION_WRITE, err);
 }
 

@@ -19,10 +19,11 @@ gkv_status condition_from(const gkv_request *replies, uint64_t most_witnessed, c
     return status;
 }
 
-static gkv_status look(gkv *kv, uint64_t most_witnessed, condition *out, fault *err)
+static gkv_status look(gkv *kv, const char *job, uint64_t most_witnessed, condition *out,
+                       fault *err)
 {
     writer body = {0};
-    put_text(&body, kv->settings.job);
+    put_text(&body, job);
     gkv_request *replies;
     TRY(call_all(kv, every_shard(kv), (frame){FRAME_REPORT}, &body, &replies, err));
     gkv_status status = condition_from(replies, most_witnessed, out, err);
@@ -31,18 +32,23 @@ static gkv_status look(gkv *kv, uint64_t most_witnessed, condition *out, fault *
 }
 
 /* What was witnessed at the first look, every sound slot has joined by the second. */
-gkv_status ask_condition(gkv *kv, condition *out, fault *err)
+gkv_status ask_condition(gkv *kv, const char *job, condition *out, fault *err)
 {
-    TRY(look(kv, UINT64_MAX, out, err));
-    return needs_second_look(out) ? look(kv, out->all.witnessed, out, err) : GKV_OK;
+    TRY(look(kv, job, UINT64_MAX, out, err));
+    return needs_second_look(out) ? look(kv, job, out->all.witnessed, out, err) : GKV_OK;
+}
+
+gkv_status explain_condition_of(const gkv *kv, const char *job, const condition *c,
+                                job_action action, fault *err)
+{
+    address_text culprit = server_of(kv, seat_of(kv, (uint32_t)c->culprit).server);
+    address_text witness = server_of(kv, seat_of(kv, (uint32_t)c->witness).server);
+    return condition_explain(c, action, &(condition_names){job, culprit.text, witness.text}, err);
 }
 
 gkv_status explain_condition(const gkv *kv, const condition *c, job_action action, fault *err)
 {
-    address_text culprit = server_of(kv, seat_of(kv, (uint32_t)c->culprit).server);
-    address_text witness = server_of(kv, seat_of(kv, (uint32_t)c->witness).server);
-    return condition_explain(c, action,
-                             &(condition_names){kv->settings.job, culprit.text, witness.text}, err);
+    return explain_condition_of(kv, kv->settings.job, c, action, err);
 }
 
 gkv_status check_condition(const gkv *kv, const condition *c, job_action action, fault *err)

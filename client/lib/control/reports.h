@@ -15,9 +15,11 @@ static inline bool needs_second_look(const condition *c)
 }
 
 /* Asks every shard, twice if need be. */
-gkv_status ask_condition(gkv *kv, condition *out, fault *err);
+gkv_status ask_condition(gkv *kv, const char *job, condition *out, fault *err);
 
 /* As condition_explain() and condition_check(), in this connection's words. */
+gkv_status explain_condition_of(const gkv *kv, const char *job, const condition *c,
+                                job_action action, fault *err);
 gkv_status explain_condition(const gkv *kv, const condition *c, job_action action, fault *err);
 gkv_status check_condition(const gkv *kv, const condition *c, job_action action, fault *err);
 
