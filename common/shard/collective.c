@@ -73,22 +73,24 @@ static gkv_status refuse_call(const message *m, const part *p, const collective 
                      m->from->rank, theirs, p->declared_rank, ours);
 }
 
-static gkv_status create(message *m, definition *d, part **out, fault *err)
+static part *create(message *m, definition *d, fault *err)
 {
     const collective *c = &d->collective;
     d->info.name = c->name;
     d->info.first = c->first;
     d->info.len = c->len;
     part *p = part_new(m->job, d->id, c->name, false);
-    if (!p)
-        return fault_no_memory(err);
+    if (!p) {
+        (void)fault_no_memory(err);
+        return NULL;
+    }
     if (part_define(p, (change){CHANGE_CREATE, .definition = d}, err) != GKV_OK) {
         part_remove(p, NULL);
-        return fault_prefix(err, "collective '%s'", c->name);
+        fault_prefix(err, "collective '%s'", c->name);
+        return NULL;
     }
     part_note(p, (change){CHANGE_COMMIT});
-    *out = p;
-    return GKV_OK;
+    return p;
 }
 
 gkv_status handle_open(message *m, fault *err)
@@ -106,8 +108,8 @@ gkv_status handle_open(message *m, fault *err)
         part_remove(p, NULL); /* it was kept for a residual that no longer fits */
         p = NULL;
     }
-    if (!p)
-        TRY(create(m, &d, &p, err));
+    if (!p && !(p = create(m, &d, err)))
+        return err->status;
     if (!p->round)
         p->declared_rank = m->from->rank;
     return round_open(p, err);

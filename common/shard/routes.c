@@ -146,7 +146,7 @@ static void penalize(peer *p, const frame *f, const fault *why)
         p->job->stats.refused_requests++;
     if (cost == DISMISS && !p->run)
         peer_dismiss(p, why);
-    else if (cost == FAIL_RUN && p->run)
+    else if (cost == FAIL_RUN && p->job && p->run)
         job_fail(p->job, why);
     else
         peer_refuse(p, f, why);

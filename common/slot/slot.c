@@ -299,6 +299,8 @@ gkv_status slot_apply(slot *s, const change *c, fault *err)
         count(s, e.part, 1);
     if (ok)
         return GKV_OK;
+    if (!e.part)
+        return fault_no_memory(err);
     e.part->torn = (tear)max_u64(e.part->torn, TORN_BY_RUN);
     return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", e.part->name);
 }

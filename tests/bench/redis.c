@@ -77,8 +77,9 @@ static void take(const client *c, const redisReply *row, const id_groups *groups
 static void pull(const client *c, bool many)
 {
     id_groups groups;
-    if (!id_groups_init(&groups, c->pool, c->ids, c->batch))
+    if (!id_groups_init(&groups, c->pool, c->batch))
         die("out of memory");
+    id_groups_add(&groups, c->ids, c->batch + 1);
     size_t stride = many ? MOST_KEYS : 1;
     for (size_t i = 0; i < groups.count; i += stride) {
         ask(c, groups.first + i, min_u64(stride, groups.count - i), many);
