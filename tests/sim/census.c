@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define MAX_LINES 128
+#define MAX_LINES 256
 
 typedef struct line {
     const char *topic, *what;

@@ -61,7 +61,7 @@ static void run_attempt(attempt *t)
     if (t->index > 0)
         census_note("membership", "the ranks are started again");
     for (uint32_t i = 0; i < w->plan.servers; i++)
-        server_start(w, i);
+        server_start(&w->cluster, i);
     cast(t, &t->observer, 0, "obs");
     for (uint32_t i = 0; i < MAX_ACTORS; i++) {
         cast(t, &t->actors[i], i, "w");
@@ -112,7 +112,7 @@ static void drop_job(attempt *t)
 {
     world *w = t->world;
     for (uint32_t i = 0; i < w->plan.servers; i++)
-        server_start(w, i);
+        server_start(&w->cluster, i);
     gkv *kv;
     REQUIRE(actor_open(&t->observer, "role=observer", &kv) == GKV_OK, "%s", gkv_error());
     for (int tries = 0; gkv_drop(kv) == GKV_E_BUSY; tries++) {
@@ -121,16 +121,17 @@ static void drop_job(attempt *t)
     }
     gkv_close(kv);
     for (uint32_t i = 0; i < w->plan.servers; i++)
-        REQUIRE(server_reserved_bytes(w, i) == 0, "the dropped job still reserves memory");
+        REQUIRE(server_reserved_bytes(&w->cluster, i) == 0,
+                "the dropped job still reserves memory");
 }
 
 static void restart_some_servers(world *w)
 {
     for (uint32_t i = 0; w->plan.durable && i < w->plan.servers; i++) {
         if (one_in(&w->dice, 6))
-            server_stop(w, i);
+            server_stop(&w->cluster, i);
         else if (one_in(&w->dice, 6))
-            server_kill(w, i);
+            server_kill(&w->cluster, i);
     }
 }
 
@@ -154,16 +155,18 @@ static void *launcher_main(void *arg)
     await_stragglers(w);
     if (w->plan.servers > 0)
         drop_job(t);
-    servers_stop(w);
+    cluster_finish(&w->cluster);
     return NULL;
 }
 
-void simulate(uint64_t seed)
+void simulate_training(uint64_t seed)
 {
     static world w;
     memset(&w, 0, sizeof w);
     w.dice = dice_for(seed, 2);
     plan_make(&w.plan, seed);
+    w.cluster = (cluster){w.plan.servers, w.plan.durable, &w.dice};
+    memcpy(w.cluster.lanes, w.plan.lanes, sizeof w.plan.lanes);
     census_note("mode", w.plan.ring           ? "allreduce, ring"
                         : w.plan.servers == 0 ? "allreduce, direct"
                         : w.plan.elastic      ? "servers, on_loss=continue"

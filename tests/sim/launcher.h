@@ -3,4 +3,4 @@
 #include <stdint.h>
 
 /* Runs one seed. If a promise is broken, it says which and ends the process. */
-void simulate(uint64_t seed);
+void simulate_training(uint64_t seed);

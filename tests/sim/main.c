@@ -1,6 +1,7 @@
 /* Runs the library and its servers on a simulated machine, one seed after another. */
 #include "tests/sim/census.h"
 #include "tests/sim/launcher.h"
+#include "tests/sim/life/life.h"
 #include "tests/sim/os/kernel.h"
 
 #include <getopt.h>
@@ -40,7 +41,7 @@ static bool run_seeds(uint64_t *seed, uint64_t end)
         for (; *seed < end; ++*seed) {
             alarm(SEED_LIMIT_S);
             census_next_seed();
-            simulate(*seed);
+            (*seed % 3 == 0 ? simulate_life : simulate_training)(*seed);
         }
         exit(EXIT_SUCCESS);
     }

@@ -45,7 +45,7 @@ static void choose_victim(mishap *m, dice *d)
     attempt *t = m->attempt;
     const plan *p = &t->world->plan;
     m->server = below(d, max_u64(p->servers, 1));
-    process *server = p->servers ? server_process(t->world, m->server) : NULL;
+    process *server = p->servers ? server_process(&t->world->cluster, m->server) : NULL;
     if (server && (m->kind == MISHAP_STOP || m->kind == MISHAP_DISK ||
                    (m->kind <= MISHAP_CUT && one_in(d, p->elastic ? 6 : 3)))) {
         m->victim = server;
@@ -97,13 +97,13 @@ static void *mishap_main(void *arg)
         return NULL;
     mishap_strikes(m);
     if (m->kind == MISHAP_STOP && !m->actor) {
-        server_stop(w, m->server);
+        server_stop(&w->cluster, m->server);
     } else if (m->kind == MISHAP_KILL && !m->actor) {
-        server_kill(w, m->server);
+        server_kill(&w->cluster, m->server);
     } else if (m->kind == MISHAP_KILL || m->kind == MISHAP_STOP) {
         actor_kill(m->actor);
     } else if (m->kind == MISHAP_DISK) {
-        m->victim->disk_fails = true;
+        m->victim->disk_fails = w->cluster.disk_has_failed = true;
         last(m, d);
         m->victim->disk_fails = false;
     } else if (m->kind == MISHAP_FREEZE) {

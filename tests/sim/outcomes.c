@@ -16,7 +16,7 @@ static bool update_survives(const actor *a, uint32_t k)
     for (uint32_t at = 0; at < a->acked[k]; at++)
         pushed |= w->plan.steps[at].kind == STEP_ROUND && a->attempt->deeds[at][k][a->index].made;
     for (uint32_t i = 0; i < w->plan.servers; i++)
-        survives |= !(w->wiped >> i & 1) &&
+        survives |= !(w->cluster.wiped >> i & 1) &&
                     place_at(&(seat){i, w->plan.servers, 0, 1}, key_id(key_name(a->attempt, k)),
                              key->spec.len, &(span){0});
     return pushed && survives;
@@ -32,7 +32,7 @@ static bool leaves_keys(const attempt *t)
         lasting &= s->kind == STEP_DELETE ? ~s->keys : ~0U;
     for (const actor *a = t->actors; a < t->actors + MAX_ACTORS; a++)
         EACH_BIT (k, lasting)
-            if (t->world->wiped ? update_survives(a, k) : a->acked[k] > 0)
+            if (t->world->cluster.wiped ? update_survives(a, k) : a->acked[k] > 0)
                 return true;
     return false;
 }
@@ -52,7 +52,7 @@ void judge_opening(actor *a, bool resumed)
     t->parent_step = MAX_STEPS;
     w->last_opened = t;
     if (!attempt_is_harmed(t))
-        w->wiped = 0;
+        w->cluster.wiped = 0;
 }
 
 void judge_barrier(const actor *a)
@@ -119,7 +119,7 @@ void judge_failure(actor *a, gkv_status status, const char *message, uint64_t be
     REQUIRE(status != GKV_E_PROTOCOL, "%s", message);
     bool newcomer = a->index >= t->world->plan.ranks;
     if (a->troubled || a->process.killed || (!a->opened && newcomer && status == GKV_E_TIMEOUT) ||
-        (!a->opened && status == GKV_E_DATA && t->world->wiped && !t->world->acked.step))
+        (!a->opened && status == GKV_E_DATA && t->world->cluster.wiped && !t->world->acked.step))
         return;
     bool explained = missed_a_failed_rank(a, message);
     for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++) {

@@ -4,16 +4,13 @@
 
 #include "schema/spec.h"
 #include "tests/sim/os/network.h"
+#include "tests/sim/server.h"
 
-#define MAX_SIM_SERVERS 3
-#define MAX_SIM_LANES 3
 #define MAX_FOUNDERS 6
 #define MAX_ACTORS (MAX_FOUNDERS + 2) /* with newcomers */
 #define MAX_KEYS 6
 #define MAX_STEPS 20
 #define MAX_UNITS 128 /* of one key */
-
-#define TIMEOUT_US SECOND_US
 
 typedef enum key_role {
     KEY_EXACT,     /* the oracle knows its bytes */

@@ -1,9 +1,11 @@
-/* A daemon: a host on a thread for each lane. */
+#include "tests/sim/server.h"
+
 #include "host/host.h"
 #include "net/acceptor.h"
 #include "server/saves.h"
+#include "tests/sim/census.h"
 #include "tests/sim/os/disk.h"
-#include "tests/sim/world.h"
+#include "tests/sim/os/network.h"
 
 #include <event2/event.h>
 #include <stdio.h>
@@ -19,13 +21,14 @@ typedef struct lane {
 
 typedef struct server {
     process process;
-    world *world;
+    cluster *cluster;
     uint32_t index;
     struct server *predecessor;
     char directory[16];
     bool stopping;
     welcome welcome;
     budget memory;
+    uint64_t neighbour_bytes;
     logger log;
     lane lanes[MAX_SIM_LANES];
     fiber *fiber;
@@ -99,7 +102,7 @@ static void *server_main(void *arg)
     shard_config config = {kernels_best(), &s->log, open_budget, close_budget, s};
     store *files = NULL;
     fault why = {0};
-    gkv_status status = s->world->plan.durable ? store_open(&files, s->directory, &why) : GKV_OK;
+    gkv_status status = s->cluster->durable ? store_open(&files, s->directory, &why) : GKV_OK;
     shard_host *hosts[MAX_SIM_LANES];
     for (uint32_t i = 0; i < s->welcome.lanes; i++) {
         lane *l = &s->lanes[i];
@@ -115,9 +118,8 @@ static void *server_main(void *arg)
     REQUIRE(status == GKV_OK || s->process.killed, "it cannot start: %s", why.message);
     serve(s);
     if (!s->process.killed && (!files || saves_write(&jobs, &why) != GKV_OK)) {
-        REQUIRE(!files || s->process.killed || attempt_has_met(s->world->last_opened, MISHAP_DISK),
-                "%s", why.message);
-        s->world->wiped |= 1U << s->index;
+        REQUIRE(!files || s->process.killed || s->cluster->disk_has_failed, "%s", why.message);
+        s->cluster->wiped |= 1U << s->index;
     }
     process_kill(&s->process);
     for (lane *l = s->lanes; l < s->lanes + s->welcome.lanes; l++) {
@@ -126,13 +128,14 @@ static void *server_main(void *arg)
         event_base_free(l->base);
     }
     store_close(files);
-    REQUIRE(s->memory.used_bytes + s->memory.borrowed_bytes == 0, "it ends with memory reserved");
+    REQUIRE(s->memory.used_bytes + s->memory.borrowed_bytes == s->neighbour_bytes,
+            "it ends with memory reserved");
     return NULL;
 }
 
-void server_start(world *w, uint32_t index)
+void server_start(cluster *c, uint32_t index)
 {
-    server *old = w->servers[index];
+    server *old = c->servers[index];
     if (old && old->stopping)
         fiber_join(old->fiber);
     if (old && !old->process.killed)
@@ -140,58 +143,85 @@ void server_start(world *w, uint32_t index)
     if (old)
         census_note("a server", "is started again");
     uint32_t lanes =
-        old && one_in(&w->dice, 3) ? between(&w->dice, 1, MAX_SIM_LANES) : w->plan.lanes[index];
-    server *s = w->servers[index] = malloc(sizeof *s);
+        old && one_in(c->dice, 3) ? between(c->dice, 1, MAX_SIM_LANES) : c->lanes[index];
+    server *s = c->servers[index] = malloc(sizeof *s);
     REQUIRE(s, "out of memory");
     *s = (server){
-        .world = w,
+        .cluster = c,
         .index = index,
         .predecessor = old,
         .welcome = {WIRE_VERSION, lanes, index + 1, sim_now_us},
         .memory = {.limit_bytes = GIB, .label = "the limit"},
         .log = {sim_verbose ? GKV_LOG_INFO : 0, write_log},
     };
+    s->process.calendar_skew_s = old ? old->process.calendar_skew_s : 0;
     snprintf(s->process.name, sizeof s->process.name, "srv%u", index);
     snprintf(s->directory, sizeof s->directory, "/srv%u", index);
     s->fiber = fiber_start(&s->process, server_main, s);
 }
 
-void server_stop(world *w, uint32_t index)
+void server_stop(cluster *c, uint32_t index)
 {
-    server *s = w->servers[index];
+    server *s = c->servers[index];
     s->stopping = true;
     fibers_wake(s);
 }
 
-void server_kill(world *w, uint32_t index)
+void server_kill(cluster *c, uint32_t index)
 {
-    server *s = w->servers[index];
+    server *s = c->servers[index];
     process_kill(&s->process);
     disk_lose_power(s->directory);
-    w->wiped |= 1U << index;
+    c->wiped |= 1U << index;
     fibers_wake(s);
 }
 
-process *server_process(const world *w, uint32_t index)
+void server_await_end(const cluster *c, uint32_t index)
 {
-    return &w->servers[index]->process;
+    for (server *s = c->servers[index]; s; s = s->predecessor)
+        fiber_join(s->fiber);
 }
 
-uint64_t server_reserved_bytes(const world *w, uint32_t index)
+process *server_process(const cluster *c, uint32_t index)
 {
-    return w->servers[index]->memory.used_bytes;
+    return &c->servers[index]->process;
 }
 
-void servers_stop(world *w)
+const char *server_directory(const cluster *c, uint32_t index)
 {
-    for (uint32_t i = 0; i < w->plan.servers; i++) {
-        server_kill(w, i);
-        for (server *s = w->servers[i]; s; s = s->predecessor)
-            fiber_join(s->fiber);
+    return c->servers[index]->directory;
+}
+
+uint64_t server_reserved_bytes(const cluster *c, uint32_t index)
+{
+    return c->servers[index]->memory.used_bytes;
+}
+
+void server_fill_memory(cluster *c, uint32_t index, uint64_t spare_bytes)
+{
+    server *s = c->servers[index];
+    uint64_t limit = s->memory.limit_bytes;
+    uint64_t bytes = limit - min_u64(limit, s->memory.used_bytes + spare_bytes);
+    budget_force(&s->memory, bytes);
+    s->neighbour_bytes += bytes;
+}
+
+void server_free_memory(cluster *c, uint32_t index)
+{
+    server *s = c->servers[index];
+    budget_release(&s->memory, s->neighbour_bytes);
+    s->neighbour_bytes = 0;
+}
+
+void cluster_finish(cluster *c)
+{
+    for (uint32_t i = 0; i < c->size; i++) {
+        server_kill(c, i);
+        server_await_end(c, i);
     }
     network_finish();
-    for (uint32_t i = 0; i < w->plan.servers; i++) {
-        for (server *s = w->servers[i], *next; s; s = next) {
+    for (uint32_t i = 0; i < c->size; i++) {
+        for (server *s = c->servers[i], *next; s; s = next) {
             next = s->predecessor;
             free(s);
         }

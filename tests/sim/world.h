@@ -84,21 +84,11 @@ typedef struct bookmark {
 struct world {
     plan plan;
     dice dice;
-    struct server *servers[MAX_SIM_SERVERS];
+    cluster cluster;
     const attempt *last_opened;
-    uint32_t
-        wiped; /* a bit for each server that has lost its memory since the job last began well */
     bookmark acked; /* the newest checkpoint that a rank was told of */
     attempt attempts[MAX_ATTEMPTS];
 };
-
-/* server.c */
-void server_start(world *w, uint32_t index); /* unless it is running */
-void server_stop(world *w, uint32_t index);  /* as by SIGTERM */
-void server_kill(world *w, uint32_t index);
-process *server_process(const world *w, uint32_t index);
-uint64_t server_reserved_bytes(const world *w, uint32_t index);
-void servers_stop(world *w);
 
 /* mishap.c */
 void mishaps_start(attempt *t);

@@ -107,12 +107,8 @@ static node *find(const char *path)
     return find_prefix(path, path + strlen(path));
 }
 
-static node *create(const char *path)
+static node *add_child(node *parent, const char *name)
 {
-    const char *name = strrchr(path, '/') + 1;
-    node *parent = find_prefix(path, name);
-    if (!parent)
-        return NULL;
     node *n = calloc(1, sizeof *n);
     REQUIRE(n, "out of memory");
     n->parent = parent;
@@ -120,6 +116,13 @@ static node *create(const char *path)
     list_init(&n->children);
     list_append(&parent->children, &n->link);
     return n;
+}
+
+static node *create(const char *path)
+{
+    const char *name = strrchr(path, '/') + 1;
+    node *parent = find_prefix(path, name);
+    return parent ? add_child(parent, name) : NULL;
 }
 
 static int erase(node *n)
@@ -188,6 +191,31 @@ void disk_lose_power(const char *path)
     node *n = find(path);
     if (n)
         lose_power(n);
+}
+
+void disk_remove(const char *path)
+{
+    node *n = find(path);
+    if (n)
+        *n->name = *n->synced_name = '\0';
+}
+
+static void copy_tree(node *from, node *to) /* NOLINT(misc-no-recursion) */
+{
+    memcpy(to->synced_name, to->name, NAME_BYTES);
+    put_bytes(&to->data, from->data.data, from->data.len);
+    to->synced_len = to->data.len;
+    EACH_CHILD (child, from)
+        if (*child->name)
+            copy_tree(child, add_child(to, child->name));
+}
+
+void disk_copy(const char *from, const char *to)
+{
+    disk_remove(to);
+    node *original = find(from), *copy = create(to);
+    REQUIRE(original && copy, "cannot copy %s to %s", from, to);
+    copy_tree(original, copy);
 }
 
 /* ---- Descriptors ---- */

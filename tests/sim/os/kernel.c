@@ -173,6 +173,11 @@ void fiber_sleep(uint64_t us)
     fiber_wait(NULL, sim_now_us + us);
 }
 
+void kernel_suspend(uint64_t us)
+{
+    sim_now_us += us;
+}
+
 /* The index of the fiber that is due first. */
 static size_t choose(uint64_t *due_us)
 {

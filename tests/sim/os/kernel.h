@@ -14,6 +14,7 @@
 typedef struct process {
     char name[16]; /* also its host's */
     bool frozen, disk_fails;
+    int64_t calendar_skew_s;
     char sends_bulk; /* a topic, woken when much of what it has sent arrives and more is on its way
                       */
 
@@ -43,6 +44,9 @@ void fiber_wait(const void *topic, uint64_t until_us);
 void fibers_wake(const void *topic);
 void fiber_poke(fiber *f, uint64_t at_us); /* accepts NULL */
 void fiber_sleep(uint64_t us);
+
+/* Time passes in which nothing runs, as when every machine is suspended. */
+void kernel_suspend(uint64_t us);
 
 /* A line of the trace. */
 void sim_say(const char *format, ...) PRINTF_LIKE(1, 2);

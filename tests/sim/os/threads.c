@@ -7,12 +7,14 @@
 #include <stdio.h>
 #include <string.h>
 
-#define CALENDAR_ORIGIN_US ((uint64_t)1700000000 * SECOND_US)
+#define CALENDAR_ORIGIN_S 1700000000
 
 STAND_IN(int, clock_gettime, clockid_t clock, struct timespec *now)
 {
-    uint64_t us = sim_now_us + (clock == CLOCK_REALTIME ? CALENDAR_ORIGIN_US : 0);
-    *now = (struct timespec){(time_t)(us / SECOND_US), (long)(us % SECOND_US * 1000)};
+    *now =
+        (struct timespec){(time_t)(sim_now_us / SECOND_US), (long)(sim_now_us % SECOND_US * 1000)};
+    if (clock == CLOCK_REALTIME)
+        now->tv_sec += CALENDAR_ORIGIN_S + process_self()->calendar_skew_s;
     return 0;
 }
 

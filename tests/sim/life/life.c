@@ -1,0 +1,184 @@
+#include "tests/sim/life/life.h"
+
+#include "codec/codec.h"
+#include "tests/sim/life/visit.h"
+#include "tests/sim/os/disk.h"
+#include "tests/sim/os/network.h"
+
+#include <string.h>
+
+#define LIMIT_US (300 * (uint64_t)SECOND_US)
+#define MOST_EPISODES 9
+#define BACKUP "/backup"
+#define YEAR_S (365 * 24 * 3600)
+
+/* ---- What happens to servers ---- */
+
+static void note(const char *what, uint32_t server)
+{
+    sim_say("MISHAP: srv%u: %s", server, what);
+    census_note("life", what);
+}
+
+void life_crash(life *l, uint32_t server)
+{
+    note("a server crashes", server);
+    server_kill(&l->cluster, server);
+    ledger_note_crash(&l->ledger);
+}
+
+void life_fill_memory(life *l)
+{
+    uint32_t which = between(&l->dice, 1, (1U << l->cluster.size) - 1);
+    l->memory_is_full = true;
+    for (uint32_t i = 0; i < l->cluster.size; i++) {
+        if (!(which >> i & 1))
+            continue;
+        note("a neighbour fills a server's memory", i);
+        server_fill_memory(&l->cluster, i, any_scale(&l->dice, 1, 64 * KIB) - 1);
+    }
+}
+
+static void restart(life *l, uint32_t server)
+{
+    note("a server saves its jobs and stops", server);
+    server_stop(&l->cluster, server);
+    server_await_end(&l->cluster, server);
+}
+
+static void crash_all(life *l, uint32_t first)
+{
+    for (uint32_t i = 0; i < l->cluster.size; i++)
+        life_crash(l, (first + i) % l->cluster.size);
+}
+
+static void harm_directory(life *l, uint32_t server)
+{
+    server_kill(&l->cluster, server);
+    server_await_end(&l->cluster, server);
+    disk_remove(server_directory(&l->cluster, server));
+    ledger_note_harmed_files(&l->ledger);
+    l->blank |= 1U << server;
+    if (l->blank + 1 == 1U << l->cluster.size)
+        ledger_note_amnesia(&l->ledger);
+}
+
+static void lose_directory(life *l, uint32_t server)
+{
+    note("a directory is lost", server);
+    harm_directory(l, server);
+}
+
+/* Only another server can tell that a copy is old. */
+static void use_backup(life *l, uint32_t server)
+{
+    if (l->cluster.size == 1)
+        return;
+    if (l->has_backup) {
+        note("a directory is put back from a copy", l->backed_up);
+        harm_directory(l, l->backed_up);
+        disk_copy(BACKUP, server_directory(&l->cluster, l->backed_up));
+    } else {
+        restart(l, server);
+        disk_copy(server_directory(&l->cluster, server), BACKUP);
+        l->backed_up = server;
+    }
+    l->has_backup = !l->has_backup;
+}
+
+/* A server reads the calendar when it starts, and when it writes a checkpoint. */
+static void set_clock(life *l, uint32_t server)
+{
+    note("a calendar jumps", server);
+    int64_t skew_s = any_scale(&l->dice, 1, YEAR_S);
+    server_process(&l->cluster, server)->calendar_skew_s = one_in(&l->dice, 3) ? skew_s : -skew_s;
+    if (!one_in(&l->dice, 3))
+        (one_in(&l->dice, 2) ? restart : life_crash)(l, server);
+}
+
+/* ---- Episodes ---- */
+
+static void start_servers(life *l)
+{
+    for (uint32_t i = 0; i < l->cluster.size; i++)
+        server_start(&l->cluster, i);
+}
+
+static void upset_servers(life *l)
+{
+    static void (*const upsets[])(life * l, uint32_t server) = {
+        restart,    life_crash, crash_all,  crash_all, lose_directory, use_backup,
+        use_backup, use_backup, use_backup, set_clock, set_clock,
+    };
+    PICK(&l->dice, upsets)(l, below(&l->dice, l->cluster.size));
+    start_servers(l);
+}
+
+static void receive_visit(life *l)
+{
+    dice *d = &l->dice;
+    if ((!l->watcher || fiber_ended(l->watcher->fiber)) && !one_in(d, 3))
+        l->watcher = visit_start(l, "eye", watcher_main);
+    bool is_run = one_in(d, 2);
+    visit *v = visit_start(l, is_run ? "run" : "tool", is_run ? run_main : tool_main);
+    v->calls_to_live = one_in(d, 2) ? between(d, 1, is_run ? 6 : 3) : 0;
+    fiber_join(v->fiber);
+    if (v->doom)
+        fiber_join(v->doom);
+    /* What it has set going in the servers comes to its end. */
+    fiber_sleep(64 * (uint64_t)l->latency_us + (v->struck ? TIMEOUT_US / 4 : 0));
+    for (uint32_t i = 0; i < l->cluster.size; i++)
+        server_free_memory(&l->cluster, i);
+    l->memory_is_full = false;
+    start_servers(l);
+}
+
+static void *life_main(void *arg)
+{
+    life *l = arg;
+    start_servers(l);
+    for (uint32_t left = between(&l->dice, 3, MOST_EPISODES); left > 0; left--) {
+        receive_visit(l);
+        while (one_in(&l->dice, 3))
+            upset_servers(l);
+    }
+    /* Whatever was acknowledged last is looked for too. */
+    fiber_join(visit_start(l, "run", run_main)->fiber);
+    if (l->watcher) {
+        process_kill(&l->watcher->process);
+        fiber_join(l->watcher->fiber);
+    }
+    cluster_finish(&l->cluster);
+    return NULL;
+}
+
+/* Keys span servers from 4 chunks on, and a read of over 4 chunks pins what it reads. */
+static uint64_t choose_len(dice *d)
+{
+    return one_in(d, 2) ? any_scale(d, 1, CODEC_CHUNK_ELEMS)
+                        : between(d, 2 * CODEC_CHUNK_ELEMS, 6 * CODEC_CHUNK_ELEMS);
+}
+
+void simulate_life(uint64_t seed)
+{
+    static life l;
+    memset(&l, 0, sizeof l);
+    dice *d = &l.dice;
+    *d = dice_for(seed, 3);
+    ledger_init(&l.ledger);
+    l.cluster = (cluster){between(d, 1, MAX_SIM_SERVERS), true, d};
+    for (uint32_t i = 0; i < l.cluster.size; i++)
+        l.cluster.lanes[i] = one_in(d, 2) ? 1 : between(d, 1, MAX_SIM_LANES);
+    for (size_t k = 0; k < KEY_COUNT; k++)
+        l.lens[k] = choose_len(d);
+    l.keep_checkpoints = between(d, 1, 2);
+    l.disk_latency_us = any_scale(d, 4, 1000);
+    l.latency_us = any_scale(d, 16, 2000);
+    weather typical = {l.latency_us, any_scale(d, 64, 10000)};
+    typical.small_frames = one_in(d, 4);
+    census_note("mode", "the life of a job");
+    network_start(typical);
+    disk_start(l.disk_latency_us);
+    kernel_run(seed, LIMIT_US, life_main, &l);
+    disk_finish();
+}
