@@ -23,6 +23,7 @@ STAND_IN(verdict, condition_verdict, condition_kind kind, job_action action)
         [JOB_RUNNING] = "running",
         [JOB_BEING_WRITTEN] = "being written",
         [JOB_INTERRUPTED] = "interrupted",
+        [JOB_INCOMPLETE] = "incomplete",
         [JOB_FAILED] = "failed",
         [JOB_FAILED_AFTER_CHECKPOINT] = "failed after a checkpoint",
         [JOB_PARTLY_LOST] = "partly lost",

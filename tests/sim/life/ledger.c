@@ -97,7 +97,7 @@ bool ledger_may_be_upset(const ledger *l)
 
 bool ledger_may_be_beyond_repair(const ledger *l, bool recovers)
 {
-    return (l->damaged && !l->has_checkpoint) || (!recovers && (l->interrupted || l->incomplete));
+    return (l->damaged && !l->has_checkpoint) || l->incomplete || (l->interrupted && !recovers);
 }
 
 /* ---- Writes ---- */
@@ -183,20 +183,19 @@ void ledger_expect_order(ledger *l, bool recovers)
 {
     if (!ledger_may_be_upset(l))
         return;
-    l->live.mixed |= recovers && (l->interrupted || l->incomplete);
+    l->live.mixed |= recovers && l->interrupted;
     accept_mix(l);
     allow(l, ledger_restorable(l));
     if (l->damaged)
         allow(l, nothing);
     l->owed = false;
-    l->surely_incomplete &= !recovers;
 }
 
 void ledger_confirm_order(ledger *l, const ledger *before, bool recovers, warnings told,
                           contents seen)
 {
-    bool takes_over = recovers && (before->interrupted || before->incomplete);
-    REQUIRE(recovers || !before->surely_incomplete, "a run opens a job that is half loaded");
+    bool takes_over = recovers && before->interrupted;
+    REQUIRE(!before->surely_incomplete, "a job that is half loaded passes for whole");
     if (told.rolled_back) {
         census_note("judged", "a rollback");
         REQUIRE(ledger_may_be_upset(before), "a job that is in order is rolled back");

@@ -30,7 +30,8 @@ static bool write_item(visit *v, item what, stamps stamp)
     bool nothing_to_delete = status == GKV_E_NOT_FOUND && stamp == ABSENT &&
                              (before.live.of[what] & ABSENT || l->damaged);
     if (visit_succeeds(v, status,
-                       nothing_to_delete ? status : refusal_if(l->failed || l->damaged))) {
+                       nothing_to_delete ? status
+                                         : refusal_if(l->failed || l->damaged || l->incomplete))) {
         ledger_confirm_admission(l, v->told);
         ledger_confirm_write(l, what, stamp);
         v->life->blank = 0;
