@@ -10,9 +10,16 @@
 
 #define LEAST_PINNED_BYTES (64 * KIB)
 
+static bool overwrites_value(const op *o)
+{
+    return o->kind == GKV_SET && o->args.array == GKV_ARRAY_VALUE && !op_has_rows(o) &&
+           !o->result.created;
+}
+
 static bool writes(const op *o)
 {
-    return o->state != OP_MERGED && !o->result.created && (op_pushes(o) || o->kind == GKV_SET);
+    bool only_creates = o->result.created && !o->request->overwrites;
+    return o->state != OP_MERGED && !only_creates && (op_pushes(o) || o->kind == GKV_SET);
 }
 
 /* Names the set of keys that the request reads, or writes. One key needs no name, and gets 0. */
@@ -35,6 +42,8 @@ uint64_t request_tag(request *r)
 {
     const worker *w = r->worker;
     const op *end = r->ops + r->count;
+    EACH_OP (o, r)
+        r->overwrites |= overwrites_value(o);
     uint32_t group = name_group(r, false), count = 0;
     bool sets_only = true;
     for (const op *o = r->ops; o < end; o++)

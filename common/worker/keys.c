@@ -169,7 +169,9 @@ static void after_set(op *o)
 void set_start(op *o)
 {
     uint8_t type = o->args.in.dtype ? FRAME_SET_ROWS : FRAME_DELETE_ROWS;
-    if (op_has_rows(o))
+    if (o->result.created && !o->request->overwrites)
+        op_finish(o);
+    else if (op_has_rows(o))
         rows_ask(o, (frame){type, .batch = o->request->batch}, after_set);
     else if (op_place(o))
         send_value(o, after_set);
@@ -216,7 +218,12 @@ static void after_commit(op *o)
         k->has_base = true;
     }
     o->result.created = true;
-    op_finish(o);
+    /* Creation leaves no tag. If the batch turns out to tag other keys, this one is set again, or
+     * readers would not take them for one group. */
+    if (o->kind == GKV_SET && o->request->count > 1)
+        op_requeue(o, false);
+    else
+        op_finish(o);
 }
 
 static void after_fill(op *o)

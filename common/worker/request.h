@@ -130,6 +130,7 @@ typedef struct request {
     buffer loan; /* stands for the caller's tensors: every slice of them refers to it */
     size_t unresolved, unfinished, unread;
     bool skips;
+    bool overwrites; /* the value of some key that was there */
     read_phase reading;
     uint64_t patient_since_us;
     uint32_t attempts;            /* at a consistent read */
