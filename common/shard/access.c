@@ -70,6 +70,7 @@ static void install(waiter *w)
     part *p = w->part;
     part_note(p, (change){CHANGE_SET, .set = {w->asked.array, &w->set.value, w->asked.batch}});
     p->written_by = w->peer->write.serial;
+    p->set_in_run = w->peer->run ? w->peer->run->id : 0;
     if (w->asked.array == GKV_ARRAY_VALUE)
         part_drop_packets(p);
     if (!p->data->ready && !p->data->home) {
@@ -81,6 +82,16 @@ static void install(waiter *w)
     waiter_free(w);
 }
 
+static bool is_fresh(const part *p)
+{
+    const job *j = p->job;
+    LIST_EACH (peer, author, &j->writers, write.link)
+        if (author->write.serial == p->written_by)
+            return true;
+    return list_empty(&j->writers) && j->slot.history.failed && p->set_in_run &&
+           p->set_in_run == j->roster.last_run_id;
+}
+
 frame pull_header(const waiter *w)
 {
     const part *p = w->part;
@@ -88,7 +99,8 @@ frame pull_header(const waiter *w)
     bool failed = (j->slot.history.failed || j->slot.totals.unfinished) && !job_live_run(j) &&
                   list_empty(&j->writers);
     return (frame){FRAME_RESULT,
-                   .flags = (p->data->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0),
+                   .flags = (p->data->torn ? FLAG_TORN : 0) | (failed ? FLAG_FAILED : 0) |
+                            (w->peer->version >= 2 && is_fresh(p) ? FLAG_FRESH : 0),
                    .key = p->id,
                    .version = p->data->version,
                    .batch = p->data->batch,

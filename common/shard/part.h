@@ -52,6 +52,7 @@ typedef struct part {
     uint64_t declared_run;
     uint32_t declared_rank;
     uint64_t written_by; /* the write.serial of the observer that last changed it */
+    uint64_t set_in_run; /* of its last set; 0 if that was an observer's */
     uint64_t fences;     /* that the job had passed when it was made */
     uint64_t ticket;     /* its home numbers the attempts to create it in that run */
     uint16_t configured_by[HYPER_FIRST_FIXED]; /* for the next round: 1 + the rank, or 0 */

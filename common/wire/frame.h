@@ -95,6 +95,7 @@ enum {
     FLAG_EXCLUSIVE = 1 << 22, /* begin write: nobody else is to write meanwhile */
     FLAG_KEEP = 1 << 23,      /* drop: the job stays, as incomplete; load: unused keys will stay */
     FLAG_PIN = 1 << 24,       /* pull: keep the answer until it is fetched; result: it is kept */
+    FLAG_FRESH = 1 << 25,     /* result: it was set by the run or write that has yet to end well */
 };
 
 typedef struct frame {

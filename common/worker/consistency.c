@@ -73,9 +73,10 @@ static bool in_step(const piece *a, const piece *b)
     if (a->batch == b->batch)
         return !(rows && may_race) || a->version == b->version;
     bool one_writer = a->batch - b->batch + MOST_WRITES_APART <= 2 * MOST_WRITES_APART;
-    /* But an observer may instead have seen the writer of one run, and later that of the next. */
+    /* But an observer may instead have seen the writer of one run, and later that of the next,
+     * who has yet to reach the other piece. */
     const request *r = a->op->request;
-    bool coexist = !r->worker->config.observer || r->unchanged;
+    bool coexist = !r->worker->config.observer || (r->unchanged && (rows || a->fresh == b->fresh));
     return may_race && !one_writer && coexist && a->version == b->version;
 }
 
@@ -190,8 +191,10 @@ static void compare_with_last_attempt(request *r)
 {
     uint64_t seen = 0;
     EACH_OP (o, r)
-        for (size_t i = 0; o->kind == GKV_PULL && i < o->step.piece_count; i++)
-            seen = hash_u64(o->step.pieces[i].batch, seen + o->step.pieces[i].version);
+        for (size_t i = 0; o->kind == GKV_PULL && i < o->step.piece_count; i++) {
+            const piece *p = &o->step.pieces[i];
+            seen = hash_u64(p->batch, seen + 2 * p->version + p->fresh);
+        }
     r->unchanged = r->attempts > 0 && seen == r->seen;
     r->seen = seen;
     if (!r->unchanged)

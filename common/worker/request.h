@@ -21,7 +21,7 @@ typedef struct piece {
     op *op;
     span span;
     uint64_t sent, received; /* elements */
-    bool opened, begun, awaited;
+    bool opened, begun, awaited, fresh;
     uint8_t asked; /* the type of the frames that await an answer */
     uint64_t version, batch;
     uint64_t pin; /* that its shard keeps for it, or 0 */

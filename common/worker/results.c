@@ -87,6 +87,7 @@ static gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fa
         TRY(o->cargo->take(o, p, f, payload, err));
     p->version = f->version;
     p->batch = f->batch;
+    p->fresh = f->flags & FLAG_FRESH;
     p->pin = f->flags & FLAG_PIN ? f->pin : 0;
     if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && o->values.wanted &&
         p->received != p->span.len)
