@@ -25,7 +25,7 @@ typedef struct server {
     uint32_t index;
     struct server *predecessor;
     char directory[16];
-    bool stopping;
+    bool serving, stopping;
     welcome welcome;
     budget memory;
     uint64_t neighbour_bytes;
@@ -55,7 +55,7 @@ static void on_arrival(void *arg, arrival *client)
 {
     server *s = arg;
     fault ignored;
-    if (s->process.killed || s->stopping)
+    if (s->process.killed || s->stopping || client->greeting.lane >= s->welcome.lanes)
         stream_close(&client->stream);
     else if (acceptor_welcome(&client->stream, &s->welcome, &ignored) == GKV_OK)
         host_adopt(s->lanes[client->greeting.lane].host, client->stream, &client->greeting,
@@ -84,6 +84,8 @@ static void serve(server *s)
     acceptor *door;
     fault why;
     acceptor_new(&door, s->lanes->base, &(acceptor_config){.arrived = on_arrival, .arg = s}, &why);
+    s->serving = true;
+    fibers_wake(&s->serving);
     while (!s->stopping && !s->process.killed)
         fiber_wait(s, NEVER_US);
     acceptor_free(door);
@@ -200,6 +202,8 @@ uint64_t server_reserved_bytes(const cluster *c, uint32_t index)
 void server_fill_memory(cluster *c, uint32_t index, uint64_t spare_bytes)
 {
     server *s = c->servers[index];
+    while (!s->serving)
+        fiber_wait(&s->serving, NEVER_US);
     uint64_t limit = s->memory.limit_bytes;
     uint64_t bytes = limit - min_u64(limit, s->memory.used_bytes + spare_bytes);
     budget_force(&s->memory, bytes);

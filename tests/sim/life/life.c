@@ -107,11 +107,12 @@ static void start_servers(life *l)
 static void upset_servers(life *l)
 {
     static void (*const upsets[])(life * l, uint32_t server) = {
-        restart,    life_crash, crash_all,  crash_all, lose_directory, use_backup,
-        use_backup, use_backup, use_backup, set_clock, set_clock,
-    };
-    PICK(&l->dice, upsets)(l, below(&l->dice, l->cluster.size));
-    start_servers(l);
+        restart, life_crash, crash_all, crash_all, lose_directory, set_clock};
+    dice *d = &l->dice;
+    if (one_in(d, l->has_backup ? 2 : 4))
+        use_backup(l, below(d, l->cluster.size));
+    for (start_servers(l); one_in(d, 4); start_servers(l))
+        PICK(d, upsets)(l, below(d, l->cluster.size));
 }
 
 static void receive_visit(life *l)
@@ -119,6 +120,8 @@ static void receive_visit(life *l)
     dice *d = &l->dice;
     if ((!l->watcher || fiber_ended(l->watcher->fiber)) && !one_in(d, 3))
         l->watcher = visit_start(l, "eye", watcher_main);
+    if (one_in(d, 8))
+        life_fill_memory(l);
     bool is_run = one_in(d, 2);
     visit *v = visit_start(l, is_run ? "run" : "tool", is_run ? run_main : tool_main);
     v->calls_to_live = one_in(d, 2) ? between(d, 1, is_run ? 6 : 3) : 0;
@@ -139,8 +142,7 @@ static void *life_main(void *arg)
     start_servers(l);
     for (uint32_t left = between(&l->dice, 3, MOST_EPISODES); left > 0; left--) {
         receive_visit(l);
-        while (one_in(&l->dice, 3))
-            upset_servers(l);
+        upset_servers(l);
     }
     /* Whatever was acknowledged last is looked for too. */
     fiber_join(visit_start(l, "run", run_main)->fiber);

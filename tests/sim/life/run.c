@@ -76,8 +76,6 @@ static bool declare(visit *v)
 static bool do_restore(visit *v)
 {
     ledger *l = &v->life->ledger, before = *l;
-    if (one_in(&v->life->dice, 3))
-        life_fill_memory(v->life);
     visit_announce(v, TOPIC, "restore");
     ledger_expect_restore(l);
     gkv_list *state;
@@ -97,6 +95,16 @@ static bool do_restore(visit *v)
         return false;
     ledger_confirm_restore(l, &before, found, seen);
     return declare(v);
+}
+
+/* The room that a deleted key has left is taken, before a restore needs it back. */
+static bool do_cramped_restore(visit *v)
+{
+    bool has_spare = v->life->ledger.live.of[ITEM_SPARE] != ABSENT;
+    if (has_spare && !do_spare(v))
+        return false;
+    life_fill_memory(v->life);
+    return do_restore(v);
 }
 
 static bool meet_intruder(visit *v)
@@ -151,10 +159,11 @@ static bool open_run(visit *v)
 void *run_main(void *arg)
 {
     static bool (*const steps[])(visit * v) = {
-        do_round,      do_round,   do_round,   do_set,        do_set,         do_set,
-        do_set,        do_spare,   do_spare,   do_spare,      do_checkpoint,  do_checkpoint,
-        do_checkpoint, do_restore, do_restore, meet_intruder, meet_neighbour, be_suspended,
-    };
+        do_round,      do_round,       do_round,      do_set,
+        do_set,        do_set,         do_set,        do_spare,
+        do_spare,      do_spare,       do_checkpoint, do_checkpoint,
+        do_checkpoint, do_checkpoint,  do_restore,    do_cramped_restore,
+        meet_intruder, meet_neighbour, be_suspended};
     visit *v = arg;
     dice *d = &v->life->dice;
     bool well = open_run(v) && declare(v);
