@@ -55,10 +55,15 @@ static bool outlives_run(const gkv *kv)
     return kv->durable && !kv->settings.temporary;
 }
 
+/* Every slot witnesses the run before it has any key, so that the loss of another's is noticed. */
 static gkv_status confirm_run(gkv *kv, fault *err)
 {
-    return outlives_run(kv) && !kv->own_shard ? confirm_everywhere(kv, (confirmation){kv->run}, err)
-                                              : GKV_OK;
+    if (!outlives_run(kv) || kv->own_shard)
+        return GKV_OK;
+    TRY(confirm_everywhere(kv, (confirmation){kv->run}, err));
+    return kv->settings.address_count > 1
+               ? confirm_everywhere(kv, (confirmation){kv->run, 0, CONFIRM_WITNESSED}, err)
+               : GKV_OK;
 }
 
 static gkv_status lead_opening(gkv *kv, void *arg, uint64_t *news, fault *err)
