@@ -94,8 +94,9 @@ static void after_finishing(gkv_request *calls)
 static void end_write(gkv *kv)
 {
     gate *g = &kv->gate;
+    uint32_t finished = CONFIRM_FINISHED | (g->joined ? CONFIRM_WITNESSED : 0);
     if (g->news)
-        confirm(kv, (confirmation){g->id, 0, g->news | CONFIRM_FINISHED}, after_finishing);
+        confirm(kv, (confirmation){g->id, 0, g->news | finished}, after_finishing);
     else
         confirm(kv, (confirmation){.flags = CONFIRM_END_WRITE}, after_ending);
 }
@@ -162,6 +163,24 @@ static void after_making_job(gkv_request *calls)
     pump(kv);
 }
 
+/* So that a slot which takes the write for whole can tell an old copy of another, even if the
+ * observer dies before it has told them all. */
+static bool must_join(const gkv *kv, const intent *wish)
+{
+    return wish->action == ACTION_WRITE && wish->holds >= 0 && !kv->gate.joined &&
+           !lacks_job(&kv->gate) && kv->durable && kv->settings.address_count > 1;
+}
+
+static void after_joining(gkv_request *calls)
+{
+    gkv *kv = calls->kv;
+    kv->gate.phase = GATE_OPEN;
+    kv->gate.joined = calls->core.error.status == GKV_OK;
+    if (!kv->gate.joined)
+        turn_away(kv, &calls->core.error);
+    pump(kv);
+}
+
 /* ---- Requests ---- */
 
 static void let_in(gkv *kv, gkv_request *r)
@@ -179,7 +198,7 @@ static bool advance_write(gkv *kv, gkv_request *r)
     fault why;
     if (g->phase == GATE_SHUT) {
         g->alone = alone;
-        g->looked_twice = false;
+        g->looked_twice = g->joined = false;
         g->news = 0;
         begin_write(kv);
     } else if (!g->holds && (!list_empty(&g->finished) || (alone && !g->alone))) {
@@ -188,6 +207,8 @@ static bool advance_write(gkv *kv, gkv_request *r)
         turn_away(kv, &why);
     } else if (wish->creates && lacks_job(g)) {
         confirm(kv, (confirmation){g->id, g->found.all.birth_offer}, after_making_job);
+    } else if (must_join(kv, wish)) {
+        confirm(kv, (confirmation){g->id}, after_joining);
     } else {
         g->news |=
             wish->action == ACTION_WRITE && wish->holds >= 0 && !lacks_job(g) ? CONFIRM_TOUCHED : 0;

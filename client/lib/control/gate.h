@@ -26,6 +26,7 @@ typedef struct gate {
     condition found;
     bool looked_twice;
     bool alone;
+    bool joined; /* by every slot, before anything was written */
     int holds;
     uint64_t id;
     uint32_t news; /* CONFIRM_ flags for its end */
