@@ -27,7 +27,7 @@ static void add_report(slot_report *all, const slot_report *one)
         memcpy(all->unfinished, one->unfinished, sizeof all->unfinished);
 }
 
-/* Of a job that some slot holds, and that nobody is changing. */
+/* Of a job that some slot holds. */
 static condition_kind compare_slots(condition *c, const slot_report *reports, size_t count)
 {
     for (c->culprit = 0; c->culprit < count; c->culprit++)
@@ -57,13 +57,12 @@ condition condition_of(const slot_report *reports, size_t count)
         add_report(&c.all, one);
         c.all.birth = one->birth == c.all.birth ? one->birth : 0;
     }
-    c.kind = c.all.running           ? JOB_RUNNING
-             : c.all.written         ? JOB_BEING_WRITTEN
-             : c.all.incomplete      ? JOB_INCOMPLETE
-             : held                  ? compare_slots(&c, reports, count)
-             : c.all.has_checkpoints ? JOB_ON_DISK
-             : c.all.forgotten       ? JOB_LOST
-                                     : JOB_ABSENT;
+    c.beneath = c.all.incomplete && !c.all.written ? JOB_INCOMPLETE
+                : held                             ? compare_slots(&c, reports, count)
+                : c.all.has_checkpoints            ? JOB_ON_DISK
+                : c.all.forgotten                  ? JOB_LOST
+                                                   : JOB_ABSENT;
+    c.kind = c.all.running ? JOB_RUNNING : c.all.written ? JOB_BEING_WRITTEN : c.beneath;
     return c;
 }
 

@@ -24,6 +24,7 @@ typedef enum condition_kind {
 
 typedef struct condition {
     condition_kind kind;
+    condition_kind beneath;  /* the same, but for a live run or writer */
     size_t culprit, witness; /* the reports that show it: what is lost or old, and what is not */
     slot_report all;         /* the sum of the reports */
 } condition;

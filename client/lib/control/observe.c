@@ -1,5 +1,6 @@
 #include "client/lib/control/observe.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/control/catalog.h"
 #include "client/lib/control/connect.h"
@@ -72,6 +73,29 @@ static gkv_status view_checkpoint(gkv *kv, fault *err)
     return status;
 }
 
+static bool has_failed(gkv *kv)
+{
+    return kv->failed;
+}
+
+/* A run that is opening, or a recovery, hides that the job cannot be read until it is through. */
+static gkv_status await_order(gkv *kv, condition *found, fault *err)
+{
+    enum { PAUSE_US = 20000 };
+    uint64_t deadline_us = clock_now_us() + kv->settings.timeout_us;
+    while (found->kind != found->beneath &&
+           condition_verdict(found->beneath, ACTION_READ) == VERDICT_REFUSE) {
+        if (clock_now_us() >= deadline_us) {
+            found->kind = found->beneath;
+            break;
+        }
+        if (client_run_until(kv, has_failed, clock_now_us() + PAUSE_US, err) == GKV_E_INTERRUPTED)
+            return err->status;
+        TRY(ask_condition(kv, kv->settings.job, found, err));
+    }
+    return GKV_OK;
+}
+
 gkv_status watch_job(gkv *kv, fault *err)
 {
     TRY(connect_servers(kv, err));
@@ -83,6 +107,8 @@ gkv_status watch_job(gkv *kv, fault *err)
     gkv_status status = enter_job(kv, &(admission){0}, &found, err);
     if (status == GKV_OK && needs_second_look(&found))
         status = ask_condition(kv, kv->settings.job, &found, err);
+    if (status == GKV_OK && !kv->settings.checkpoint)
+        status = await_order(kv, &found, err);
     kv->durable = found.all.durable;
     kv->resumed = found.all.keys > 0;
     if (status == GKV_OK && kv->settings.checkpoint)
