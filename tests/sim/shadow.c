@@ -1,5 +1,5 @@
-/* Every slot has a shadow, which is given copies of its changes and nothing else. The two must stay
- * equal, or else something has written to the slot behind slot_apply()'s back. */
+#include "tests/sim/shadow.h"
+
 #include "slot/slot.h"
 #include "tests/sim/census.h"
 #include "tests/sim/os/kernel.h"
@@ -12,6 +12,8 @@ typedef struct shadow {
     account memory;
     scratch tools;
 } shadow;
+
+const char slot_takes_set;
 
 void real_slot_init(slot *s, scratch *tools, account *memory,
                     slot_tap tap) __asm__("__real_slot_init");
@@ -194,6 +196,8 @@ static void follow(void *arg, const slot *real, const change *c)
         compare_parts(slot_find(real, c->key), slot_find(&s->slot, c->key));
         census_note("judged", "a part against its shadow");
     }
+    if (c->kind == CHANGE_SET)
+        fibers_wake(&slot_takes_set);
     s->slot.seat = real->seat;
     apply_copy(s, *c);
 }

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #define LIMIT_US (300 * (uint64_t)SECOND_US)
-#define MOST_EPISODES 9
+#define MOST_EPISODES 8
 #define BACKUP "/backup"
 #define YEAR_S (365 * 24 * 3600)
 
@@ -115,16 +115,8 @@ static void upset_servers(life *l)
         PICK(d, upsets)(l, below(d, l->cluster.size));
 }
 
-static void receive_visit(life *l)
+static void see_out(life *l, visit *v)
 {
-    dice *d = &l->dice;
-    if ((!l->watcher || fiber_ended(l->watcher->fiber)) && !one_in(d, 3))
-        l->watcher = visit_start(l, "eye", watcher_main);
-    if (one_in(d, 8))
-        life_fill_memory(l);
-    bool is_run = one_in(d, 2);
-    visit *v = visit_start(l, is_run ? "run" : "tool", is_run ? run_main : tool_main);
-    v->calls_to_live = one_in(d, 2) ? between(d, 1, is_run ? 6 : 3) : 0;
     fiber_join(v->fiber);
     if (v->doom)
         fiber_join(v->doom);
@@ -136,20 +128,52 @@ static void receive_visit(life *l)
     start_servers(l);
 }
 
+static void receive_visit(life *l)
+{
+    dice *d = &l->dice;
+    if ((!l->watcher || fiber_ended(l->watcher->fiber)) && !one_in(d, 3))
+        l->watcher = visit_start(l, "eye", watcher_main);
+    if (one_in(d, 8))
+        life_fill_memory(l);
+    bool is_run = one_in(d, 2);
+    visit *v = visit_start(l, is_run ? "run" : "tool", is_run ? run_main : tool_main);
+    v->calls_to_live = one_in(d, 2) ? between(d, 1, is_run ? 6 : 3) : 0;
+    see_out(l, v);
+}
+
+static void dismiss_watcher(life *l)
+{
+    if (!l->watcher)
+        return;
+    process_kill(&l->watcher->process);
+    fiber_join(l->watcher->fiber);
+}
+
+/* A reader waits while one writer dies in the middle of a batch, and the next one writes. */
+static void replace_publisher(life *l)
+{
+    dismiss_watcher(l);
+    l->watcher = visit_start(l, "eye", subscriber_main);
+    visit *first = visit_start(l, "run", publisher_main);
+    first->dies_in_set = true;
+    see_out(l, first);
+    see_out(l, visit_start(l, "run", publisher_main));
+}
+
 static void *life_main(void *arg)
 {
     life *l = arg;
     start_servers(l);
     for (uint32_t left = between(&l->dice, 3, MOST_EPISODES); left > 0; left--) {
-        receive_visit(l);
+        if (l->ledger.live.of[ITEM_GROUP] != ABSENT && one_in(&l->dice, 6))
+            replace_publisher(l);
+        else
+            receive_visit(l);
         upset_servers(l);
     }
     /* Whatever was acknowledged last is looked for too. */
     fiber_join(visit_start(l, "run", run_main)->fiber);
-    if (l->watcher) {
-        process_kill(&l->watcher->process);
-        fiber_join(l->watcher->fiber);
-    }
+    dismiss_watcher(l);
     cluster_finish(&l->cluster);
     return NULL;
 }

@@ -156,6 +156,20 @@ static bool open_run(visit *v)
     return true;
 }
 
+static void end_run(visit *v, bool well)
+{
+    if (well) {
+        visit_announce(v, TOPIC, "close");
+        if (visit_must_succeed(v, visit_close(v)))
+            return;
+    }
+    if (v->kv)
+        gkv_abort(v->kv, "it gives up");
+    if (v->kv || v->struck)
+        ledger_note_failed_run(&v->life->ledger);
+    visit_close(v);
+}
+
 void *run_main(void *arg)
 {
     static bool (*const steps[])(visit * v) = {
@@ -169,15 +183,18 @@ void *run_main(void *arg)
     bool well = open_run(v) && declare(v);
     for (uint32_t left = between(d, 1, MOST_STEPS); well && left > 0; left--)
         well = PICK(d, steps)(v);
-    if (well && !one_in(d, 8)) {
-        visit_announce(v, TOPIC, "close");
-        if (visit_must_succeed(v, visit_close(v)))
-            return NULL;
+    end_run(v, well && !one_in(d, 8));
+    return NULL;
+}
+
+void *publisher_main(void *arg)
+{
+    visit *v = arg;
+    bool well = open_run(v) && declare(v);
+    if (well) {
+        fiber_sleep(16 * (uint64_t)v->life->latency_us); /* for a subscriber to be waiting */
+        v->calls_to_live = v->dies_in_set;
     }
-    if (v->kv)
-        gkv_abort(v->kv, "it gives up");
-    if (v->kv || v->struck)
-        ledger_note_failed_run(&v->life->ledger);
-    visit_close(v);
+    end_run(v, well && do_set(v));
     return NULL;
 }

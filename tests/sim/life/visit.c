@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "tests/sim/os/network.h"
+#include "tests/sim/shadow.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,14 +58,16 @@ static void *doom_main(void *arg)
     visit *v = arg;
     life *l = v->life;
     dice *d = &l->dice;
-    if (one_in(d, 2))
+    if (v->dies_in_set || one_in(d, 4))
+        fiber_wait(&slot_takes_set, sim_now_us + 16 * (uint64_t)l->latency_us + 1000);
+    else if (one_in(d, 3))
         fiber_wait(&v->process.sends_bulk, sim_now_us + below(d, 16 * (uint64_t)l->latency_us));
     else
         fiber_sleep(any_scale(d, 8, 16 * (l->latency_us + l->disk_latency_us)));
     if (fiber_ended(v->fiber))
         return NULL;
     v->struck = true;
-    if (one_in(d, 5)) {
+    if (!v->dies_in_set && one_in(d, 5)) {
         life_crash(l, below(d, l->cluster.size));
     } else {
         sim_say("MISHAP: %s is killed", v->process.name);

@@ -8,7 +8,7 @@
 
 #define GROUP_KEYS 3
 #define KEY_COUNT (GROUP_KEYS + 1) /* the last is the spare */
-#define MAX_VISITS 96
+#define MAX_VISITS 128
 
 typedef struct life life;
 
@@ -20,6 +20,7 @@ typedef struct visit {
     warnings told;
 
     uint32_t calls_to_live; /* it or a server dies during that call, unless this is 0 */
+    bool dies_in_set;       /* as soon as a part of one has been stored */
     fiber *doom;
     bool struck; /* from then on, nothing that it is told counts */
 } visit;
@@ -74,8 +75,10 @@ void life_fill_memory(life *l); /* until the present run or tool has ended */
 
 /* The bodies of visits. */
 void *run_main(void *arg);
+void *publisher_main(void *arg); /* a run that only sets the group */
 void *tool_main(void *arg);
 void *watcher_main(void *arg);
+void *subscriber_main(void *arg); /* a watcher that only waits for the group's next values */
 
 /* While `holder` has the job, a tool tries to change it and must be turned away. */
 void intrude_on(visit *holder);

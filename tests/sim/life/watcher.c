@@ -101,3 +101,14 @@ void *watcher_main(void *arg)
     visit_close(v);
     return NULL;
 }
+
+void *subscriber_main(void *arg)
+{
+    visit *v = arg;
+    gkv_status status = visit_open(v, "role=observer");
+    for (int n = 0; n < MOST_LOOKS && status == GKV_OK; n++)
+        status = pull_next(v);
+    REQUIRE(status != GKV_E_PROTOCOL, "%s", gkv_error());
+    visit_close(v);
+    return NULL;
+}
