@@ -90,6 +90,8 @@ static gkv_status read_job(session *s, const disk_request *e, snapshot *into, fa
         return block_damaged(&s->file, "it belongs to another job, checkpoint or server", err);
     if (!into)
         return GKV_OK;
+    if (g.sequence == 0 && birth && into->history.birth && birth != into->history.birth)
+        return block_damaged(&s->file, "a drop or a restore had reached only some lanes", err);
     /* Each lane knew only of the writes to its own parts. */
     into->history.birth = birth;
     into->history.failed |= !clean;
