@@ -137,8 +137,23 @@ gkv_status saves_load(const saves *s, fault *err)
     return with_reports(s, "STATUS=loading jobs\nEXTEND_TIMEOUT_USEC=30000000", load_all, err);
 }
 
+/* Its first run died on entering. Some lanes' files would pass for a damaged save of a real job. */
+static bool is_half_entered(const saves *s, const char *job)
+{
+    bool lacking = false;
+    for (uint32_t lane = 0; lane < s->count; lane++) {
+        save_worth worth = shard_save_worth(host_shard(s->hosts[lane]), job);
+        if (worth == SAVES_JOB)
+            return false;
+        lacking |= worth == SAVES_NOTHING;
+    }
+    return lacking;
+}
+
 static gkv_status write_one(void *arg, disk_request *r)
 {
+    if (is_half_entered(((effort *)arg)->saves, r->job))
+        return GKV_OK;
     TRY(use_disk(arg, DISK_WRITE, r->job, r->seat, &r->snapshot, &r->error));
     if (r->seat.lane + 1 == r->seat.lanes)
         log_info(((effort *)arg)->saves->log, "job '%s' is saved", r->job);

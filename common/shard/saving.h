@@ -21,3 +21,7 @@ gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *
 
 /* Sets memory aside for a save that has been measured, until it is revived or with 0 given up. */
 gkv_status shard_make_room(shard *s, const char *job_name, uint64_t bytes, fault *err);
+
+/* What shard_save() has of a job. */
+typedef enum save_worth { SAVES_NOTHING, SAVES_ENTRY, SAVES_JOB } save_worth;
+save_worth shard_save_worth(shard *s, const char *job_name);

@@ -248,8 +248,26 @@ static bool fetch_pinned(request *r)
     return r->unread > 0;
 }
 
+/* Groups are named by their keys' births, so answers from before and after a replacement would not
+ * even be compared. False if there is nothing to read again. */
+static bool read_all_again(request *r)
+{
+    r->outdated = false;
+    EACH_OP (o, r) {
+        if (r->count > 1 && is_checked(o) && o->state == OP_COMPARING) {
+            r->unread++;
+            o->values.aim = 0;
+            o->looked_again = false;
+            op_requeue(o, false);
+        }
+    }
+    return r->unread > 0;
+}
+
 static void check_reads(request *r)
 {
+    if (r->outdated && r->error.status == GKV_OK && read_all_again(r))
+        return;
     compare_with_last_attempt(r);
     op *torn = r->error.status == GKV_OK && r->reading != READ_FETCHING ? find_torn(r) : NULL;
     /* A rank that was lost in mid-write can leave parts out of step until the next regroup. */

@@ -81,8 +81,10 @@ static gkv_status check_patience(const op *o, fault *err)
 static void after_pull(op *o)
 {
     op_took_values(o);
-    if (op_starts_over(o))
+    if (op_starts_over(o)) {
+        o->request->outdated = true;
         return;
+    }
     fault why;
     if (!o->failed && o->step.reply_flags & FLAG_NOT_YET) {
         if (check_patience(o, &why) == GKV_OK) {

@@ -131,6 +131,7 @@ typedef struct request {
     size_t unresolved, unfinished, unread;
     bool skips;
     bool overwrites; /* the value of some key that was there */
+    bool outdated; /* a key was replaced, so what the others have answered may be of an older job */
     read_phase reading;
     uint64_t patient_since_us;
     uint32_t attempts;            /* at a consistent read */
