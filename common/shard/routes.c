@@ -126,13 +126,14 @@ static void note_effect(const peer *p, const frame *f)
     if (routes[f->type].on_job != ALTERS ||
         ((f->type == FRAME_SET || f->type == FRAME_PUSH) && !(f->flags & FLAG_FIRST)))
         return;
-    const part *target = map_get(&j->parts, f->key);
+    history h = j->slot.history;
+    bool is_news = !h.touched || (p->run && !h.failed);
+    const part *target =
+        is_news || j->restoring.installed.sequence ? map_get(&j->parts, f->key) : NULL;
     if (!target || !target->data || (!target->data->ready && p->run && !is_state_key(target->name)))
         return;
     if (part_is_key(target) || codec_feeds_back(target->data->spec.pull_codec))
         j->restoring.installed = (generation){0};
-    history h = j->slot.history;
-    bool is_news = !h.touched || (p->run && !h.failed);
     h.touched = true;
     h.failed |= p->run != NULL;
     if (is_news && part_is_key(target) && !is_state_key(target->name))

@@ -33,9 +33,6 @@ typedef struct stored {
     bool home;
     bool ready; /* it has its first value, and the other parts have theirs */
     uint64_t first, len;
-    key_spec spec;             /* as declared */
-    double hyper[HYPER_COUNT]; /* as configured */
-    collective collective;     /* its kind is 0 for a key */
 
     uint64_t version, steps, batch;
     tear torn;
@@ -43,10 +40,15 @@ typedef struct stored {
     bool adopted; /* and one has */
     bool exact;   /* the value comes from an init or a set */
 
-    /* The value is exactly what every reader gets, even through a lossy pull_codec. */
-    array arrays[ARRAY_COUNT];
     struct table *table; /* NULL unless it is a table's */
     filing filed;
+
+    /* The value is exactly what every reader gets, even through a lossy pull_codec. */
+    array arrays[ARRAY_COUNT];
+
+    key_spec spec;             /* as declared */
+    double hyper[HYPER_COUNT]; /* as configured */
+    collective collective;     /* its kind is 0 for a key */
     uint64_t reserved_bytes;
     char name[];
 } stored;
