@@ -128,7 +128,7 @@ static void print_ranks(const gkv_job_info *job, FILE *out, size_t most)
 void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t most_ranks)
 {
     if (*job->failure)
-        say(out, TONE_BAD, "  the last run failed: %s", job->failure);
+        say(out, TONE_BAD, "  the last run or write failed: %s", job->failure);
     for (size_t i = 0; i < min_u64(job->wait_count, most_waits); i++)
         say(out, job->waits[i]->waiting_s >= LONG_WAIT_S ? TONE_WARNING : TONE_PLAIN,
             "  waiting %s on %s", spell_seconds(job->waits[i]->waiting_s).text,

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "client/lib/control/mesh.h"
+#include "client/lib/control/observe.h"
 #include "client/lib/requests.h"
 #include "store/store.h"
 
@@ -306,9 +307,9 @@ address_text server_of(const gkv *kv, uint32_t server)
     return name;
 }
 
-gkv_status check_job(const gkv *kv, fault *err)
+gkv_status check_job(gkv *kv, fault *err)
 {
     if (kv->no_job.status != GKV_OK)
-        *err = kv->no_job;
-    return kv->no_job.status;
+        return (*err = kv->no_job).status;
+    return kv->unreadable ? check_readable(kv, err) : GKV_OK;
 }

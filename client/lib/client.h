@@ -25,8 +25,9 @@ struct gkv {
     slot_map map;
     uint64_t *server_ids; /* by slot */
     bool resumed;
-    bool durable; /* every shard can keep checkpoints */
-    fault no_job; /* why an observer cannot use keys, if it cannot */
+    bool durable;           /* every shard can keep checkpoints */
+    fault no_job;           /* why an observer cannot use keys, if it cannot */
+    atomic_bool unreadable; /* its job's condition forbade reading, when it last asked */
     driver driver;
 
     /* For any thread. */
@@ -98,4 +99,4 @@ gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us
 gkv_status await_rounds(gkv *kv, fault *err); /* that this rank has pushed to */
 
 /* Fails unless the connection has a job whose keys can be used. */
-gkv_status check_job(const gkv *kv, fault *err);
+gkv_status check_job(gkv *kv, fault *err);

@@ -100,8 +100,8 @@ verdict condition_verdict(condition_kind kind, job_action action)
 static const char *remedy_for_loss(job_action action)
 {
     return action == ACTION_OPEN || action == ACTION_RECOVER
-               ? "if the servers and their --data-dir are right, if_exists=replace deletes the job "
-                 "and starts afresh"
+               ? "if the servers and their --data-dir are right, load a dump with --force, or "
+                 "start afresh with if_exists=replace"
                : "if the job has a checkpoint, the next run or 'gradkv recover' goes back to that, "
                  "and checkpoint=latest reads it now";
 }
@@ -125,7 +125,7 @@ gkv_status condition_explain(const condition *c, job_action action, const condit
     case JOB_ON_DISK:
         return fault_set(err, GKV_E_DATA,
                          "job '%s' is only on disk: 'gradkv recover' loads its newest checkpoint, "
-                         "as the next run would",
+                         "as the next run would, and checkpoint=latest reads that",
                          job);
     case JOB_INTERRUPTED:
         return fault_set(
@@ -134,7 +134,7 @@ gkv_status condition_explain(const condition *c, job_action action, const condit
             "again, as by the same import, or let 'gradkv recover' %s",
             job, c->all.unfinished,
             c->all.has_checkpoints ? "go back to the newest checkpoint"
-                                   : "accept them as they are");
+                                   : "accept them, half written as they may be");
     case JOB_INCOMPLETE:
         return fault_set(err, GKV_E_DATA,
                          "job '%s' is incomplete, since its load was interrupted: load it again, "
@@ -152,8 +152,8 @@ gkv_status condition_explain(const condition *c, job_action action, const condit
                          job);
     case JOB_PARTLY_LOST:
         return fault_set(err, GKV_E_DATA,
-                         "server %s has lost its part of job '%s', or never had the one that "
-                         "server %s holds: %s",
+                         "server %s has lost its part of job '%s', or has another than the one "
+                         "that server %s holds: %s",
                          names->culprit, job, names->witness, remedy_for_loss(action));
     case JOB_STALE:
         return fault_set(err, GKV_E_DATA,

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "shard/round.h"
 #include "shard/rows.h"
+#include "shard/standing.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -215,8 +216,7 @@ gkv_status handle_declare(message *m, fault *err)
     }
     if (!is_at_home(m, &info))
         return fault_protocol(err, "a declaration of '%s' away from its home", info.name);
-    if (!job_exists(m->job))
-        return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", m->job->name);
+    TRY(job_check_present(m->job, err));
     part *p;
     TRY(find_or_add(m, info.name, &p, err));
     if (p->data && !p->data->home)

@@ -32,8 +32,7 @@ gkv_status handle_list(message *m, fault *err)
     uint64_t id = get_u64(&m->body), serial = get_u64(&m->body);
     const char *glob = get_text(&m->body, GKV_MAX_KEY_BYTES);
     TRY(check_read(&m->body, "listing", err));
-    if (!job_exists(m->job))
-        return fault_set(err, GKV_E_NOT_FOUND, "there is no job '%s'", m->job->name);
+    TRY(job_check_present(m->job, err));
     writer body = {0};
     size_t records = put_record(&body);
     part *p = resume_listing(m->job, id, serial);

@@ -70,6 +70,17 @@ gkv_status handle_report(message *m, fault *err)
     return GKV_OK;
 }
 
+gkv_status job_check_present(const job *j, fault *err)
+{
+    if (job_exists(j) && (!j->slot.history.incomplete || !list_empty(&j->writers)))
+        return GKV_OK;
+    slot_report report = job_report_to(j, NULL);
+    report.running = report.written = false;
+    condition c = condition_of(&report, 1);
+    condition_explain(&c, ACTION_READ, &(condition_names){j->name, "", ""}, err);
+    return err->status = c.kind == JOB_INCOMPLETE ? GKV_E_DATA : GKV_E_NOT_FOUND;
+}
+
 gkv_status job_check_action(const job *j, const peer *asker, job_action action, fault *err)
 {
     slot_report report = job_report_to(j, asker);

@@ -22,3 +22,6 @@ gkv_status job_check_action(const job *j, const peer *asker, job_action action, 
 /* Ends the write of an observer, or of all, as unfinished. */
 void write_cut_off(peer *p);
 void writes_cut_off(job *j);
+
+/* Whether this slot has keys to look for. It says where the job is if not in memory. */
+gkv_status job_check_present(const job *j, fault *err);

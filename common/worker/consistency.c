@@ -285,8 +285,8 @@ static void check_reads(request *r)
     if (torn && !tolerated) {
         fault why;
         fault_format(&why, GKV_E_DATA,
-                     "key '%s' was caught in the middle of a write that has not finished: start "
-                     "the job again, or allow a torn read",
+                     "key '%s' was caught in the middle of a write that has not finished: see "
+                     "'gradkv status' for how to put the job in order, or allow a torn read",
                      torn->args.key);
         op_note_failure(torn, &why);
     }

@@ -317,6 +317,7 @@ def test_a_killed_load_leaves_the_old_job_the_new_one_or_a_refusal(daemon, link,
     source, job = Job(daemons), Job(daemons)
     new, old = source.run(1, lambda kv: train(kv, 1)), job.run(1, lambda kv: train(kv, -2))
     cli("dump", "d", job=source)
+    early = job.observe()
     held = link(daemons[1])
     held.up.hold_after(arrays_sent * bytes_on(daemons[1], job))
     words = "load", "--force", "--servers", addresses([daemons[0], held]), "d"
@@ -333,6 +334,9 @@ def test_a_killed_load_leaves_the_old_job_the_new_one_or_a_refusal(daemon, link,
         assert "interrupted" in str(error)
         for words in ["recover", "--force"], ["dump", "again"], ["ls"]:
             assert "incomplete" in refusal(*words, job=job)
+        with pytest.raises(gradkv.DataError, match="incomplete"):
+            early.keys()
+    early.close()
     cli("load", "--force", "d", job=job)
     is_new = job.run(1, contents) == new
     assert is_new
@@ -556,3 +560,32 @@ def test_a_file_system_that_cannot_sync_directories_keeps_checkpoints_and_saves(
     with job.open() as kv:
         assert counts(kv) == [3]
         assert kv.restore() == b"2"
+
+
+# ---- Readers that come at a bad time
+
+
+def test_a_reader_that_was_refused_reads_once_the_job_is_in_order(job):
+    count_to_3(job)
+    crash(job, 1)
+    with job.observe() as reader:
+        with pytest.raises(gradkv.DataError, match="has lost its part"):
+            reader.pull("w")
+        cli("recover", "--force", job=job)
+        assert counts(reader) == [2]
+
+
+def test_a_reader_is_told_that_the_job_is_on_disk(job):
+    count_to_3(job)
+    crash(job)
+    with job.observe() as reader:
+        for read in reader.keys, lambda: reader.pull("w"):
+            with pytest.raises(gradkv.NotFoundError, match=r"only on disk.*checkpoint=latest"):
+                read()
+
+
+def test_with_no_checkpoint_in_common_the_error_names_the_server(job):
+    count_to_3(job, checkpoint=False)
+    go_back_to_an_older_directory(job, checkpoint=True)
+    with pytest.raises(gradkv.DataError, match=r"server 127\S+ has an older copy.*--data-dir"):
+        job.open()

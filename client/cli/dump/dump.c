@@ -84,8 +84,8 @@ static gkv_status open_source(dumper *d, fault *err)
     }
     TRY(observer_list_keys(d->call, d->kv, NULL, &d->keys, err));
     if (!m->checkpoint && *job->failure)
-        notice("the last run of job '%s' failed, so its keys may be a step apart; "
-               "--checkpoint latest gives what the next run would start from",
+        notice("the last run or write of job '%s' failed, so its keys may be a step apart; if it "
+               "has a checkpoint, give --checkpoint latest",
                job->name);
     if (key_list_find(&d->keys, "__metadata__"))
         return fault_set(err, GKV_E_UNSUPPORTED,

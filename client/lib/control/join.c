@@ -224,9 +224,10 @@ gkv_status join_run(gkv *kv, fault *err)
     kv->newcomer = place.regrouped;
     kv->resumed = keys > 0;
     if (kv->resumed && place.rank == 0 && !place.regrouped)
-        log_warn(&kv->log,
-                 "resuming job '%s' with its %" PRIu64 " key%s; if_exists=replace starts afresh",
-                 s->job, keys, keys == 1 ? "" : "s");
+        log_warn(&kv->log, "resuming job '%s' with its %" PRIu64 " key%s%s", s->job, keys,
+                 keys == 1 ? "" : "s",
+                 s->if_exists == IF_EXISTS_REPLACE ? ", from this launch's checkpoint"
+                                                   : "; if_exists=replace starts afresh");
     return GKV_OK;
 }
 

@@ -96,6 +96,19 @@ static gkv_status await_order(gkv *kv, condition *found, fault *err)
     return GKV_OK;
 }
 
+gkv_status check_readable(gkv *kv, fault *err)
+{
+    if (driver_current())
+        return fault_set(err, GKV_E_DATA, "job '%s' is not in order: 'gradkv status' tells why",
+                         kv->settings.job);
+    condition found;
+    TRY(ask_condition(kv, kv->settings.job, &found, err));
+    TRY(await_order(kv, &found, err));
+    TRY(check_condition(kv, &found, ACTION_READ, err));
+    kv->unreadable = false;
+    return GKV_OK;
+}
+
 gkv_status watch_job(gkv *kv, fault *err)
 {
     TRY(connect_servers(kv, err));
@@ -113,11 +126,11 @@ gkv_status watch_job(gkv *kv, fault *err)
     kv->resumed = found.all.keys > 0;
     if (status == GKV_OK && kv->settings.checkpoint)
         return view_checkpoint(kv, err);
-    if (status == GKV_OK)
-        status = check_condition(kv, &found, ACTION_READ, err);
+    /* A job whose keys cannot be read can still be looked at, recovered and dropped. */
+    kv->unreadable =
+        status == GKV_OK && condition_verdict(found.kind, ACTION_READ) == VERDICT_REFUSE;
     if (status != GKV_E_MISMATCH && status != GKV_E_DATA)
         return status;
-    /* A job whose keys cannot be read can still be looked at, recovered and dropped. */
     kv->no_job = *err;
     return GKV_OK;
 }
@@ -181,6 +194,7 @@ static void start_anew(gkv *kv, condition_kind now)
     worker_rewind(kv->worker);
     kv->gate.found.kind = now;
     kv->no_job.status = GKV_OK;
+    kv->unreadable = false;
     driver_release(&kv->driver);
 }
 
@@ -198,7 +212,7 @@ gkv_status gkv_recover(gkv *kv)
 {
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
-    if (kv->no_job.status != GKV_E_DATA)
+    if (kv->no_job.status != GKV_E_DATA && !kv->unreadable)
         TRY(check_job(kv, err));
     TRY(gate_hold(kv, ACTION_RECOVER, err));
     condition found = kv->gate.found;

@@ -4,3 +4,6 @@
 #include "client/lib/client.h"
 
 gkv_status watch_job(gkv *kv, fault *err);
+
+/* Asks whether the job's condition lets it be read, since another may have put it in order. */
+gkv_status check_readable(gkv *kv, fault *err);

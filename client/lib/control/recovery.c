@@ -170,6 +170,14 @@ static gkv_status do_without_checkpoint(gkv *kv, condition *found, job_action ac
     return alike ? GKV_OK : empty_job(kv, found, err);
 }
 
+/* `err` says why no checkpoint will do. */
+static gkv_status explain_dead_end(gkv *kv, const condition *found, job_action action, fault *err)
+{
+    fault loss;
+    explain_condition(kv, found, action, &loss);
+    return fault_set(err, GKV_E_DATA, "%s; %s", err->message, loss.message);
+}
+
 gkv_status put_in_order(gkv *kv, condition *found, job_action action, fault *err)
 {
     verdict v = condition_verdict(found->kind, action);
@@ -183,6 +191,8 @@ gkv_status put_in_order(gkv *kv, condition *found, job_action action, fault *err
     gkv_status status = durable ? roll_back(kv, found, false, &done, err) : GKV_OK;
     if (status == GKV_E_DATA && v == VERDICT_ROLL_BACK_OR_MEND && !kv->failed)
         log_warn(&kv->log, "%s", err->message);
+    else if (status == GKV_E_DATA && v == VERDICT_ROLL_BACK_OR_REFUSE && !kv->failed)
+        return explain_dead_end(kv, found, action, err);
     else if (status != GKV_OK || done)
         return status;
     return do_without_checkpoint(kv, found, action, err);
