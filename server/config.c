@@ -40,6 +40,8 @@ static const option rows[] = {
     {FIELD(tls_ca, OPTION_TEXT), NULL, "FILE the authority that signs clients' certificates"},
     {FIELD(insecure, OPTION_BOOL), "false",
      "allow listening beyond loopback without authentication"},
+    {FIELD(shared_memory, OPTION_CHOICE), "auto",
+     "WHEN auto, or off for TCP even with clients on this host", .choice = auto_or_off_name},
     {FIELD(log, OPTION_CHOICE), "info", "LEVEL off, error, warn, info or debug",
      .choice = log_level_name},
 

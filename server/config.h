@@ -16,6 +16,7 @@ typedef struct settings {
     bool public_metrics;
     char *keys, *tls_cert, *tls_key, *tls_ca;
     bool insecure;
+    int shared_memory; /* an auto_or_off */
     int log;
 
     address listen_address, metrics_address; /* the two texts, parsed */

@@ -3,6 +3,7 @@
 #include "base/list.h"
 #include "base/thread.h"
 #include "net/postbox.h"
+#include "net/sharing.h"
 
 #include <event2/event.h>
 #include <stdio.h>
@@ -41,7 +42,9 @@ static void serve(lane *l, arrival *client)
     address_text peer = address_format(&client->peer);
     welcome answer = l->answer;
     answer.version = client->greeting.version;
-    if (acceptor_welcome(&client->stream, &answer, &err) != GKV_OK)
+    if (answer.ring_bytes)
+        answer.ring_bytes = sharing_ring_bytes(shard_peer_count(host_shard(l->host)));
+    if (acceptor_welcome(client, answer, &err) != GKV_OK)
         log_debug(l->log, "%s left before its welcome: %s", peer.text, err.message);
     else if (host_adopt(l->host, client->stream, &client->greeting, &client->rights, peer.text,
                         &err) != GKV_OK)

@@ -7,7 +7,8 @@
 
 typedef struct lane lane;
 
-/* What `config` points to must outlive the lane. */
+/* What `config` points to must outlive the lane. It shares memory with its clients unless
+ * `answer->ring_bytes` is 0. */
 gkv_status lane_new(lane **out, const shard_config *config, const welcome *answer, fault *err);
 gkv_status lane_start(lane *l, unsigned index, fault *err);
 

@@ -267,7 +267,11 @@ static gkv_status start_lanes(server *s, fault *err)
     if (getentropy(ids, sizeof ids) != 0)
         return fault_errno(err, "cannot get random bytes");
     welcome answer = {
-        .lanes = (uint32_t)s->settings->threads, .server_id = ids[0], .incarnation = ids[1]};
+        .lanes = (uint32_t)s->settings->threads,
+        .server_id = ids[0],
+        .incarnation = ids[1],
+        .ring_bytes = s->settings->shared_memory == CHOICE_AUTO,
+    };
     for (; s->lane_count < answer.lanes; s->lane_count++)
         TRY(lane_new(&s->lanes[s->lane_count], &s->shards, &answer, err));
     for (unsigned i = 0; s->store && i < s->lane_count; i++)

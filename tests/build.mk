@@ -37,5 +37,7 @@ test-programs: $(BUILD)/tests/unit $(BUILD)/tests/system $(BUILD)/tests/canary
 test-unit: $(BUILD)/tests/unit
 	timeout 600 $< $(TEST_FLAGS)
 
+# Loopback means shared memory, so what depends on the transport runs once more.
 test-system: $(BUILD)/tests/system all
 	timeout 900 $< $(TEST_FLAGS)
+	$(if $(TEST_FLAGS),,TEST_OVER_TCP=1 timeout 900 $< --filter='@(security|losses|rounds)/*')

@@ -87,6 +87,8 @@ static const option rows[] = {
     {"tls_ca", OPTION_TEXT, AT(tls_ca), NULL, "the authority that signed the peers' certificates"},
     {"tls_cert", OPTION_TEXT, AT(tls_cert), NULL, "this worker's certificate"},
     {"tls_key", OPTION_TEXT, AT(tls_key), NULL, "that certificate's private key"},
+    {"shared_memory", OPTION_CHOICE, AT(shared_memory), "auto",
+     "auto, or off for TCP even within a host", .choice = auto_or_off_name},
     {"insecure", OPTION_BOOL, AT(insecure), "false",
      "let a rank listen beyond loopback without TLS"},
     {"log", OPTION_CHOICE, AT(log), "warn", "off, error, warn, info or debug",

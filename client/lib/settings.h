@@ -16,6 +16,7 @@ typedef struct settings {
     int mode, algorithm, if_exists, role, on_loss, log;
     int64_t size, min_workers;
     bool deterministic, insecure;
+    int shared_memory; /* an auto_or_off */
     uint64_t timeout_us, connect_timeout_us, stall_warning_us, stall_timeout_us;
     char *key_file, *tls_ca, *tls_cert, *tls_key;
     char *trace, *data_dir, *checkpoint;

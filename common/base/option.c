@@ -371,3 +371,9 @@ bool option_equal(const option *row, const void *a, const void *b)
     const shape *x = left, *y = right;
     return x->ndim == y->ndim && memcmp(x->dims, y->dims, x->ndim * sizeof *x->dims) == 0;
 }
+
+const char *auto_or_off_name(int id)
+{
+    static const char *const names[] = {"auto", "off"};
+    return NAME_AT(names, id);
+}

@@ -70,3 +70,7 @@ bool option_equal(const option *row, const void *a, const void *b);
 /* The parsers of sizes and times alone, for command lines. */
 bool option_parse_size(const char *text, uint64_t *bytes);
 bool option_parse_time(const char *text, uint64_t *us);
+
+/* The choice of a feature that is used wherever it can be. */
+typedef enum auto_or_off { CHOICE_AUTO, CHOICE_OFF } auto_or_off;
+const char *auto_or_off_name(int id);

@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "base/text.h"
 #include "net/greeting.h"
+#include "net/sharing.h"
 #include "net/socket.h"
 #include "net/tls_session.h"
 
@@ -401,14 +402,25 @@ acceptor_stats acceptor_get_stats(const acceptor *a)
     return a->stats;
 }
 
-gkv_status acceptor_welcome(stream *s, const welcome *answer, fault *err)
+gkv_status acceptor_welcome(arrival *client, welcome answer, fault *err)
 {
+    const memory_offer *offer = &client->greeting.offer;
+    stream shared = {.fd = -1};
+    if (*offer->from &&
+        sharing_grant(&client->stream, offer, answer.ring_bytes, &shared, err) != GKV_OK)
+        text_copy(answer.declined, sizeof answer.declined, err->message);
+    answer.ring_bytes = shared.shared ? answer.ring_bytes : 0;
+
     uint8_t bytes[GREETING_MAX_BYTES];
     writer w = WRITER_ON(bytes);
-    welcome_encode(&w, answer);
-    gkv_status status = greeting_write(s, &w, err);
+    welcome_encode(&w, &answer);
+    gkv_status status = greeting_write(&client->stream, &w, err);
+    if (shared.shared) {
+        stream_close(&client->stream);
+        client->stream = shared;
+    }
     if (status != GKV_OK)
-        stream_close(s);
+        stream_close(&client->stream);
     return status;
 }
 

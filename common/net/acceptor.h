@@ -66,6 +66,7 @@ typedef struct acceptor_stats {
 acceptor_stats acceptor_get_stats(const acceptor *a);
 
 /* The two answers to a hello, from any thread. Neither blocks. The stream is closed after a
- * refusal, and after a welcome that failed. */
-gkv_status acceptor_welcome(stream *s, const welcome *answer, fault *err);
+ * refusal, and after a welcome that failed. A welcome with `ring_bytes` moves the stream to shared
+ * memory, if the client has offered that and it can be done. */
+gkv_status acceptor_welcome(arrival *client, welcome answer, fault *err);
 void acceptor_refuse(stream *s, const fault *why);

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "net/shared_link.h"
 
 #include <event2/event.h>
 #include <stdlib.h>
@@ -35,6 +36,8 @@ struct conn {
     endpoint end; /* its ops are NULL once it has been told of the end */
     struct event *readable, *writable, *timer;
     task reading, writing;
+    polled rings;    /* if the stream is in shared memory */
+    bool wants_room; /* in those */
     heartbeat heartbeat;
     uint64_t ticked_us;
     uint64_t closed_us; /* 0 until it lingers */
@@ -68,6 +71,50 @@ static void set_stuck(conn *c, uint64_t since_us)
     c->stuck_us = since_us;
 }
 
+/* ---- Readiness in shared memory ---- */
+
+static unsigned wanted_of_rings(const conn *c)
+{
+    return SHARED_INPUT | (c->wants_room ? SHARED_ROOM : 0);
+}
+
+static void look_at_rings(polled *s)
+{
+    conn *c = CONTAINER_OF(s, conn, rings);
+    unsigned ready = shared_link_ready(c->stream.shared, wanted_of_rings(c));
+    if (ready & SHARED_INPUT)
+        loop_defer(c->loop, &c->reading);
+    if (ready & SHARED_ROOM) {
+        c->wants_room = false;
+        loop_defer(c->loop, &c->writing);
+    }
+}
+
+static void doze_on_rings(polled *s)
+{
+    conn *c = CONTAINER_OF(s, conn, rings);
+    shared_link_await(c->stream.shared, wanted_of_rings(c));
+    look_at_rings(s);
+}
+
+/* More is likely to come soon. */
+static void stay_awake(conn *c)
+{
+    if (!c->stream.shared)
+        return;
+    if (list_empty(&c->rings.link))
+        shared_link_await(c->stream.shared, 0);
+    loop_watch(c->loop, &c->rings);
+}
+
+static void ask_for_room(conn *c)
+{
+    c->wants_room = true;
+    stay_awake(c);
+    if (!c->stream.shared)
+        event_add(c->writable, NULL);
+}
+
 /* ---- Ending ---- */
 
 static void conn_free(conn *c)
@@ -76,6 +123,7 @@ static void conn_free(conn *c)
     list_remove(&c->link);
     list_remove(&c->reading.link);
     list_remove(&c->writing.link);
+    loop_forget(c->loop, &c->rings);
     struct event *events[] = {c->readable, c->writable, c->timer};
     for (size_t i = 0; i < COUNT_OF(events); i++)
         if (events[i])
@@ -117,7 +165,7 @@ static void say_goodbye(conn *c)
         n = c->written < c->farewell.len ? STREAM_AGAIN : stream_flush(&c->stream, &ignored);
     c->dead |= n == STREAM_CLOSED;
     if (n == STREAM_AGAIN)
-        event_add(c->writable, NULL);
+        ask_for_room(c);
     else
         shutdown(c->stream.fd, SHUT_WR);
 }
@@ -248,9 +296,10 @@ static size_t read_once(conn *c)
     fault why;
     ssize_t n = stream_read(&c->stream, iov, count, &why);
     if (n == STREAM_CLOSED)
-        hang_up(c, &why);
+        (why.status == GKV_E_PROTOCOL && c->stream.shared ? expel : hang_up)(c, &why);
     if (n < 0)
         return 0;
+    stay_awake(c);
     uint64_t now_us = c->heartbeat.heard_us = clock_now_us();
     atomic_fetch_add_explicit(&c->loop->bytes_in, (size_t)n, memory_order_relaxed);
     c->loop->waiting_since_us = 0;
@@ -286,6 +335,10 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
     conn *c = arg;
+    if (c->stream.shared) {
+        shared_link_answer(c->stream.shared);
+        stay_awake(c);
+    }
     if (list_empty(&c->reading.link))
         run_reading(&c->reading);
 }
@@ -368,7 +421,7 @@ static void wait_for_room(conn *c, uint64_t now_us, bool progressed)
 {
     if (progressed || !c->stuck_us)
         set_stuck(c, now_us);
-    event_add(c->writable, NULL);
+    ask_for_room(c);
 }
 
 static void write_some(conn *c)
@@ -390,6 +443,7 @@ static void write_some(conn *c)
         if (n < 0)
             break;
         total += (size_t)n;
+        stay_awake(c);
         c->heartbeat.spoke_us = now_us;
         atomic_fetch_add_explicit(&c->loop->bytes_out, (size_t)n, memory_order_relaxed);
         consume(c, (size_t)n);
@@ -481,6 +535,8 @@ conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us)
     c->ticked_us = now_us;
     c->reading.run = run_reading;
     c->writing.run = run_writing;
+    c->rings = (polled){.look = look_at_rings, .doze = doze_on_rings};
+    list_init(&c->rings.link);
     list_init(&c->reading.link);
     list_init(&c->writing.link);
     list_append(&l->conns, &c->link);
@@ -498,11 +554,6 @@ conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us)
 void conn_attach(conn *c, endpoint end)
 {
     c->end = end;
-}
-
-int conn_descriptor(const conn *c)
-{
-    return c->stream.fd;
 }
 
 void conns_free(loop *l, const fault *why)

@@ -17,8 +17,6 @@ conn *conn_new(loop *l, stream s, pool *buffers, uint64_t timeout_us);
 /* From here on the endpoint is told when the connection ends, after which `c` must not be used. */
 void conn_attach(conn *c, endpoint end);
 
-int conn_descriptor(const conn *c);
-
 /* An endpoint's `wake`, whose `arg` is the conn. */
 void conn_wake(void *arg);
 

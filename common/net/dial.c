@@ -1,13 +1,16 @@
 #include "net/dial.h"
 
 #include "base/clock.h"
+#include "base/text.h"
 #include "net/greeting.h"
+#include "net/sharing.h"
 #include "net/socket.h"
 #include "net/tls_session.h"
 
 #include <errno.h>
 #include <netdb.h>
 #include <poll.h>
+#include <unistd.h>
 
 enum {
     FIRST_PAUSE_US = 5000,
@@ -19,10 +22,12 @@ enum {
 /* Within this file, GKV_E_LOST means that another try may succeed. */
 typedef struct dialler {
     const address *to;
-    const hello *greeting;
+    hello greeting;
     const dial_config *config;
     uint64_t ask_at_us;
     stream stream;
+    int listener;     /* for shared memory, or -1 */
+    fault no_sharing; /* why it is not offered */
 } dialler;
 
 /* Returns GKV_E_TIMEOUT, with `err` as it was, at `until_us` or at the deadline. */
@@ -117,15 +122,27 @@ static gkv_status secure(dialler *d, fault *err)
     return result == 0 ? GKV_OK : err->status;
 }
 
+static void withdraw_offer(dialler *d)
+{
+    if (d->listener >= 0)
+        close(d->listener);
+    d->listener = -1;
+    d->greeting.offer = (memory_offer){0};
+}
+
 static gkv_status greet(dialler *d, greeting_buffer *answer, fault *err)
 {
     TRY(connect_to_any(d, err));
     if (d->config->security)
         TRY(secure(d, err));
 
+    withdraw_offer(d);
+    if (d->no_sharing.status == GKV_OK)
+        d->listener = sharing_offer(&d->stream, &d->greeting.offer, &d->no_sharing);
+
     uint8_t bytes[GREETING_MAX_BYTES];
     writer w = WRITER_ON(bytes);
-    hello_encode(&w, d->greeting);
+    hello_encode(&w, &d->greeting);
     TRY(greeting_write(&d->stream, &w, err));
 
     int result;
@@ -149,23 +166,45 @@ static gkv_status greet_until_answered(dialler *d, greeting_buffer *answer, faul
     }
 }
 
-gkv_status dial(const address *to, const hello *greeting, const dial_config *config, stream *out,
-                welcome *answer, fault *err)
+static gkv_status get_welcome(dialler *d, dialled *out, fault *err)
 {
-    dialler d = {to, greeting, config, clock_now_us() + ASK_EVERY_US, {.fd = -1}};
     greeting_buffer buffer;
+    TRY(greet_until_answered(d, &buffer, err));
+    out->own = address_local(d->stream.fd);
+    return welcome_decode(&out->answer, buffer.data, buffer.len, err);
+}
+
+static gkv_status establish(dialler *d, dialled *out, fault *err)
+{
+    TRY(get_welcome(d, out, err));
+    if (d->listener >= 0 && out->answer.ring_bytes) {
+        stream_close(&d->stream);
+        if (sharing_accept(d->listener, &d->greeting.offer, out->answer.ring_bytes, &d->stream,
+                           &d->no_sharing) != GKV_OK)
+            TRY(get_welcome(d, out, err));
+    }
+    if (d->no_sharing.status != GKV_OK)
+        text_copy(out->answer.declined, sizeof out->answer.declined, d->no_sharing.message);
+    if (d->stream.tls)
+        tls_session_read_ahead(d->stream.tls);
+    return GKV_OK;
+}
+
+gkv_status dial(const address *to, const hello *greeting, const dial_config *config, dialled *out,
+                fault *err)
+{
+    dialler d = {to, *greeting, config, clock_now_us() + ASK_EVERY_US, {.fd = -1}, .listener = -1};
+    if (!config->shares_memory)
+        fault_format(&d.no_sharing, GKV_E_UNSUPPORTED, "shared_memory=off");
     gkv_status status = to->port == 0
                             ? fault_set(err, GKV_E_INVALID, "port 0 is only for listening")
-                            : greet_until_answered(&d, &buffer, err);
-    if (status == GKV_OK)
-        status = welcome_decode(answer, buffer.data, buffer.len, err);
+                            : establish(&d, out, err);
+    withdraw_offer(&d);
     if (status != GKV_OK) {
         stream_close(&d.stream);
         fault_format(err, status, "cannot connect to %s: %s", address_format(to).text,
                      err->message);
-    } else if (d.stream.tls) {
-        tls_session_read_ahead(d.stream.tls);
     }
-    *out = d.stream;
+    out->stream = d.stream;
     return status;
 }

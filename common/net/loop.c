@@ -6,12 +6,52 @@
 #include <sched.h>
 
 #define POLL_US 100
+#define MOST_POLLED 16
+
+/* How long sockets and timers may wait while something is polled. */
+#define ASK_EVERY_US 20
 
 void loop_init(loop *l, struct event_base *base)
 {
     *l = (loop){.base = base};
     list_init(&l->tasks);
     list_init(&l->conns);
+    list_init(&l->polling);
+}
+
+void loop_forget(loop *l, polled *s)
+{
+    l->polling_count -= !list_empty(&s->link);
+    list_remove(&s->link);
+}
+
+static void keep_polling(loop *l, size_t most)
+{
+    while (l->polling_count > most) {
+        polled *oldest = LIST_HEAD_OF(&l->polling, polled, link);
+        loop_forget(l, oldest);
+        oldest->doze(oldest);
+    }
+}
+
+void loop_watch(loop *l, polled *s)
+{
+    loop_forget(l, s);
+    list_append(&l->polling, &s->link);
+    l->polling_count++;
+    keep_polling(l, MOST_POLLED);
+}
+
+/* Handles the events that are ready, without waiting. */
+static void glance(loop *l)
+{
+    if (l->polling_count > 0) {
+        uint64_t now_us = clock_now_us();
+        if (now_us - l->asked_us < ASK_EVERY_US)
+            return;
+        l->asked_us = now_us;
+    }
+    event_base_loop(l->base, EVLOOP_ONCE | EVLOOP_NONBLOCK);
 }
 
 void loop_run_tasks(loop *l)
@@ -31,19 +71,22 @@ static void await_events(loop *l)
     if (l->brisk && now_us - since_us < POLL_US) {
         l->waiting_since_us = since_us;
         sched_yield();
-        event_base_loop(l->base, EVLOOP_ONCE | EVLOOP_NONBLOCK);
+        glance(l);
         return;
     }
-    event_base_loop(l->base, EVLOOP_ONCE);
+    keep_polling(l, 0);
+    event_base_loop(l->base, EVLOOP_ONCE | (list_empty(&l->tasks) ? 0 : EVLOOP_NONBLOCK));
     l->brisk = clock_now_us() - since_us < POLL_US;
     l->waiting_since_us = 0;
 }
 
 void loop_turn(loop *l)
 {
+    LIST_EACH (polled, s, &l->polling, link)
+        s->look(s);
     if (list_empty(&l->tasks))
         await_events(l);
     else
-        event_base_loop(l->base, EVLOOP_ONCE | EVLOOP_NONBLOCK);
+        glance(l);
     loop_run_tasks(l);
 }

@@ -1,5 +1,6 @@
 #include "net/stream.h"
 
+#include "net/shared_link.h"
 #include "net/socket.h"
 #include "net/tls_session.h"
 
@@ -7,11 +8,15 @@
 
 ssize_t stream_read(stream *s, const struct iovec *iov, int count, fault *err)
 {
+    if (s->shared)
+        return shared_link_read(s->shared, iov, count, err);
     return s->tls ? tls_session_read(s->tls, iov, count, err) : socket_read(s->fd, iov, count, err);
 }
 
 ssize_t stream_write(stream *s, const struct iovec *iov, int count, fault *err)
 {
+    if (s->shared)
+        return shared_link_write(s->shared, iov, count, err);
     return s->tls ? tls_session_write(s->tls, iov, count, err)
                   : socket_write(s->fd, iov, count, err);
 }
@@ -26,6 +31,7 @@ int stream_flush(stream *s, fault *err)
 void stream_close(stream *s)
 {
     tls_session_free(s->tls);
+    shared_link_free(s->shared);
     if (s->fd >= 0)
         close(s->fd);
     *s = (stream){.fd = -1};

@@ -1,5 +1,5 @@
-/* A connected, non-blocking TCP socket, with or without TLS. It never raises SIGPIPE.
- * One thread uses a stream at a time; it may be copied to move it to a new owner. */
+/* A connected, non-blocking TCP socket, with or without TLS, or shared memory. It never raises
+ * SIGPIPE. One thread uses a stream at a time; it may be copied to move it to a new owner. */
 #pragma once
 
 #include "base/fault.h"
@@ -8,11 +8,13 @@
 #include <sys/uio.h>
 
 typedef struct tls_session tls_session;
+typedef struct shared_link shared_link;
 
 typedef struct stream {
     int fd;           /* -1 when closed */
     tls_session *tls; /* NULL for plain text */
     bool within_host;
+    shared_link *shared; /* if so, `fd` is only its doorbell */
 } stream;
 
 enum {

@@ -21,6 +21,12 @@ void hello_encode(writer *w, const hello *greeting)
     put_text(w, greeting->who.name);
     put_text(w, greeting->who.host);
     put_u32(w, greeting->who.pid);
+    if (*greeting->offer.from) {
+        put_text(w, greeting->offer.from);
+        put_u64(w, greeting->offer.socket_id);
+        put_u64(w, greeting->offer.token[0]);
+        put_u64(w, greeting->offer.token[1]);
+    }
     put_record_end(w, record);
 }
 
@@ -31,6 +37,10 @@ void welcome_encode(writer *w, const welcome *answer)
     put_u32(w, answer->lanes);
     put_u64(w, answer->server_id);
     put_u64(w, answer->incarnation);
+    if (answer->ring_bytes || *answer->declined) {
+        put_u32(w, answer->ring_bytes);
+        put_text(w, answer->declined);
+    }
     put_record_end(w, record);
 }
 
@@ -64,6 +74,16 @@ static reader get_body(const uint8_t *data, size_t len, uint8_t *kind)
     return get_record(&r);
 }
 
+static memory_offer get_offer(reader *r)
+{
+    memory_offer offer;
+    text_copy(offer.from, sizeof offer.from, get_text(r, sizeof offer.from - 1));
+    offer.socket_id = get_u64(r);
+    offer.token[0] = get_u64(r);
+    offer.token[1] = get_u64(r);
+    return offer;
+}
+
 gkv_status hello_decode(hello *out, const uint8_t *data, size_t len, fault *err)
 {
     uint8_t kind;
@@ -74,6 +94,7 @@ gkv_status hello_decode(hello *out, const uint8_t *data, size_t len, fault *err)
     text_copy(out->who.name, PEER_TEXT_BYTES, get_text(&r, PEER_TEXT_BYTES - 1));
     text_copy(out->who.host, PEER_TEXT_BYTES, get_text(&r, PEER_TEXT_BYTES - 1));
     out->who.pid = get_u32(&r);
+    out->offer = out->version >= 2 && r.len > 0 ? get_offer(&r) : (memory_offer){0};
     if (r.failed || kind != KIND_HELLO || out->lane >= MAX_LANES)
         return fault_set(err, GKV_E_PROTOCOL, "the hello is malformed");
     if (out->version < WIRE_OLDEST_CLIENT)
@@ -106,6 +127,10 @@ gkv_status welcome_decode(welcome *out, const uint8_t *data, size_t len, fault *
     out->lanes = get_u32(&r);
     out->server_id = get_u64(&r);
     out->incarnation = get_u64(&r);
+    bool answers_offer = out->version == WIRE_VERSION && r.len > 0;
+    out->ring_bytes = answers_offer ? get_u32(&r) : 0;
+    text_escape(out->declined, sizeof out->declined,
+                answers_offer ? get_text(&r, sizeof out->declined - 1) : "");
     if (r.failed || kind != KIND_WELCOME || out->lanes == 0 || out->lanes > MAX_LANES)
         return fault_set(err, GKV_E_PROTOCOL, "its answer is not a gradkv welcome");
     if (out->version < WIRE_OLDEST_SERVER || out->version > WIRE_VERSION)

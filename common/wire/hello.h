@@ -4,7 +4,9 @@
  * Each is the magic, a u8 kind and a record (base/bytes.h), to which later versions may append:
  *
  *     1 hello    u32 version, u32 lane, u64 timeout_us, text name, text host, u32 pid
+ *                and with an offer: text from, u64 socket_id, u64 token[2]
  *     2 welcome  u32 version, u32 lanes, u64 server_id, u64 incarnation
+ *                and to an offer: u32 ring_bytes, text declined
  *     3 refusal  u32 status, text message */
 #pragma once
 
@@ -24,11 +26,18 @@
 #define GREETING_MAGIC "gradkv\r\n"
 #define GREETING_MAX_BYTES 4096
 
+/* A client's offer to go on in shared memory, which net/sharing.h explains. */
+typedef struct memory_offer {
+    char from[64]; /* its end of the TCP connection; "" for no offer */
+    uint64_t socket_id, token[2];
+} memory_offer;
+
 typedef struct hello {
     uint32_t version; /* the newest that the client speaks */
     uint32_t lane;
     uint64_t timeout_us; /* the silence after which each end gives the other up */
     identity who;
+    memory_offer offer;
 } hello;
 
 typedef struct welcome {
@@ -36,6 +45,10 @@ typedef struct welcome {
     uint32_t lanes;
     uint64_t server_id;   /* the same by whatever address the server is reached */
     uint64_t incarnation; /* new each time that it starts */
+
+    /* The answer to an offer: the size of each ring, or 0 and why not. */
+    uint32_t ring_bytes;
+    char declined[128];
 } welcome;
 
 void hello_encode(writer *w, const hello *greeting);

@@ -11,7 +11,7 @@ from .network import Network, line_time_us
 from .ranks import ranks
 from .release import release
 from .results import Table, attempt
-from .systems import Bare, Gloo, Gradkv, MXNet, OpenMpi, Setup, Stage, System
+from .systems import Bare, Gloo, Gradkv, MXNet, OpenMpi, OpenMpiInMemory, Setup, Stage, System
 from .tables import bigtable, tables
 from .trials import GIB, KIB, MIB, Trial, one_tensor, resnet50, size_label
 
@@ -70,6 +70,24 @@ def loopback(setup: Setup, table: Table) -> None:
         for name, peer in (("Gloo", Gloo()), ("Open MPI", OpenMpi())):
             lead = ratio(table, peer, ALLREDUCE, size)
             table.aim(f"{size}, allreduce, speed over {name}", lead, ">", 1)
+
+
+def host(setup: Setup, table: Table) -> None:
+    """a step of 2 workers on one host, in shared memory and over TCP"""
+    steps = {4: 1000, 4 * KIB: 1000, MIB: 100, 4 * MIB: 40, 64 * MIB: 6}
+    trials = [one_tensor(size, count) for size, count in steps.items()]
+    served, alone = (Gradkv(count, note="shared memory", shares_memory=True) for count in (1, 0))
+    systems = [served, PS, alone, ALLREDUCE, OpenMpiInMemory(), OpenMpi()]
+    with network.loopback() as net:
+        compare(setup, table, net, 2, systems, trials, rounds=3)
+
+    for size in ("4 B", "4 KiB"):
+        lead = ratio(table, OpenMpi(), alone, size)
+        table.aim(f"{size}, allreduce, speed over Open MPI over TCP", lead, ">=", 3)
+    for size in ("1 MiB", "4 MiB", "64 MiB"):
+        lead = ratio(table, OpenMpiInMemory(), alone, size)
+        table.aim(f"{size}, allreduce, speed over Open MPI in shared memory", lead, ">", 1)
+    table.aim("64 MiB, server, speed over TCP", ratio(table, PS, served, "64 MiB"), ">=", 1.5)
 
 
 def loopback4(setup: Setup, table: Table) -> None:
@@ -251,6 +269,7 @@ Section = Callable[[Setup, Table], None]
 # Each with the unit of its figures.
 SECTIONS: dict[str, tuple[Section, str]] = {
     "loopback": (loopback, "us"),
+    "host": (host, "us"),
     "loopback4": (loopback4, "us"),
     "tls": (tls, "us"),
     "1gbit": (gigabit, "us"),

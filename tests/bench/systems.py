@@ -109,6 +109,7 @@ class Gradkv(System):
     options: Mapping[str, object] = field(default_factory=dict)
     daemon_flags: Sequence[object] = ()
     note: str = ""
+    shares_memory: bool = False  # loopback stands in for a network, unless a section is of one host
 
     @property
     def label(self) -> str:
@@ -117,6 +118,7 @@ class Gradkv(System):
     def deploy(self, stage: Stage) -> Deployment:
         setup, crew = stage.setup, stage.crew
         options: dict[str, object] = {**setup.options, **self.options}
+        options["shared_memory"] = "auto" if self.shares_memory else "off"
         flags: list[object] = [*setup.daemon_flags, *self.daemon_flags]
         if self.tls:
             keys = crew.join([crew.start("keygen", [setup.program("gradkv"), "keygen"])]).out
@@ -184,6 +186,7 @@ class Bare(System):
 @dataclass(frozen=True)
 class OpenMpi(System):
     family, title = "mpi", "Open MPI over TCP"
+    transport: ClassVar[str] = "tcp"
 
     def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
         network, program = stage.network, stage.setup.helper("mpi")
@@ -192,7 +195,7 @@ class OpenMpi(System):
             raise Absent("Open MPI is not installed")
         env = {
             "OMPI_MCA_pml": "ob1",
-            "OMPI_MCA_btl": "tcp,self",
+            "OMPI_MCA_btl": f"{self.transport},self",
             "OMPI_MCA_btl_tcp_if_include": network.interface,
         }
         if network.rate_mbit:  # the ranks must reach mpirun from other namespaces
@@ -204,6 +207,11 @@ class OpenMpi(System):
             argv += ["-n", 1, *command, ":"]
         launcher = stage.crew.start("mpirun", network.hub.run(*argv[:-1]), env)
         return _medians(stage.crew.join([launcher]))
+
+
+@dataclass(frozen=True)
+class OpenMpiInMemory(OpenMpi):
+    title, transport = "Open MPI in shared memory", "vader"
 
 
 @dataclass(frozen=True)

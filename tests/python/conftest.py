@@ -107,9 +107,12 @@ class Job:
 
 @pytest.fixture(scope="session")
 def servers():
-    """Three daemons of two lanes each, which all tests share. Do not harm them."""
+    """Three daemons of two lanes each, one over TCP, which all tests share. Do not harm them."""
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(gradkv.Server(threads=2)) for _ in range(3)]
+        yield [
+            stack.enter_context(gradkv.Server(threads=2, shared_memory=choice))
+            for choice in ("auto", "auto", "off")
+        ]
 
 
 @pytest.fixture

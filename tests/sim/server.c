@@ -57,7 +57,7 @@ static void on_arrival(void *arg, arrival *client)
     fault ignored;
     if (s->process.killed || s->stopping || client->greeting.lane >= s->welcome.lanes)
         stream_close(&client->stream);
-    else if (acceptor_welcome(&client->stream, &s->welcome, &ignored) == GKV_OK)
+    else if (acceptor_welcome(client, s->welcome, &ignored) == GKV_OK)
         host_adopt(s->lanes[client->greeting.lane].host, client->stream, &client->greeting,
                    &client->rights, client->peer.host, &ignored);
 }

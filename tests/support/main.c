@@ -117,6 +117,8 @@ static void clear_environment(void)
                 entry++;
         }
     }
+    if (getenv("TEST_OVER_TCP"))
+        setenv("GRADKV_SHARED_MEMORY", "off", 1);
 }
 
 int main(int argc, char **argv)

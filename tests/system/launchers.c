@@ -30,6 +30,7 @@ static void launch_in_both_modes(const char *const *argv)
 
 Test(launchers, open_mpi)
 {
+    setenv("OMPI_MCA_orte_tmpdir_base", scratch_dir(), 1); /* two mpiruns race to make it */
     launch_in_both_modes(ARGV("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--mca",
                               "oob_tcp_if_include", "lo", "-n", "3", MINIMAL));
 }

@@ -139,11 +139,13 @@ TEST_BOTH_MODES(losses, a_rank_that_closes_too_early_is_named)
 static void give_up(int rank, void *arg UNUSED)
 {
     gkv *kv = must_open(NO_TIMEOUT);
-    CHECK_OK(gkv_init(kv, "ready", ramp(1, 1), NULL));
+    gkv_status status = gkv_init(kv, "ready", ramp(1, 1), NULL); /* the abort may overtake it */
     if (rank == 1) {
+        CHECK_OK(status);
         CHECK_OK(gkv_abort(kv, "the loss is NaN"));
     } else {
-        CHECK_STATUS(trade_until_failure(kv, ramp(1000, 1)), GKV_E_ABORTED);
+        CHECK_STATUS(status == GKV_OK ? trade_until_failure(kv, ramp(1000, 1)) : status,
+                     GKV_E_ABORTED);
         CHECK_CONTAINS(gkv_error(), "the loss is NaN");
         CHECK_NAMES_RANK(gkv_error(), 1);
     }

@@ -36,7 +36,7 @@ static void on_arrival(void *arg, arrival *who)
         return;
     }
     welcome answer = {.version = who->greeting.version, .lanes = 3, .server_id = 77};
-    CHECK(acceptor_welcome(&who->stream, &answer, &why) == GKV_OK);
+    CHECK(acceptor_welcome(who, answer, &why) == GKV_OK);
     stream_write(&who->stream, &(struct iovec){"!", 1}, 1, &why);
     stream_close(&server.last.stream);
     server.last = *who;
@@ -93,7 +93,10 @@ static gkv_status dial_with(tls_files files, dial_config config, hello said)
     stream_close(&client);
     int before = server.arrivals;
     welcome answer;
-    gkv_status status = dial(&server.address, &said, &config, &client, &answer, &err);
+    dialled got = {0};
+    gkv_status status = dial(&server.address, &said, &config, &got, &err);
+    client = got.stream;
+    answer = got.answer;
     tls_context_unref(config.security);
     if (status == GKV_OK) {
         CHECK(answer.version == WIRE_VERSION && answer.lanes == 3 && answer.server_id == 77);

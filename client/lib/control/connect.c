@@ -66,16 +66,23 @@ gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how
     how.security = kv->security;
     how.give_up = give_up;
     how.arg = a;
+    how.shares_memory = kv->settings.shared_memory == CHOICE_AUTO;
     if (how.once)
         how.deadline_us = a->began_us + max_u64(kv->settings.timeout_us, FIRST_WARNING_US);
-    stream s;
-    if (dial(to, &greeting, &how, &s, answer, err) != GKV_OK) {
+    dialled got;
+    if (dial(to, &greeting, &how, &got, err) != GKV_OK) {
         TRY(client_health(kv, err));
         return err->status;
     }
+    *answer = got.answer;
+    a->own = got.own;
+    if (lane == 0 && got.stream.shared)
+        log_info(&kv->log, "%s is reached through shared memory", a->label);
+    else if (lane == 0)
+        log_info(&kv->log, "%s is reached over TCP: %s", a->label, answer->declined);
     driver_claim(&kv->driver);
-    gkv_status status =
-        attach_stream(kv, s, (link_config){a->label, lane == 0, .version = answer->version}, err);
+    gkv_status status = attach_stream(
+        kv, got.stream, (link_config){a->label, lane == 0, .version = answer->version}, err);
     driver_release(&kv->driver);
     return status;
 }

@@ -14,6 +14,7 @@ typedef struct attempt {
     char label[sizeof(address_text) + 32];
     uint64_t began_us, warn_us;
     const fault *last_try; /* with no message until one has failed */
+    address own;           /* this end of the connection, once it is made */
 } attempt;
 
 /* Dials one lane, and makes it the worker's next shard. Only the first lane is waited for. */

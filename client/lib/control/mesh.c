@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/control/connect.h"
+#include "net/sharing.h"
 
 #include <arpa/inet.h>
 #include <stdio.h>
@@ -68,11 +69,13 @@ static void on_arrival(void *arg, arrival *client)
 {
     gkv *kv = arg;
     fault ignored;
+    welcome answer = {client->greeting.version, 1};
+    if (kv->settings.shared_memory == CHOICE_AUTO)
+        answer.ring_bytes = sharing_ring_bytes(kv->settings.size - 1);
     /* Unanswered, a rank that is early for the next connection tries again. */
     if (is_full(kv) || client->greeting.lane != 0)
         stream_close(&client->stream);
-    else if (acceptor_welcome(&client->stream, &(welcome){client->greeting.version, 1}, &ignored) ==
-             GKV_OK)
+    else if (acceptor_welcome(client, answer, &ignored) == GKV_OK)
         host_adopt(kv->own_shard, client->stream, &client->greeting, &client->rights,
                    address_format(&client->peer).text, &ignored);
 }
@@ -127,12 +130,8 @@ gkv_status connect_root(gkv *kv, address_text *own, fault *err)
         return fault_prefix(err, "rank 0");
 
     /* The address that reaches the root is the likeliest to be reachable by the other ranks. */
-    driver_claim(&kv->driver);
-    address here = kv->conns[0] ? address_local(conn_descriptor(kv->conns[0])) : (address){0};
-    driver_release(&kv->driver);
-    TRY(client_health(kv, err));
-    here.port = 0;
-    return start_accepting(kv, here, own, err);
+    a.own.port = 0;
+    return start_accepting(kv, a.own, own, err);
 }
 
 gkv_status connect_ranks(gkv *kv, reader *addresses, fault *err)

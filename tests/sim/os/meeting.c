@@ -33,12 +33,6 @@ static address address_of(const process *p)
     return at;
 }
 
-STAND_IN(address, address_local, int fd)
-{
-    (void)fd;
-    return address_of(process_self());
-}
-
 STAND_IN(bool, address_is_loopback, const address *at)
 {
     (void)at;
@@ -87,11 +81,13 @@ address acceptor_address(const acceptor *a)
     return address_of(a->owner);
 }
 
-gkv_status acceptor_welcome(stream *s, const welcome *answer, fault *err)
+gkv_status acceptor_welcome(arrival *client, welcome answer, fault *err)
 {
+    stream *s = &client->stream;
+    answer.ring_bytes = 0;
     uint8_t bytes[GREETING_MAX_BYTES];
     writer w = WRITER_ON(bytes);
-    welcome_encode(&w, answer);
+    welcome_encode(&w, &answer);
     gkv_status status = greeting_write(s, &w, err);
     if (status == GKV_OK)
         network_expect_frames(s->fd);
@@ -144,12 +140,12 @@ static gkv_status try_once(const address *to, const hello *greeting, const dial_
     return result == 0 ? welcome_decode(answer, reply.data, reply.len, err) : err->status;
 }
 
-gkv_status dial(const address *to, const hello *greeting, const dial_config *config, stream *out,
-                welcome *answer, fault *err)
+gkv_status dial(const address *to, const hello *greeting, const dial_config *config, dialled *out,
+                fault *err)
 {
-    *out = (stream){.fd = -1};
-    while (try_once(to, greeting, config, out, answer, err) != GKV_OK) {
-        stream_close(out);
+    *out = (dialled){{.fd = -1}, .own = address_of(process_self())};
+    while (try_once(to, greeting, config, &out->stream, &out->answer, err) != GKV_OK) {
+        stream_close(&out->stream);
         if (err->status != GKV_E_LOST || config->once)
             return fault_prefix(err, "cannot connect to %s", address_format(to).text);
         fiber_sleep(any_scale(&sim_dice, 100, RETRY_US));
