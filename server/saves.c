@@ -137,26 +137,27 @@ gkv_status saves_load(const saves *s, fault *err)
     return with_reports(s, "STATUS=loading jobs\nEXTEND_TIMEOUT_USEC=30000000", load_all, err);
 }
 
-/* Its first run died on entering. Some lanes' files would pass for a damaged save of a real job. */
-static bool is_half_entered(const saves *s, const char *job)
+static gkv_status write_lane(effort *e, disk_request *r, uint32_t lane)
 {
-    bool lacking = false;
-    for (uint32_t lane = 0; lane < s->count; lane++) {
-        save_worth worth = shard_save_worth(host_shard(s->hosts[lane]), job);
-        if (worth == SAVES_JOB)
-            return false;
-        lacking |= worth == SAVES_NOTHING;
-    }
-    return lacking;
+    r->seat.lane = lane;
+    TRY(use_disk(e, DISK_WRITE, r->job, r->seat, &r->snapshot, &r->error));
+    if (lane + 1 == r->seat.lanes)
+        log_info(e->saves->log, "job '%s' is saved", r->job);
+    return GKV_OK;
 }
 
+/* Whoever made an empty job may have died before every lane had heard of it. Some lanes' files
+ * would pass for a damaged save, so one that has it writes for all. */
 static gkv_status write_one(void *arg, disk_request *r)
 {
-    if (is_half_entered(((effort *)arg)->saves, r->job))
-        return GKV_OK;
-    TRY(use_disk(arg, DISK_WRITE, r->job, r->seat, &r->snapshot, &r->error));
-    if (r->seat.lane + 1 == r->seat.lanes)
-        log_info(((effort *)arg)->saves->log, "job '%s' is saved", r->job);
+    const saves *s = ((effort *)arg)->saves;
+    bool found[SAVES_JOB + 1] = {0};
+    for (uint32_t lane = 0; lane < s->count; lane++)
+        found[shard_save_worth(host_shard(s->hosts[lane]), r->job)] = true;
+    if (found[SAVES_JOB] || (!found[SAVES_NOTHING] && !found[SAVES_NO_STAND_IN]))
+        return write_lane(arg, r, r->seat.lane);
+    for (uint32_t lane = 0; !found[SAVES_NO_STAND_IN] && lane < s->count; lane++)
+        TRY(write_lane(arg, r, lane));
     return GKV_OK;
 }
 

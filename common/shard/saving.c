@@ -16,10 +16,9 @@ save_worth shard_save_worth(shard *s, const char *job_name)
 {
     const job *j = job_find(s, job_name);
     if (!j || !is_worth_saving(j))
-        return SAVES_NOTHING;
+        return j && j->checkpoints.forgotten ? SAVES_NO_STAND_IN : SAVES_NOTHING;
     const history *h = &j->slot.history;
-    return h->touched || h->joined || h->incomplete || !list_empty(&j->keys) ? SAVES_JOB
-                                                                             : SAVES_ENTRY;
+    return h->touched || h->incomplete || !list_empty(&j->keys) ? SAVES_JOB : SAVES_ENTRY;
 }
 
 gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e), void *arg,

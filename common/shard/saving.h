@@ -23,5 +23,10 @@ gkv_status shard_revive(shard *s, const char *job_name, snapshot *saved, fault *
 gkv_status shard_make_room(shard *s, const char *job_name, uint64_t bytes, fault *err);
 
 /* What shard_save() has of a job. */
-typedef enum save_worth { SAVES_NOTHING, SAVES_ENTRY, SAVES_JOB } save_worth;
+typedef enum save_worth {
+    SAVES_NOTHING,
+    SAVES_NO_STAND_IN, /* nothing, so that the loss of the job stays known */
+    SAVES_ENTRY,       /* no more than that it exists */
+    SAVES_JOB,
+} save_worth;
 save_worth shard_save_worth(shard *s, const char *job_name);

@@ -204,6 +204,15 @@ static void judge_tally(const actor *a, const reading *r)
 
 /* ---- Sync keys ---- */
 
+/* If so, a new key takes another rank's value. */
+static bool lacks_rank_0(const attempt *t, uint32_t step)
+{
+    for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++)
+        if (m->kind == MISHAP_CLOSE && m->actor && m->actor->rank == 0 && m->actor->step <= step)
+            return true;
+    return false;
+}
+
 static void judge_agreement(attempt *t, const reading *r)
 {
     uint64_t digest = hash_bytes(r->tensor.data, r->tensor.len * dtype_size(r->tensor.dtype), 0);
@@ -217,7 +226,8 @@ static void judge_agreement(attempt *t, const reading *r)
     for (const attempt *old = t; old->parent_step < MAX_STEPS && p->deterministic && !p->elastic;) {
         old = old->parent;
         uint64_t before = old->digests[r->step][r->key];
-        REQUIRE(before == 0 || before == digest, "'%s' after step %u differs from attempt %u",
+        bool comparable = before && !lacks_rank_0(old, r->step) && !lacks_rank_0(t, r->step);
+        REQUIRE(!comparable || before == digest, "'%s' after step %u differs from attempt %u",
                 p->keys[r->key].name, r->step, old->index);
     }
 }
