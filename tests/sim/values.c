@@ -205,10 +205,10 @@ static void judge_tally(const actor *a, const reading *r)
 /* ---- Sync keys ---- */
 
 /* If so, a new key takes another rank's value. */
-static bool lacks_rank_0(const attempt *t, uint32_t step)
+static bool lacks_rank_0(const attempt *t, uint32_t index)
 {
     for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++)
-        if (m->kind == MISHAP_CLOSE && m->actor && m->actor->rank == 0 && m->actor->step <= step)
+        if (m->kind == MISHAP_CLOSE && m->actor && m->actor->rank == 0 && m->actor->step <= index)
             return true;
     return false;
 }
