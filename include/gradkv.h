@@ -151,7 +151,7 @@ gkv_status gkv_close(gkv *kv);
 
 int gkv_rank(const gkv *kv);         /* -1 for an observer */
 int gkv_size(const gkv *kv);         /* 0 for an observer */
-const char *gkv_mode(const gkv *kv); /* "ps" or "allreduce" */
+const char *gkv_mode(const gkv *kv); /* "ps", "allreduce" or "hybrid" */
 const char *gkv_job(const gkv *kv);  /* "" for an observer that has no job */
 bool gkv_resumed(const gkv *kv);     /* whether the job held keys when it was opened */
 
@@ -282,7 +282,7 @@ gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t 
 /* ---- Collectives ---------------------------------------------------------------------------- */
 
 /* These store nothing and need no init. Calls are matched by name, apart from the names of keys: a
- * rank's n-th call with a name meets every other rank's n-th. They work in both modes. */
+ * rank's n-th call with a name meets every other rank's n-th. They work in every mode. */
 
 /* Reduces `data` in place over all ranks. `options` is NULL or sets reduce, codecs, zstd and
  * priority; the connection's defaults for keys do not apply. */
@@ -291,6 +291,16 @@ gkv_status gkv_allreduce(gkv *kv, const char *name, gkv_tensor data, const char 
 /* Copies the root's `data` over everybody else's. Under on_loss=continue, if the root goes before
  * it has sent it all, the call fails on every rank with GKV_E_LOST and the run goes on. */
 gkv_status gkv_broadcast(gkv *kv, const char *name, gkv_tensor data, int root);
+
+/* In these two, `all` has a block for each rank, in rank order, and `own` is the size of one. It
+ * may be this rank's block in `all`, and must not overlap it otherwise.
+ *
+ * The first reduces `all` over the ranks, and gives each its block of the result. It takes the
+ * options of gkv_allreduce(), but for pull_codec. The second puts every rank's `own` in its place.
+ * If a rank drains or has been lost, that fails with GKV_E_LOST and the run goes on. */
+gkv_status gkv_reduce_scatter(gkv *kv, const char *name, gkv_tensor all, gkv_tensor own,
+                              const char *options);
+gkv_status gkv_allgather_into(gkv *kv, const char *name, gkv_tensor own, gkv_tensor all);
 
 /* A list that a call made for you; see "Inspection" below. */
 typedef struct gkv_list gkv_list;
@@ -336,10 +346,13 @@ typedef enum gkv_op_kind {
     GKV_PULL_ROWS = 14,   /* ids, out */
     GKV_SET_ROWS = 15,    /* ids, in */
     GKV_DELETE_ROWS = 16, /* ids; it counts as a set */
+
+    GKV_REDUCE_SCATTER = 17, /* in, out, options */
+    GKV_ALLGATHER = 18,      /* in, out; as gkv_allgather_into() */
 } gkv_op_kind;
 
 enum {
-    /* Push, pushpull, allreduce: `weight` counts, where otherwise it is 1. A sum is sum(w g), a
+    /* Push, pushpull, reductions: `weight` counts, where otherwise it is 1. A sum is sum(w g), a
      * mean is sum(w g) / sum(w), and a round whose weights are all 0 changes nothing. */
     GKV_WEIGHTED = 1 << 0,
     /* Push, pushpull: the round changes nothing, whatever other ranks push. */
@@ -578,6 +591,10 @@ typedef struct gkv_rank_info {
     const char *state;     /* "joining", "active", "draining", "closed", "lost" or "stopped" */
     double last_push_s;    /* how long ago; negative if never */
     double kept_waiting_s; /* for how long in all closed rounds had lacked only it */
+    int group; /* the lowest of the ranks that sum their values with it on its host; -1 if none do
+                */
+    const char
+        *links; /* which transports it uses, and why not faster ones; "" if it has not said */
 } gkv_rank_info;
 
 /* A round, collective or declaration that some ranks wait in. */

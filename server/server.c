@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "net/sharing.h"
 #include "server/lane.h"
 #include "server/machine.h"
 #include "server/metrics.h"
@@ -270,6 +271,7 @@ static gkv_status start_lanes(server *s, fault *err)
         .lanes = (uint32_t)s->settings->threads,
         .server_id = ids[0],
         .incarnation = ids[1],
+        .machine = sharing_machine(),
         .ring_bytes = s->settings->shared_memory == CHOICE_AUTO,
     };
     for (; s->lane_count < answer.lanes; s->lane_count++)

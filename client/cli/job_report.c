@@ -1,5 +1,6 @@
 #include "client/cli/job_report.h"
 
+#include "base/text.h"
 #include "client/cli/must.h"
 #include "client/cli/table.h"
 
@@ -20,12 +21,14 @@ tone job_tone(const gkv_job_info *job)
 
 static json_t *rank_to_json(const gkv_rank_info *rank)
 {
-    return must(json_pack("{s:i, s:o, s:o, s:o, s:I, s:s, s:o, s:o}", "rank", rank->rank, "name",
-                          json_of_text(rank->name), "host", json_of_text(rank->host), "address",
-                          json_of_text(rank->address), "pid", (json_int_t)rank->pid, "state",
-                          rank->state, "last_push_s",
+    return must(json_pack("{s:i, s:o, s:o, s:o, s:I, s:s, s:o, s:o, s:o, s:o}", "rank", rank->rank,
+                          "name", json_of_text(rank->name), "host", json_of_text(rank->host),
+                          "address", json_of_text(rank->address), "pid", (json_int_t)rank->pid,
+                          "state", rank->state, "last_push_s",
                           rank->last_push_s < 0 ? json_null() : json_of_real(rank->last_push_s),
-                          "kept_waiting_s", json_of_real(rank->kept_waiting_s)));
+                          "kept_waiting_s", json_of_real(rank->kept_waiting_s), "group",
+                          rank->group < 0 ? json_null() : json_integer(rank->group), "links",
+                          json_of_text(rank->links)));
 }
 
 static json_t *wait_to_json(const gkv_wait_info *wait)
@@ -125,6 +128,49 @@ static void print_ranks(const gkv_job_info *job, FILE *out, size_t most)
         say(out, TONE_PLAIN, "  and %s", spell_count(job->rank_count - shown, "more rank").text);
 }
 
+static bool same_links(const gkv_rank_info *a, const gkv_rank_info *b)
+{
+    return a->group == b->group && strcmp(a->links, b->links) == 0;
+}
+
+/* "ranks 0-3, 8" */
+static void spell_ranks(const gkv_job_info *job, size_t first, char *out, size_t out_bytes)
+{
+    char list[96] = "";
+    size_t count = 0;
+    for (size_t i = first, end; i < job->rank_count; i = end + 1) {
+        for (end = i; end < job->rank_count && same_links(job->ranks[end], job->ranks[first]);)
+            end++;
+        if (end > i && strlen(list) < sizeof list - 20) {
+            text_append(list, sizeof list, "%s%d", count ? ", " : "", job->ranks[i]->rank);
+            if (end > i + 1)
+                text_append(list, sizeof list, "-%d", job->ranks[end - 1]->rank);
+        } else if (end > i && !strstr(list, "...")) {
+            text_append(list, sizeof list, ", ...");
+        }
+        count += end - i;
+    }
+    snprintf(out, out_bytes, "rank%s %s", count > 1 ? "s" : "", list);
+}
+
+/* One line for all the ranks that are alike. */
+static void print_links(const gkv_job_info *job, FILE *out, size_t most)
+{
+    for (size_t i = 0, shown = 0; i < job->rank_count && shown < most; i++) {
+        const gkv_rank_info *rank = job->ranks[i];
+        size_t first = 0;
+        while (!same_links(job->ranks[first], rank))
+            first++;
+        if (first < i || !*rank->links)
+            continue;
+        char ranks[128];
+        spell_ranks(job, i, ranks, sizeof ranks);
+        say(out, TONE_PLAIN, "  %s: %slinks: %s", ranks,
+            rank->group >= 0 ? "sum on their host; " : "", rank->links);
+        shown++;
+    }
+}
+
 void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t most_ranks)
 {
     if (*job->failure)
@@ -137,4 +183,6 @@ void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t
         say(out, TONE_PLAIN, "  and %s",
             spell_count(job->wait_count - most_waits, "shorter wait").text);
     print_ranks(job, out, most_ranks);
+    if (strcmp(job->state, "running") == 0)
+        print_links(job, out, most_ranks);
 }

@@ -5,7 +5,7 @@
 
 const char *worker_mode_name(int mode)
 {
-    static const char *const names[] = {"ps", "allreduce"};
+    static const char *const names[] = {"ps", "allreduce", "hybrid"};
     return NAME_AT(names, mode);
 }
 

@@ -8,14 +8,15 @@ typedef struct audience {
     bool of_servers; /* these count servers, whose first lanes are called, and not shards */
 } audience;
 
-static inline audience shards_from(const gkv *kv, uint32_t first)
-{
-    return (audience){first, shard_count(kv) - first};
-}
-
 static inline audience every_shard(const gkv *kv)
 {
-    return shards_from(kv, 0);
+    return (audience){0, shard_count(kv)};
+}
+
+/* Those of hybrid mode, which hold no key. */
+static inline audience rank_shards(const gkv *kv)
+{
+    return (audience){shard_count(kv), kv->settings.mode == MODE_HYBRID ? (uint32_t)kv->size : 0};
 }
 
 static inline audience every_server(const gkv *kv)

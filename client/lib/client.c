@@ -63,13 +63,29 @@ static void on_failure(void *arg, const fault *why, uint32_t flags)
     kv->failure = *why;
     kv->failed = true;
     flags = kv->leaving ? CONN_QUIET : flags;
-    for (uint32_t i = 0; i < shard_count(kv); i++) {
+    for (uint32_t i = 0; i < worker_link_count(kv->worker); i++) {
         conn *c = kv->conns[i];
         kv->conns[i] = NULL;
         if (c)
             conn_close(c, why, flags);
     }
+    local_link_close(&kv->to_own_relay, why, CONN_QUIET);
     local_link_close(&kv->to_own_shard, why, flags);
+}
+
+static void on_parting(void *arg, uint32_t link)
+{
+    gkv *kv = arg;
+    conn *c = kv->conns[link];
+    kv->conns[link] = NULL;
+    if (c)
+        conn_close(c, &(fault){GKV_E_LOST, "it has closed"}, CONN_QUIET);
+}
+
+static gkv_status pass_to_relay(void *arg, uint32_t rank, const frame *f, slice payload,
+                                uint64_t now_us, fault *err)
+{
+    return worker_take_for_relay(((gkv *)arg)->worker, rank, f, payload, now_us, err);
 }
 
 /* libevent ends the process if it cannot open a base's epoll descriptor and pipe. */
@@ -114,6 +130,7 @@ static bool start_worker(gkv *kv)
         .ring = s->algorithm == ALGORITHM_RING,
         .seed = hash_u64(clock_read_us(CLOCK_REALTIME), salt) | 1,
         .failed = on_failure,
+        .parted = on_parting,
         .arg = kv,
     });
     struct timeval period = timeval_from_us(tick_period_us(s));
@@ -143,16 +160,19 @@ gkv_status client_start(gkv *kv, fault *err)
         return fault_errno(err, "cannot make an event loop");
     loop_init(&kv->own_loop, kv->base);
     kv->loop = &kv->own_loop;
-    if (kv->settings.mode == MODE_ALLREDUCE) {
-        kv->own_shard =
-            host_new(kv->base, &(shard_config){.kernels = kernels_best(), .log = &silent});
+    if (kv->settings.mode != MODE_PS) {
+        kv->own_shard = host_new(kv->base, &(shard_config){.kernels = kernels_best(),
+                                                           .log = &silent,
+                                                           .relay = pass_to_relay,
+                                                           .relay_arg = kv});
         if (!kv->own_shard)
             return fault_no_memory(err);
         kv->loop = host_loop(kv->own_shard);
-        if (kv->settings.data_dir && !kv->settings.temporary)
+        if (!has_servers(kv) && kv->settings.data_dir && !kv->settings.temporary)
             TRY(open_store(kv, err));
     }
     local_link_init(&kv->to_own_shard, kv->loop);
+    local_link_init(&kv->to_own_relay, kv->loop);
     if (!start_worker(kv))
         return fault_no_memory(err);
     uint64_t absence_us = kv->hooks.interrupted ? min_u64(kv->settings.timeout_us / 8, 250000) : 0;
@@ -189,6 +209,7 @@ void client_free(gkv *kv)
     slot_map_fini(&kv->map);
     free(kv->server_ids);
     free(kv->conns);
+    free(kv->links);
     free(kv);
 }
 
@@ -289,19 +310,21 @@ gkv_status await_rounds(gkv *kv, fault *err)
 
 seat seat_of(const gkv *kv, uint32_t index)
 {
+    if (index >= shard_count(kv))
+        return (seat){index - shard_count(kv), (uint32_t)kv->settings.size, 0, 1};
     const layout *l = worker_layout(kv->worker);
     uint32_t server = 0;
     while (index >= l->first_shard[server + 1])
         server++;
     const uint32_t *first = &l->first_shard[server];
-    uint32_t servers = kv->own_shard ? (uint32_t)kv->settings.size : l->servers;
+    uint32_t servers = has_servers(kv) ? l->servers : (uint32_t)kv->settings.size;
     return (seat){server, servers, index - first[0], first[1] - first[0]};
 }
 
 address_text server_of(const gkv *kv, uint32_t server)
 {
     address_text name;
-    if (!kv->own_shard)
+    if (has_servers(kv))
         return address_format(&kv->settings.addresses[kv->map.slots[server].node]);
     snprintf(name.text, sizeof name.text, "rank %u", server);
     return name;

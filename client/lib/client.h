@@ -14,6 +14,14 @@
 #include "wire/generation.h"
 #include "worker/worker.h"
 
+/* What became of a link. */
+typedef struct link_note {
+    link_role role;
+    uint64_t machine;
+    const char *label, *transport;
+    char why[128]; /* that is not a faster one; or "" */
+} link_note;
+
 struct gkv {
     /* Fixed once it is open. */
     settings settings;
@@ -24,6 +32,10 @@ struct gkv {
     tls_context *security;
     slot_map map;
     uint64_t *server_ids; /* by slot */
+    uint64_t machine;
+    link_note *links;                       /* by link */
+    int group[MAX_GROUP_RANKS], group_size; /* the ranks that it sums with, itself too; or none */
+    bool sums_first; /* stored keys are summed over all hosts before they go to the servers */
     bool resumed;
     bool durable;           /* every shard can keep checkpoints */
     fault no_job;           /* why an observer cannot use keys, if it cannot */
@@ -49,7 +61,7 @@ struct gkv {
     loop *loop; /* the host's, or this one: */
     loop own_loop;
     worker *worker;
-    conn **conns; /* of the worker, by shard; NULL for its own and for those that have ended */
+    conn **conns; /* of the worker, by link; NULL for its own and for those that have ended */
     bool leaving; /* the connections end with no farewell */
     size_t unreported;
     list completed;
@@ -60,7 +72,9 @@ struct gkv {
     bool had_residuals;        /* in the checkpoint that it restored */
     generation_range unusable; /* those that it had to pass over, which are not worth keeping */
 
-    /* In allreduce mode. */
+    local_link to_own_relay;
+
+    /* In allreduce and hybrid mode. */
     shard_host *own_shard;
     struct store *store;
     local_link to_own_shard;
@@ -72,6 +86,13 @@ static inline bool is_observer(const gkv *kv)
     return kv->settings.role == ROLE_OBSERVER;
 }
 
+/* In allreduce mode the slots are the ranks' own. */
+static inline bool has_servers(const gkv *kv)
+{
+    return kv->settings.mode != MODE_ALLREDUCE;
+}
+
+/* Of the slots. In hybrid mode the ranks' shards come after them. */
 static inline uint32_t shard_count(const gkv *kv)
 {
     return layout_shards(worker_layout(kv->worker));

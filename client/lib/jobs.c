@@ -34,6 +34,7 @@ static void take_ranks(gkv_list *l, gkv_job_info *job, reader records)
     gkv_rank_info *infos = listing_alloc(l, count * sizeof *infos);
     job->ranks = ranks;
     job->rank_count = 0;
+    const char *links = "";
     while (ranks && infos && get_rank_report(&records, &report)) {
         infos[job->rank_count] = (gkv_rank_info){
             .rank = (int)report.rank,
@@ -44,6 +45,8 @@ static void take_ranks(gkv_list *l, gkv_job_info *job, reader records)
             .state = listing_text(l, report.state),
             .last_push_s = seconds(report.since_push_us),
             .kept_waiting_s = seconds(report.kept_waiting_us),
+            .group = (int)report.group,
+            .links = links = report.same_links ? links : listing_text(l, report.links),
         };
         ranks[job->rank_count] = &infos[job->rank_count];
         job->rank_count++;

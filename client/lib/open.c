@@ -28,6 +28,14 @@ static void introduce(gkv *kv)
     kv->greeting.timeout_us = kv->settings.timeout_us;
 }
 
+static void trace_links(const gkv *kv)
+{
+    tracer_add_group(kv->tracer, kv->group, kv->group_size);
+    for (const link_note *n = kv->links; n < kv->links + worker_link_count(kv->worker); n++)
+        if (n->transport && n->role != TO_NEXT_LANE)
+            tracer_add_link(kv->tracer, n->label, n->transport, n->why);
+}
+
 static gkv_status open_client(gkv *kv, const char *options, fault *err)
 {
     const settings *s = &kv->settings;
@@ -42,6 +50,8 @@ static gkv_status open_client(gkv *kv, const char *options, fault *err)
     if (s->trace) {
         driver_claim(&kv->driver);
         gkv_status status = tracer_new(&kv->tracer, s->trace, kv->rank, kv->size, err);
+        if (status == GKV_OK)
+            trace_links(kv);
         driver_release(&kv->driver);
         TRY(status);
     }

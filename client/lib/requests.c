@@ -89,8 +89,7 @@ static gkv_status allocate(gkv *kv, gkv_request **out, fault *err)
 static bool meets_other_ranks(const request *r)
 {
     for (const op *o = r->ops; o < r->ops + r->count; o++) {
-        gkv_op_kind kind = o->args.kind;
-        if (op_pushes(o) || (kind >= GKV_ALLREDUCE && kind <= GKV_DRAIN))
+        if (op_pushes(o) || op_is_collective(o) || o->kind == GKV_DRAIN)
             return true;
     }
     return false;

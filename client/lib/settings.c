@@ -18,7 +18,7 @@
 
 const char *mode_name(int id)
 {
-    static const char *const names[] = {"ps", "allreduce"};
+    static const char *const names[] = {"ps", "allreduce", "hybrid"};
     return NAME_AT(names, id);
 }
 
@@ -51,9 +51,10 @@ static const char *on_loss_name(int id)
 
 static const option rows[] = {
     {"servers", OPTION_TEXT, AT(servers), NULL, "host:port,...; the port defaults to 7411"},
-    {"mode", OPTION_CHOICE, AT(mode), NULL, "ps or allreduce; by default ps if there are servers",
-     .choice = mode_name},
-    {"root", OPTION_TEXT, AT(root), NULL, "host[:port] where rank 0 listens in allreduce mode"},
+    {"mode", OPTION_CHOICE, AT(mode), NULL,
+     "ps, allreduce or hybrid; by default ps if there are servers", .choice = mode_name},
+    {"root", OPTION_TEXT, AT(root), NULL,
+     "host[:port] where rank 0 listens in allreduce and hybrid mode"},
     {"algorithm", OPTION_CHOICE, AT(algorithm), "direct",
      "direct or ring, for the allreduce call in allreduce mode", .choice = algorithm_name},
     {"job", OPTION_TEXT, AT(job), NULL, "the job's name; without one it is temporary"},
@@ -89,6 +90,8 @@ static const option rows[] = {
     {"tls_key", OPTION_TEXT, AT(tls_key), NULL, "that certificate's private key"},
     {"shared_memory", OPTION_CHOICE, AT(shared_memory), "auto",
      "auto, or off for TCP even within a host", .choice = auto_or_off_name},
+    {"host_reduce", OPTION_CHOICE, AT(host_reduce), "auto",
+     "auto, or off for every rank to send for itself", .choice = auto_or_off_name},
     {"insecure", OPTION_BOOL, AT(insecure), "false",
      "let a rank listen beyond loopback without TLS"},
     {"log", OPTION_CHOICE, AT(log), "warn", "off, error, warn, info or debug",
@@ -108,26 +111,32 @@ static gkv_status replace_text(char **field, const char *text, fault *err)
     return *field ? GKV_OK : fault_no_memory(err);
 }
 
-static gkv_status parse_addresses(settings *s, const char *name, const char *text, fault *err)
+#define SEPARATORS ", "
+
+static gkv_status parse_next_address(address *out, const char *name, const char **text, fault *err)
+{
+    char one[sizeof(address_text)];
+    *text += strspn(*text, SEPARATORS);
+    size_t len = strcspn(*text, SEPARATORS);
+    text_copy(one, min_u64(len + 1, sizeof one), *text);
+    *text += len;
+    return address_parse(out, one, err) == GKV_OK ? GKV_OK : fault_prefix(err, "%s", name);
+}
+
+static gkv_status parse_servers(settings *s, fault *err)
 {
     size_t most = 1;
-    for (const char *c = text; *c; c++)
-        most += *c == ',' || *c == ' ';
+    for (const char *c = s->servers; *c; c++)
+        most += strchr(SEPARATORS, *c) != NULL;
     s->addresses = calloc(most, sizeof *s->addresses);
     if (!s->addresses)
         return fault_no_memory(err);
-    while (text += strspn(text, ", "), *text) {
-        char one[sizeof(address_text)];
-        size_t len = strcspn(text, ", ");
-        text_copy(one, min_u64(len + 1, sizeof one), text);
 
-        if (address_parse(&s->addresses[s->address_count++], one, err) != GKV_OK)
-            return fault_prefix(err, "%s", name);
-        text += len;
-    }
+    for (const char *text = s->servers; text[strspn(text, SEPARATORS)];)
+        TRY(parse_next_address(&s->addresses[s->address_count++], "servers", &text, err));
     if (s->address_count > MAX_SERVERS)
         return fault_set(err, GKV_E_INVALID, "there can be at most %d servers", MAX_SERVERS);
-    return s->address_count ? GKV_OK : fault_set(err, GKV_E_INVALID, "%s names no host", name);
+    return s->address_count ? GKV_OK : fault_set(err, GKV_E_INVALID, "servers names no host");
 }
 
 static gkv_status settle_rank(settings *s, const option_set *set, const launcher *from, fault *err)
@@ -183,11 +192,17 @@ static gkv_status check_mode(const settings *s, fault *err)
                       "it does not sum in rank order", err);
     if (s->checkpoint && s->role == ROLE_WORKER)
         return refuse("checkpoint=ID needs role=observer", "a worker calls restore", err);
+    if (s->mode == MODE_HYBRID && s->algorithm == ALGORITHM_RING)
+        return refuse("mode=hybrid cannot do algorithm=ring", "a ring has no use for servers", err);
+    if (s->mode == MODE_HYBRID && s->on_loss == ON_LOSS_CONTINUE)
+        return refuse("mode=hybrid cannot do on_loss=continue",
+                      "a lost rank takes its part of every collective with it", err);
     if (s->mode == MODE_PS && s->algorithm == ALGORITHM_RING && s->role == ROLE_WORKER)
         return refuse("mode=ps cannot do algorithm=ring", "a ring is among the ranks", err);
-    if (s->mode == MODE_PS)
+    if (s->mode != MODE_ALLREDUCE)
         return s->servers ? GKV_OK
-                          : fault_set(err, GKV_E_INVALID, "mode=ps needs servers=host:port,...");
+                          : fault_set(err, GKV_E_INVALID, "mode=%s needs servers=host:port,...",
+                                      mode_name(s->mode));
     if (s->role == ROLE_OBSERVER)
         return refuse("mode=allreduce cannot do role=observer", "give servers=host:port,...", err);
     if (s->on_loss == ON_LOSS_CONTINUE)
@@ -202,6 +217,9 @@ static gkv_status settle_root(settings *s, const launcher *from, fault *err)
         s->rank = 0;
         return GKV_OK;
     }
+    /* The ranks can also learn each other's addresses from the servers alone. */
+    if (s->mode == MODE_HYBRID && (s->rank == RANK_ANY || (!s->root && !*from->root)))
+        return GKV_OK;
     if (s->rank == RANK_ANY)
         return refuse("mode=allreduce cannot do rank=auto", "rank 0 has to know that it is", err);
     if (!s->root && !*from->root)
@@ -209,20 +227,25 @@ static gkv_status settle_root(settings *s, const launcher *from, fault *err)
                          "%" PRId64 " ranks need somewhere to meet: give servers=host:port,..., or "
                          "for allreduce mode root=host:port of rank 0",
                          s->size);
-    return parse_addresses(s, "root", s->root ? s->root : from->root, err);
+    const char *root = s->root ? s->root : from->root;
+    if (!root[strspn(root, SEPARATORS)])
+        return fault_set(err, GKV_E_INVALID, "root names no host");
+    return parse_next_address(&s->root_address, "root", &root, err);
 }
 
 static gkv_status settle(settings *s, const option_set *set, fault *err)
 {
     if (!option_given(set, "mode"))
         s->mode = s->servers ? MODE_PS : MODE_ALLREDUCE;
+    if (s->mode == MODE_HYBRID && s->role == ROLE_OBSERVER)
+        s->mode = MODE_PS; /* the keys are on the servers */
     if (!option_given(set, "connect_timeout"))
         s->connect_timeout_us = s->role == ROLE_OBSERVER ? 3000000 : 300000000;
     TRY(check_mode(s, err));
     if (s->job)
         TRY(check_name("job", s->job, GKV_MAX_JOB_BYTES, err));
-    if (s->mode == MODE_PS)
-        TRY(parse_addresses(s, "servers", s->servers, err));
+    if (s->mode != MODE_ALLREDUCE)
+        TRY(parse_servers(s, err));
     if (s->role == ROLE_OBSERVER)
         return GKV_OK;
 
@@ -233,7 +256,7 @@ static gkv_status settle(settings *s, const option_set *set, fault *err)
     TRY(settle_rank(s, set, &from, err));
     if (!s->job)
         TRY(name_temporary_job(s, &from, err));
-    return s->mode == MODE_ALLREDUCE ? settle_root(s, &from, err) : GKV_OK;
+    return s->mode == MODE_PS ? GKV_OK : settle_root(s, &from, err);
 }
 
 gkv_status settings_init(settings *s, const char *options, fault *err)

@@ -6,7 +6,7 @@
 #include "net/address.h"
 #include "wire/messages.h"
 
-typedef enum mode { MODE_PS, MODE_ALLREDUCE } mode;
+typedef enum mode { MODE_PS, MODE_ALLREDUCE, MODE_HYBRID } mode;
 typedef enum algorithm { ALGORITHM_DIRECT, ALGORITHM_RING } algorithm;
 typedef enum role { ROLE_WORKER, ROLE_OBSERVER } role;
 
@@ -16,7 +16,7 @@ typedef struct settings {
     int mode, algorithm, if_exists, role, on_loss, log;
     int64_t size, min_workers;
     bool deterministic, insecure;
-    int shared_memory; /* an auto_or_off */
+    int shared_memory, host_reduce; /* each an auto_or_off */
     uint64_t timeout_us, connect_timeout_us, stall_warning_us, stall_timeout_us;
     char *key_file, *tls_ca, *tls_cert, *tls_key;
     char *trace, *data_dir, *checkpoint;
@@ -26,8 +26,9 @@ typedef struct settings {
     /* Worked out from those. */
     uint32_t rank; /* or RANK_ANY */
     bool temporary;
-    address *addresses; /* of the servers, or of the root */
+    address *addresses; /* of the servers */
     uint32_t address_count;
+    address root_address; /* with no host if there is none */
     const char *launcher;
     launch launch;
 } settings;

@@ -52,6 +52,18 @@ gkv_status gkv_broadcast(gkv *kv, const char *name, gkv_tensor data, int root)
     return run(kv, (gkv_op){GKV_BROADCAST, .key = name, .in = data, .out = data, .root = root});
 }
 
+gkv_status gkv_reduce_scatter(gkv *kv, const char *name, gkv_tensor all, gkv_tensor own,
+                              const char *options)
+{
+    return run(
+        kv, (gkv_op){GKV_REDUCE_SCATTER, .key = name, .in = all, .out = own, .options = options});
+}
+
+gkv_status gkv_allgather_into(gkv *kv, const char *name, gkv_tensor own, gkv_tensor all)
+{
+    return run(kv, (gkv_op){GKV_ALLGATHER, .key = name, .in = own, .out = all});
+}
+
 gkv_status gkv_barrier(gkv *kv)
 {
     return run(kv, (gkv_op){GKV_BARRIER});

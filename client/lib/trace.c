@@ -66,6 +66,34 @@ static void put_json_text(FILE *file, const char *text)
     }
 }
 
+static void begin_metadata(const tracer *t, const char *name)
+{
+    fprintf(t->file, ",\n{\"name\":\"%s\",\"ph\":\"M\",\"pid\":%d,\"args\":{", name, t->rank);
+}
+
+void tracer_add_group(tracer *t, const int *ranks, int count)
+{
+    if (count == 0)
+        return;
+    begin_metadata(t, "process_labels");
+    fputs("\"labels\":\"host of ranks", t->file);
+    for (int i = 0; i < count; i++)
+        fprintf(t->file, " %d", ranks[i]);
+    fputs("\"}}", t->file);
+    fflush(t->file);
+}
+
+void tracer_add_link(tracer *t, const char *to, const char *transport, const char *why)
+{
+    begin_metadata(t, "link");
+    fputs("\"to\":\"", t->file);
+    put_json_text(t->file, to);
+    fprintf(t->file, "\",\"transport\":\"%s\",\"why\":\"", transport);
+    put_json_text(t->file, why);
+    fputs("\"}}", t->file);
+    fflush(t->file);
+}
+
 /* Requests overlap, so they are "async" events, which nest by their id. */
 static void begin_event(const tracer *t, const request *r, char phase, uint64_t at_us)
 {

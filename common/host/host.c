@@ -111,8 +111,8 @@ gkv_status host_adopt(shard_host *h, stream s, const hello *greeting, const gran
 {
     conn *c = conn_new(&h->loop, s, shard_pool(h->shard), greeting->timeout_us);
     endpoint end;
-    if (c &&
-        shard_connect(h->shard, &(visitor){greeting, rights, address, false, conn_wake, c}, &end)) {
+    if (c && shard_connect(h->shard, &(visitor){greeting, rights, address, .wake = conn_wake, c},
+                           &end)) {
         conn_attach(c, end);
         return GKV_OK;
     }

@@ -179,7 +179,7 @@ static gkv_status establish(dialler *d, dialled *out, fault *err)
     TRY(get_welcome(d, out, err));
     if (d->listener >= 0 && out->answer.ring_bytes) {
         stream_close(&d->stream);
-        if (sharing_accept(d->listener, &d->greeting.offer, out->answer.ring_bytes, &d->stream,
+        if (sharing_accept(d->listener, &d->greeting.offer, &d->stream, &(uint32_t){0},
                            &d->no_sharing) != GKV_OK)
             TRY(get_welcome(d, out, err));
     }

@@ -1,5 +1,6 @@
 #include "net/sharing.h"
 
+#include "base/hash.h"
 #include "base/text.h"
 #include "net/address.h"
 #include "net/shared_link.h"
@@ -17,7 +18,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#define BACKLOG 16
+#define BACKLOG 32 /* for a group of siblings, and some strangers */
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) /* so that no access can fault */
 
 typedef struct socket_name {
@@ -41,7 +42,11 @@ static int unix_socket(void)
 
 /* A token, and the descriptor that travels with it. */
 typedef struct handover {
-    uint64_t token[2];
+    struct note {
+        uint64_t token[2];
+        uint32_t sender;     /* among siblings, its rank */
+        uint32_t ring_bytes; /* 0 if there is no memory, and the socket itself is the stream */
+    } note;
     struct iovec body;
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr message;
@@ -49,7 +54,7 @@ typedef struct handover {
 
 static void handover_init(handover *p)
 {
-    *p = (handover){.body = {p->token, sizeof p->token}};
+    *p = (handover){.body = {&p->note, sizeof p->note}};
     p->message = (struct msghdr){.msg_iov = &p->body,
                                  .msg_iovlen = 1,
                                  .msg_control = p->control,
@@ -58,12 +63,8 @@ static void handover_init(handover *p)
 
 /* ---- The client ---- */
 
-int sharing_offer(const stream *s, memory_offer *out, fault *why)
+int sharing_listen(memory_offer *out, fault *why)
 {
-    if (!s->within_host) {
-        fault_format(why, GKV_E_UNSUPPORTED, "it is on another host");
-        return -1;
-    }
     uint64_t random[3] = {0};
     int fd = getrandom(random, sizeof random, 0) == sizeof random ? unix_socket() : -1;
     memory_offer offer = {.socket_id = random[0], .token = {random[1], random[2]}};
@@ -71,31 +72,30 @@ int sharing_offer(const stream *s, memory_offer *out, fault *why)
     if (fd < 0 || bind(fd, (struct sockaddr *)&name.address, name.len) != 0 ||
         listen(fd, BACKLOG) != 0) {
         fault_format_errno(why, "cannot listen on a Unix socket");
-        if (fd >= 0)
-            close(fd);
+        sharing_stop_listening(fd);
         return -1;
     }
-    address own = address_local(s->fd);
-    text_copy(offer.from, sizeof offer.from, address_format(&own).text);
     *out = offer;
     return fd;
 }
 
-/* The memory, if it came with the token; or -1. */
-static int receive_memory(int fd, const memory_offer *offer)
+void sharing_stop_listening(int listener)
 {
-    handover p;
-    handover_init(&p);
-    ssize_t got = recvmsg(fd, &p.message, MSG_CMSG_CLOEXEC);
-    const struct cmsghdr *rights = got > 0 ? CMSG_FIRSTHDR(&p.message) : NULL;
-    int memory = -1;
-    if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof memory))
-        memcpy(&memory, CMSG_DATA(rights), sizeof memory);
-    if (memory < 0 ||
-        (got == sizeof p.token && CRYPTO_memcmp(p.token, offer->token, sizeof p.token) == 0))
-        return memory;
-    close(memory);
-    return -1;
+    if (listener >= 0)
+        close(listener);
+}
+
+int sharing_offer(const stream *s, memory_offer *out, fault *why)
+{
+    if (!s->within_host) {
+        fault_format(why, GKV_E_UNSUPPORTED, "it is on another host");
+        return -1;
+    }
+    int fd = sharing_listen(out, why);
+    address own = address_local(s->fd);
+    if (fd >= 0)
+        text_copy(out->from, sizeof out->from, address_format(&own).text);
+    return fd;
 }
 
 static bool is_sound(int memory, size_t ring_bytes)
@@ -107,8 +107,28 @@ static bool is_sound(int memory, size_t ring_bytes)
            fstat(memory, &about) == 0 && (size_t)about.st_size == shared_link_bytes(ring_bytes);
 }
 
-/* The server has connected before it sent its welcome, so there is nothing to wait for. */
-gkv_status sharing_accept(int listener, const memory_offer *offer, size_t ring_bytes, stream *out,
+/* Whether the caller has sent the token, and whatever memory it says. */
+static bool take_call(const memory_offer *offer, stream *s, uint32_t *sender)
+{
+    handover p;
+    handover_init(&p);
+    ssize_t got = recvmsg(s->fd, &p.message, MSG_CMSG_CLOEXEC);
+    const struct cmsghdr *rights = got > 0 ? CMSG_FIRSTHDR(&p.message) : NULL;
+    int memory = -1;
+    if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof memory))
+        memcpy(&memory, CMSG_DATA(rights), sizeof memory);
+
+    bool known =
+        got == sizeof p.note && CRYPTO_memcmp(p.note.token, offer->token, sizeof offer->token) == 0;
+    if (known && memory >= 0 && is_sound(memory, p.note.ring_bytes))
+        s->shared = shared_link_new(memory, p.note.ring_bytes, s->fd, false);
+    if (memory >= 0)
+        close(memory);
+    *sender = p.note.sender;
+    return known && (s->shared || p.note.ring_bytes == 0);
+}
+
+gkv_status sharing_accept(int listener, const memory_offer *offer, stream *out, uint32_t *sender,
                           fault *err)
 {
     for (int tries = 0; tries <= BACKLOG; tries++) {
@@ -116,12 +136,7 @@ gkv_status sharing_accept(int listener, const memory_offer *offer, size_t ring_b
                         .within_host = true};
         if (out->fd < 0)
             break;
-        int memory = receive_memory(out->fd, offer);
-        if (memory >= 0 && is_sound(memory, ring_bytes))
-            out->shared = shared_link_new(memory, ring_bytes, out->fd, false);
-        if (memory >= 0)
-            close(memory);
-        if (out->shared)
+        if (take_call(offer, out, sender))
             return GKV_OK;
         stream_close(out);
     }
@@ -150,31 +165,51 @@ static gkv_status make_memory(int memory, size_t bytes, fault *err)
     return GKV_OK;
 }
 
-static gkv_status send_memory(int fd, int memory, const memory_offer *offer, fault *err)
+static gkv_status send_note(int fd, int memory, const memory_offer *offer, struct note note,
+                            fault *err)
 {
     handover p;
     handover_init(&p);
-    memcpy(p.token, offer->token, sizeof p.token);
+    p.note = note;
+    memcpy(p.note.token, offer->token, sizeof offer->token);
     struct cmsghdr *rights = (struct cmsghdr *)p.control;
     *rights = (struct cmsghdr){
         .cmsg_len = CMSG_LEN(sizeof memory), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     memcpy(CMSG_DATA(rights), &memory, sizeof memory);
+    if (memory < 0)
+        p.message.msg_controllen = 0;
+
     socket_name name = name_of(offer);
     if (connect(fd, (struct sockaddr *)&name.address, name.len) != 0 ||
-        sendmsg(fd, &p.message, MSG_NOSIGNAL) != sizeof p.token)
+        sendmsg(fd, &p.message, MSG_NOSIGNAL) != sizeof p.note)
         return fault_errno(err, "it cannot reach this process by a Unix socket");
     return GKV_OK;
 }
 
-static gkv_status link_by(int memory, const memory_offer *offer, size_t ring_bytes, stream *out,
+static gkv_status link_by(int memory, const memory_offer *offer, struct note note, stream *out,
                           fault *err)
 {
-    TRY(make_memory(memory, shared_link_bytes(ring_bytes), err));
+    if (note.ring_bytes)
+        TRY(make_memory(memory, shared_link_bytes(note.ring_bytes), err));
     if ((out->fd = unix_socket()) < 0)
         return fault_errno(err, "it cannot open a Unix socket");
-    if (!(out->shared = shared_link_new(memory, ring_bytes, out->fd, true)))
+    if (note.ring_bytes && !(out->shared = shared_link_new(memory, note.ring_bytes, out->fd, true)))
         return fault_errno(err, "it cannot map shared memory");
-    return send_memory(out->fd, memory, offer, err);
+    return send_note(out->fd, memory, offer, note, err);
+}
+
+gkv_status sharing_call(const memory_offer *offer, uint32_t ring_bytes, uint32_t sender,
+                        stream *out, fault *err)
+{
+    *out = (stream){.fd = -1, .within_host = true};
+    int memory = ring_bytes ? memfd_create("gradkv", MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
+    gkv_status status =
+        link_by(memory, offer, (struct note){.sender = sender, ring_bytes}, out, err);
+    if (memory >= 0)
+        close(memory);
+    if (status != GKV_OK)
+        stream_close(out);
+    return status;
 }
 
 gkv_status sharing_grant(const stream *s, const memory_offer *offer, size_t ring_bytes, stream *out,
@@ -186,11 +221,18 @@ gkv_status sharing_grant(const stream *s, const memory_offer *offer, size_t ring
         return fault_set(err, GKV_E_UNSUPPORTED, "it has shared memory turned off");
     if (!s->within_host || strcmp(address_format(&peer).text, offer->from) != 0)
         return fault_set(err, GKV_E_UNSUPPORTED, "there is a proxy or tunnel on the way");
-    int memory = memfd_create("gradkv", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    gkv_status status = link_by(memory, offer, ring_bytes, out, err);
-    if (memory >= 0)
-        close(memory);
-    if (status != GKV_OK)
-        stream_close(out);
-    return status;
+    return sharing_call(offer, (uint32_t)ring_bytes, 0, out, err);
+}
+
+uint64_t sharing_machine(void)
+{
+    char boot[64];
+    struct stat namespace;
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    ssize_t len = fd >= 0 ? read(fd, boot, sizeof boot) : -1;
+    if (fd >= 0)
+        close(fd);
+    if (len <= 0 || stat("/proc/thread-self/ns/net", &namespace) != 0)
+        return 0;
+    return hash_bytes(boot, (size_t)len, namespace.st_ino) | 1;
 }

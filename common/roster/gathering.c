@@ -385,6 +385,8 @@ gkv_status gathering_admit(gathering *g, run *formed, bool regrouped, uint64_t n
         run_seat(formed, rank, ranks[rank]->peer, now_us);
         put_text(&addresses, ranks[rank]->form.address);
     }
+    for (uint32_t rank = 0; rank < formed->size && ranks[rank] && ranks[0]->version >= 2; rank++)
+        put_u64(&addresses, ranks[rank]->form.machine);
     for (uint32_t rank = 0; rank < formed->size && ranks[rank] && !addresses.failed; rank++)
         answer(ranks[rank], formed, regrouped, &addresses);
     free(g->model);

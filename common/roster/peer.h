@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "base/map.h"
 #include "slot/account.h"
+#include "wire/endpoint.h"
 #include "wire/hello.h"
 #include "wire/messages.h"
 #include "wire/outbox.h"
@@ -17,13 +18,14 @@ typedef struct peer {
     char address[ADDRESS_TEXT_BYTES];
     uint32_t version; /* of the protocol, as both ends have agreed */
     uint64_t timeout_us;
-    bool local; /* in this process: its frames pass by pointer */
+    link_traits traits;
 
     struct job *job; /* NULL until it joins or enters one */
     seat seat;
     bool observer;
     struct applicant *applicant; /* while it waits for a run */
     struct run *run;             /* NULL unless it is a member of the live run */
+    bool seated;                 /* it is or was one, as this rank: */
     uint32_t rank;
     bool dismissed; /* it has been told of a failure, and what it still sends is ignored */
 

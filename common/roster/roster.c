@@ -152,6 +152,8 @@ void roster_settle(roster *t, uint64_t now_us)
         roster_fail(t, &why, now_us);
         return;
     }
+    if (r->relayed_rounds > 0 && run_count(r, MEMBER_ACTIVE) == 0)
+        return;
     t->config.ops->end_waits(t, run_finish_drain(r, now_us));
     if (all_gone(r))
         conclude(t, r->last_loss.status != GKV_OK ? &r->last_loss : NULL);
@@ -199,7 +201,7 @@ void roster_detach(roster *t, peer *p, const fault *why, uint64_t now_us)
     m->peer = NULL;
     fault loss;
     fault_format(&loss, GKV_E_LOST, "lost %s: %s", run_name(p->run, p->rank).text, why->message);
-    if (m->state != MEMBER_LEFT)
+    if (run_needs(p->run, p->rank))
         roster_lose(t, p->rank, &loss, now_us);
 }
 

@@ -51,6 +51,7 @@ void run_seat(run *r, uint32_t rank, peer *p, uint64_t now_us)
     m->who = p->who;
     memcpy(m->address, p->address, sizeof m->address);
     p->run = r;
+    p->seated = true;
     p->rank = rank;
 }
 

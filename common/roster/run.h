@@ -20,6 +20,8 @@ typedef struct member {
     uint64_t changed_us;   /* when its state last changed */
     uint64_t last_push_us; /* 0 if never */
     uint64_t blamed_until_us;
+    uint32_t group; /* as in a rank_report, once it has said what `links` it has */
+    char links[LINKS_TEXT_BYTES];
 } member;
 
 typedef struct run {
@@ -32,7 +34,8 @@ typedef struct run {
     uint64_t timeout_us;
     uint64_t *kept_waiting_us; /* per rank */
     uint32_t counts[MEMBER_STATE_COUNT];
-    fault last_loss; /* if that was the last change of a member */
+    size_t relayed_rounds; /* that are open. Their values may come after their ranks have gone. */
+    fault last_loss;       /* if that was the last change of a member */
     member members[];
 } run;
 
@@ -51,6 +54,12 @@ static inline bool member_counts(const member *m)
 static inline bool member_gone(const member *m)
 {
     return m->state >= MEMBER_LEFT;
+}
+
+/* Whether the run would miss it. One that has left may still be a relay. */
+static inline bool run_needs(const run *r, uint32_t rank)
+{
+    return r->members[rank].state != MEMBER_LEFT || r->relayed_rounds > 0;
 }
 
 static inline uint32_t run_count(const run *r, member_state state)

@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "base/util.h"
 #include "codec/codec.h"
+#include <math.h>
 
 /* Links are scarce, so keys spread over servers early. Lanes only pay from a page's worth on. */
 enum { MIN_CHUNKS_PER_SERVER = 2, MIN_CHUNKS_PER_LANE = 16 };
@@ -61,6 +62,27 @@ size_t place_key(const layout *l, uint64_t id, uint64_t len, span *out)
         }
     }
     return count;
+}
+
+size_t place_portions(const portion *all, uint32_t count, uint64_t id, uint64_t len, span *out)
+{
+    uint32_t home = home_server(id, count), cuts = count_cuts(len, count, MIN_CHUNKS_PER_SERVER);
+    double total = 0, so_far = 0;
+    for (uint32_t i = 0; i < cuts; i++)
+        total += all[(home + i) % count].weight;
+
+    size_t parts = 0;
+    uint64_t chunks = ceil_div(len, CODEC_CHUNK_ELEMS), from = 0;
+    for (uint32_t i = 0; i < cuts; i++) {
+        const portion *next = &all[(home + i) % count];
+        so_far += next->weight;
+        uint64_t upto = max_u64(1, (uint64_t)llround(so_far / total * (double)chunks));
+        uint64_t to = min_u64(len, upto * CODEC_CHUNK_ELEMS);
+        if (to > from || i == 0)
+            out[parts++] = (span){next->shard, from, to - from};
+        from = to;
+    }
+    return parts;
 }
 
 bool place_at(const seat *at, uint64_t id, uint64_t len, span *out)

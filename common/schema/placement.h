@@ -45,6 +45,15 @@ size_t place_key(const layout *l, uint64_t id, uint64_t len, span *out);
 
 uint32_t place_home(const layout *l, uint64_t id);
 
+/* A collective stores nothing, so it can be cut in any proportions. */
+typedef struct portion {
+    uint32_t shard;
+    double weight; /* above 0 */
+} portion;
+
+/* As place_key(), over some of `count` portions. */
+size_t place_portions(const portion *all, uint32_t count, uint64_t id, uint64_t len, span *out);
+
 /* One shard's position among the others. */
 typedef struct seat {
     uint32_t server, servers;

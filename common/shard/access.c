@@ -111,8 +111,9 @@ static bool can_use_packets(const waiter *w)
 {
     const part *p = w->part;
     bool has_base = w->asked.flags & FLAG_BASE && w->asked.version + 1 == p->data->version;
-    return w->asked.array == GKV_ARRAY_VALUE && !list_empty(&p->packets) && !w->peer->local &&
-           w->asked.offset == p->data->first && w->pull.end == p->data->first + p->data->len &&
+    return w->asked.array == GKV_ARRAY_VALUE && !list_empty(&p->packets) &&
+           !w->peer->traits.plain && w->asked.offset == p->data->first &&
+           w->pull.end == p->data->first + p->data->len &&
            (has_base || !spec_pulls_deltas(&p->data->spec));
 }
 

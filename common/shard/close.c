@@ -45,6 +45,13 @@ static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *fron
             return refuse_absence(r, rank, err);
         }
     }
+    EACH_BUNDLE(b, r)
+    {
+        if (bundle_counts(b)) {
+            everyone &= b->values.begun;
+            *frontier = min_u64(*frontier, b->values.cursor);
+        }
+    }
     *ready = everyone && (anyone || r->sealed);
     return GKV_OK;
 }
@@ -91,30 +98,42 @@ static void seal(open_round *r)
 
 /* ---- Ranges ---- */
 
+/* Ends the range where the contribution's values do, and makes them an input if they are held. */
+static void draw_on(open_round *r, const contribution *s, range *next)
+{
+    const held *h = s->first_held;
+    uint64_t at = next->update.at, end = !h ? s->cursor : h->at > at ? h->at : h->end;
+    next->update.len = min_u64(next->update.len, end - at);
+    if (!h || h->at > at)
+        return;
+    next->only = next->input_count == 0 ? h : NULL;
+    const uint8_t *values = h->values.data + (at - h->at) * dtype_size(h->dtype);
+    round_shard(r)->inputs[next->input_count++] = (reduce_input){values, h->dtype, s->weight};
+}
+
 /* The range ends where any of its inputs does. Held values come in rank order. */
 static range next_range(open_round *r)
 {
-    reduce_input *inputs = round_shard(r)->inputs;
-    uint64_t at = r->closed, end = page_end(at, r->frontier);
-    range next = {0};
+    uint64_t at = r->closed;
+    range next = {.update = {.at = at, .len = page_end(at, r->frontier) - at}};
     if (at < r->summed) {
-        end = min_u64(end, r->summed);
-        inputs[next.input_count++] = (reduce_input){array_at(&r->sums, at), r->sums.dtype, 1};
+        next.update.len = min_u64(next.update.len, r->summed - at);
+        round_shard(r)->inputs[next.input_count++] =
+            (reduce_input){array_at(&r->sums, at), r->sums.dtype, 1};
     }
     for (const contribution *s = r->contributions; s < r->contributions + r->size; s++) {
         if (s->weight == 0 || (s->cursor <= at && !s->done))
             continue;
-        const held *h = s->first_held;
         next.weight += s->weight;
-        end = min_u64(end, h ? h->end : s->cursor);
-        if (!h)
-            continue;
-        next.only = next.input_count == 0 ? h : NULL;
-        const uint8_t *values = h->values.data + (at - h->at) * dtype_size(h->dtype);
-        inputs[next.input_count++] = (reduce_input){values, h->dtype, s->weight};
+        draw_on(r, s, &next);
     }
-    next.update.at = at;
-    next.update.len = end - at;
+    EACH_BUNDLE(b, r)
+    {
+        if (!b->values.begun)
+            continue;
+        next.update.len = min_u64(next.update.len, stripe_end(&b->strand, at) - at);
+        draw_on(r, &b->values, &next);
+    }
     return next;
 }
 
@@ -155,6 +174,8 @@ static gkv_status make_result(open_round *r, range *next, fault *err)
     part *p = r->part;
     if (r->skipped || next->weight == 0)
         return leave_unchanged(r, &next->update) ? GKV_OK : out_of_memory(r, err);
+    if (next->input_count == 0 && next->update.len > 0)
+        return fault_protocol(err, "values of '%s' that no relay has brought", p->name);
     if (!r->updated) {
         part_note(p, (change){CHANGE_COUNT, .counts = {1, 1}});
         part_drop_packets(p);
@@ -165,16 +186,22 @@ static gkv_status make_result(open_round *r, range *next, fault *err)
     return p->kind->reduce(r, next) ? p->kind->sink(r, next, err) : out_of_memory(r, err);
 }
 
+static void release_held(contribution *s, uint64_t closed)
+{
+    held *h = s->first_held;
+    if (h && h->end == closed) {
+        s->first_held = h->next;
+        slice_drop(&h->values);
+        pool_release(h);
+    }
+}
+
 static void release_closed(open_round *r)
 {
-    for (contribution *s = r->contributions; s < r->contributions + r->size; s++) {
-        held *h = s->first_held;
-        if (h && h->end == r->closed) {
-            s->first_held = h->next;
-            slice_drop(&h->values);
-            pool_release(h);
-        }
-    }
+    for (contribution *s = r->contributions; s < r->contributions + r->size; s++)
+        release_held(s, r->closed);
+    EACH_BUNDLE(b, r)
+    release_held(&b->values, r->closed);
     if (r->closed > 0 && r->sums.pages && r->closed == page_end(r->closed - 1, r->part->data->len))
         array_put(&r->sums, round_shard(r)->tools.pool, r->closed - 1, NULL);
 }
@@ -263,9 +290,34 @@ static void count_blockers(open_round *r)
             member_counts(&round_run(r)->members[rank]) && round_includes(r, rank) && blocks(r, s);
         r->blockers += s->blocks;
     }
+    EACH_BUNDLE(b, r)
+    {
+        b->values.blocks = bundle_counts(b) && blocks(r, &b->values);
+        r->blockers += b->values.blocks;
+    }
 }
 
-static gkv_status advance(open_round *r, fault *err)
+static bool all_have_begun(const open_round *r)
+{
+    for (uint32_t rank = 0; rank < r->size; rank++)
+        if (!r->contributions[rank].begun && member_counts(&round_run(r)->members[rank]))
+            return false;
+    return true;
+}
+
+/* A barrier comes after the rounds that all ranks pushed before it, though it can overtake their
+ * values, which go by way of relays. */
+static bool awaits_relays(const open_round *barrier)
+{
+    if (round_run(barrier)->relayed_rounds == 0)
+        return false;
+    LIST_EACH (open_round, r, &barrier->part->job->rounds, link)
+        if (r->bundles && r->last_began_us <= barrier->last_began_us && all_have_begun(r))
+            return true;
+    return false;
+}
+
+gkv_status round_advance(open_round *r, fault *err)
 {
     bool ready = false;
     uint64_t len = r->part->data->len;
@@ -277,6 +329,8 @@ static gkv_status advance(open_round *r, fault *err)
     if (!ready || r->frontier < len)
         count_blockers(r);
     if (!ready || (r->frontier == r->closed && r->frontier < len))
+        return GKV_OK;
+    if (r->part->id == FENCE_ID && awaits_relays(r))
         return GKV_OK;
     if (!r->sealed)
         seal(r);
@@ -290,14 +344,14 @@ gkv_status round_advance_after(open_round *r, contribution *s, fault *err)
         s->blocks = false;
         r->blockers--;
     }
-    return r->blockers == 0 ? advance(r, err) : GKV_OK;
+    return r->blockers == 0 ? round_advance(r, err) : GKV_OK;
 }
 
 gkv_status rounds_reconsider(job *j, fault *err)
 {
     LIST_EACH (open_round, r, &j->rounds, link)
         if (part_is_sync(r->part))
-            TRY(advance(r, err));
+            TRY(round_advance(r, err));
         else
             async_find_laggards(r);
     return GKV_OK;

@@ -35,6 +35,8 @@ const part_kind *collective_part_kind(collective_kind kind)
                                 sink_into_slot},
         [COLLECTIVE_GATHER] = {"gather", FRAME_PUSH, false, gather_take, gather_close,
                                .closes_by_pages = true},
+        [COLLECTIVE_REDUCE_SCATTER] = {"reduce_scatter", FRAME_PUSH, false, take_values,
+                                       close_ranges, sum_reduce, sink_into_slot},
     };
     return &kinds[kind];
 }
@@ -48,7 +50,7 @@ static void describe_call(const collective *c, const key_spec *spec, char *out, 
     snprintf(out, out_bytes, "%s of %s", kind->call, tensor);
     if (kind->has_root)
         text_append(out, out_bytes, " from rank %u", c->root);
-    else
+    else if (c->kind != COLLECTIVE_GATHER)
         text_append(out, out_bytes, " with %s", options);
 }
 
@@ -100,7 +102,8 @@ gkv_status handle_open(message *m, fault *err)
     TRY(get_collective(&m->body, &d.collective, &d.info.spec, err));
     part *p = map_get(&m->job->parts, d.id);
     if ((p && part_is_key(p)) || c->root >= m->from->run->size ||
-        (c->kind == COLLECTIVE_GATHER && m->from->version < 2))
+        (c->kind >= COLLECTIVE_GATHER && m->from->version < 2) ||
+        (c->kind == COLLECTIVE_REDUCE_SCATTER && d.info.spec.len % m->from->run->size != 0))
         return fault_protocol(err, "collective '%s' does not fit the run", c->name);
     if (p && !same_call(p, c, &d.info.spec)) {
         if (p->round)

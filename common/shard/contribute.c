@@ -1,6 +1,7 @@
 #include "shard/contribute.h"
 
 #include "shard/async.h"
+#include "shard/bundle.h"
 #include "shard/sum.h"
 
 static gkv_status begin_contribution(open_round *r, const message *m, fault *err)
@@ -17,17 +18,23 @@ static gkv_status begin_contribution(open_round *r, const message *m, fault *err
     if (brings && (f->weight == 0 || f->flags & FLAG_SKIP ||
                    (rooted && from->rank != p->data->collective.root)))
         return fault_protocol(err, "a push of '%s' with values that cannot count", p->name);
+    if (f->flags & FLAG_CARRIED && !(brings && f->flags & FLAG_RELAYED && part_sums(p)))
+        return fault_protocol(err, "a push of '%s' that no relay can carry", p->name);
+    if (f->flags & FLAG_RELAYED)
+        TRY(bundles_expect(r, f, err));
+
     *s = (contribution){
         .begun = true,
         .blocks = s->blocks,
         /* A rank in this process that waits for the result anyway can lend its tensor until then.
          */
-        .holds = from->run->deterministic || rooted || (from->local && f->flags & FLAG_WANT),
+        .holds = from->run->deterministic || rooted || (from->traits.lends && f->flags & FLAG_WANT),
         .flags = f->flags & (FLAG_SKIP | FLAG_WANT | FLAG_BASE),
         .priority = f->priority,
         .weight = brings ? f->weight : 0,
         .batch = f->batch,
         .base_version = f->version,
+        .bundles = f->flags & FLAG_RELAYED ? f->bundles : 0,
         .pushes = s->pushes,
     };
     if (!sync && brings) {
@@ -63,14 +70,22 @@ gkv_status take_values(open_round *r, contribution *s, message *m, fault *err)
     return status;
 }
 
+part *part_pushed(const message *m, fault *err)
+{
+    part *p = map_get(&m->job->parts, m->frame->key);
+    if (p && part_is_ready(p) && p->data->birth == m->frame->birth)
+        return p;
+    fault_format(err, GKV_E_NOT_FOUND, "%s pushed a key that has been deleted since it declared it",
+                 run_name(m->from->run, m->from->rank).text);
+    return NULL;
+}
+
 gkv_status handle_push(message *m, fault *err)
 {
     const frame *f = m->frame;
-    part *p = map_get(&m->job->parts, f->key);
-    if (!p || !part_is_ready(p) || p->data->birth != f->birth)
-        return fault_set(err, GKV_E_NOT_FOUND,
-                         "%s pushed a key that has been deleted since it declared it",
-                         run_name(m->from->run, m->from->rank).text);
+    part *p = part_pushed(m, err);
+    if (!p)
+        return err->status;
     if (f->type != p->kind->push_type || (f->type == FRAME_PUSH_ROWS && f->flags & FLAG_WANT))
         return fault_protocol(err, "a push that is not for a key like '%s'", p->name);
     if (f->flags & FLAG_FIRST) {
@@ -79,9 +94,10 @@ gkv_status handle_push(message *m, fault *err)
     }
     open_round *r = p->round;
     contribution *s = r ? &r->contributions[m->from->rank] : NULL;
-    if (!s || !s->begun || s->done || (f->flags & FLAG_EMPTY && s->weight > 0))
+    if (!s || !s->begun || s->done || (f->flags & FLAG_EMPTY && s->weight > 0) ||
+        (f->flags & FLAG_CARRIED && !(f->flags & FLAG_FIRST)))
         return fault_protocol(err, "a push of '%s' that has no beginning", p->name);
-    if (f->flags & FLAG_EMPTY) {
+    if (f->flags & (FLAG_EMPTY | FLAG_CARRIED)) {
         s->cursor = p->data->len;
         s->done = true;
     } else {

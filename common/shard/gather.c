@@ -10,7 +10,8 @@ static gkv_status provide_page(open_round *r, uint64_t at, fault *err)
         return GKV_OK;
     if (!array_provide(&r->sums, round_shard(r)->tools.pool, at))
         return fault_no_memory(err);
-    memset(array_at(&r->sums, page_start(at)), 0, page_end(at, r->sums.len) - page_start(at));
+    memset(array_at(&r->sums, page_start(at)), 0,
+           (page_end(at, r->sums.len) - page_start(at)) * dtype_size(r->sums.dtype));
     return GKV_OK;
 }
 
@@ -21,12 +22,13 @@ gkv_status gather_take(open_round *r, contribution *s, message *m, fault *err)
     uint64_t at = f->offset - data->first;
     if (f->offset < data->first || at >= data->len || at < r->closed ||
         (!(f->flags & FLAG_FIRST) && at != s->cursor) || f->len_elems == 0 ||
-        f->len_elems > page_end(at, data->len) - at || f->len_elems != m->payload->len)
-        return fault_protocol(err, "bytes that do not fit gather '%s'", r->part->name);
+        f->len_elems > page_end(at, data->len) - at || f->dtype != r->sums.dtype ||
+        f->len_elems * dtype_size(f->dtype) != m->payload->len)
+        return fault_protocol(err, "values that do not fit gather '%s'", r->part->name);
     TRY(provide_page(r, at, err));
-    memcpy(array_at(&r->sums, at), m->payload->data, f->len_elems);
-    m->job->stats.wire_bytes_in += f->len_elems;
-    m->job->stats.plain_bytes_in += f->len_elems;
+    memcpy(array_at(&r->sums, at), m->payload->data, m->payload->len);
+    m->job->stats.wire_bytes_in += m->payload->len;
+    m->job->stats.plain_bytes_in += m->payload->len;
     r->summed += f->len_elems;
     s->cursor = at + f->len_elems;
     s->done = f->flags & FLAG_LAST;

@@ -1,4 +1,4 @@
-/* A gather: each rank's bytes are put in their place, and a page is sent on once it is full. */
+/* A gather: each rank's values are put in their place, and a page is sent on once it is full. */
 #pragma once
 
 #include "shard/round.h"

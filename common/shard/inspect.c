@@ -101,10 +101,13 @@ static void put_ranks(writer *w, const job *j)
             static const char *const states[] = {"joining", "active", "draining", "closed", "lost"};
             const char *state =
                 j->roster.run->live || member_gone(m) ? states[m->state] : "stopped";
+
             put_rank_report(
                 w, &(rank_report){rank, m->who.pid, m->who.name, m->who.host, m->address, state,
                                   m->last_push_us ? now_us - m->last_push_us : UINT64_MAX,
-                                  j->roster.run->kept_waiting_us[rank]});
+                                  j->roster.run->kept_waiting_us[rank],
+                                  *m->links ? m->group : RANK_ANY, m->links,
+                                  rank > 0 && strcmp(m->links, m[-1].links) == 0});
         }
     }
     LIST_EACH (applicant, a, &j->roster.gathering.applicants, link) {
@@ -112,7 +115,7 @@ static void put_ranks(writer *w, const job *j)
         uint32_t rank = job_live_run(j) ? RANK_ANY : a->form.entry.rank;
         if (!p->run && a->form.entry.seat.server == 0 && w->len < MIB / 2)
             put_rank_report(w, &(rank_report){rank, p->who.pid, p->who.name, p->who.host,
-                                              p->address, "joining", UINT64_MAX, 0});
+                                              p->address, "joining", UINT64_MAX, 0, RANK_ANY, ""});
     }
     put_record_end(w, list_start);
 }

@@ -23,7 +23,7 @@ struct shard {
     void (*wake)(void *arg);
     void *wake_arg;
     bool shrinking;
-    reduce_input inputs[GKV_MAX_RANKS + 1]; /* for closing a round */
+    reduce_input inputs[2 * GKV_MAX_RANKS + 1]; /* for closing a round */
 };
 
 /* A job's dealings with the disk. */

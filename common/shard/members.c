@@ -1,5 +1,6 @@
 #include "shard/members.h"
 
+#include "base/text.h"
 #include "shard/checkpoint.h"
 #include "shard/close.h"
 #include "shard/pin.h"
@@ -163,6 +164,14 @@ gkv_status handle_enter(message *m, fault *err)
     return GKV_OK;
 }
 
+gkv_status handle_describe(message *m, fault *err)
+{
+    member *self = &m->from->run->members[m->from->rank];
+    self->group = get_u32(&m->body);
+    text_escape(self->links, sizeof self->links, get_text(&m->body, sizeof self->links - 1));
+    return check_read(&m->body, "description of a rank", err);
+}
+
 gkv_status handle_drain(message *m, fault *err)
 {
     (void)err;
@@ -191,7 +200,7 @@ gkv_status handle_fail(message *m, fault *err)
     get_farewell(m->frame, &m->body, name_rank(p->rank, &p->who).text, &why);
     if (p->run && m->frame->flags & FLAG_EVERYONE)
         job_fail(m->job, &why);
-    else if (p->run && p->run->members[p->rank].state != MEMBER_LEFT)
+    else if (p->run && run_needs(p->run, p->rank))
         roster_lose(&m->job->roster, p->rank, &why, p->shard->now_us);
     return GKV_OK;
 }

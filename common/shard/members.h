@@ -7,6 +7,7 @@ extern const roster_ops job_roster_ops;
 
 gkv_status handle_join(message *m, fault *err);
 gkv_status handle_enter(message *m, fault *err);
+gkv_status handle_describe(message *m, fault *err);
 gkv_status handle_drain(message *m, fault *err);
 gkv_status handle_leave(message *m, fault *err);
 gkv_status handle_fail(message *m, fault *err);

@@ -157,6 +157,6 @@ gkv_status message_values(message *m, slice *values, fault *err)
 void part_send(part *p, peer *to, const frame *f, slice values, packing how)
 {
     p->job->stats.plain_bytes_out += f->len_elems * dtype_size(p->data->spec.dtype);
-    how.zstd &= !to->local;
+    how.zstd &= !to->traits.plain;
     outbox_add_values(&to->out, f, values, how);
 }

@@ -100,6 +100,12 @@ static inline bool part_is_ready(const part *p)
     return p->data && p->data->ready;
 }
 
+/* Whether its rounds reduce the ranks' values, so that some could be reduced beforehand. */
+static inline bool part_sums(const part *p)
+{
+    return p->kind->reduce && !p->kind->has_root;
+}
+
 static inline bool part_is_sync(const part *p)
 {
     return p->data->spec.consistency == CONSISTENCY_SYNC;

@@ -34,18 +34,27 @@ gkv_status round_open(part *p, fault *err)
     return GKV_OK;
 }
 
+static void contribution_fini(contribution *s)
+{
+    for (held *h = s->first_held, *next; h; h = next) {
+        next = h->next;
+        slice_drop(&h->values);
+        pool_release(h);
+    }
+    row_frames_drop(&s->rows);
+}
+
 void round_free(open_round *r)
 {
     if (!r)
         return;
-    for (contribution *s = r->contributions; s < r->contributions + r->size; s++) {
-        for (held *h = s->first_held, *next; h; h = next) {
-            next = h->next;
-            slice_drop(&h->values);
-            pool_release(h);
-        }
-        row_frames_drop(&s->rows);
-    }
+    for (contribution *s = r->contributions; s < r->contributions + r->size; s++)
+        contribution_fini(s);
+    EACH_BUNDLE(b, r)
+    contribution_fini(&b->values);
+    if (r->bundles)
+        round_run(r)->relayed_rounds--;
+    pool_release(r->bundles);
     array_clear(&r->sums);
     pile_free(r->pile);
     account_release(&r->part->job->memory, MEMORY_WORKING, r->working_bytes);
@@ -101,6 +110,14 @@ void round_name(const open_round *r, char *out, size_t out_bytes)
         snprintf(out, out_bytes, "'%s' round %u", p->name, part_next_round(p) + 1);
 }
 
+static bool has_arrived(const open_round *r, const contribution *s)
+{
+    for (uint32_t i = 0; i < bundle_count(s->bundles); i++)
+        if (!r->bundles[bundle_number(s->bundles) + i].values.done)
+            return false;
+    return s->done;
+}
+
 /* Under async, those are missing who hold the foremost rank back. */
 static bool is_missing(const open_round *r, uint32_t rank, uint64_t most_pushes)
 {
@@ -108,7 +125,7 @@ static bool is_missing(const open_round *r, uint32_t rank, uint64_t most_pushes)
     if (!member_counts(&round_run(r)->members[rank]) || !round_includes(r, rank))
         return false;
     if (spec->consistency == CONSISTENCY_SYNC)
-        return !r->contributions[rank].done;
+        return !has_arrived(r, &r->contributions[rank]);
     return spec->staleness != STALENESS_UNBOUNDED &&
            r->contributions[rank].pushes + (uint64_t)spec->staleness < most_pushes;
 }

@@ -28,10 +28,29 @@ typedef struct contribution {
     double weight; /* 0 if it brings nothing */
     uint64_t cursor;
     uint64_t batch, base_version;
+    uint32_t bundles; /* as in its first frame */
     held *first_held, *last_held;
     row_frames rows;
     uint64_t pushes, step; /* under async */
 } contribution;
+
+/* What a relay gives to a round, for the ranks behind it. Those still begin their contributions
+ * themselves, with their weights and flags, and only the values and results take the detour. */
+typedef struct bundle {
+    contribution values; /* whose weight only multiplies them */
+    bool expected;       /* some rank has named it */
+    strand strand;
+    uint64_t taken; /* of the strand's elements */
+    uint32_t relay, leg;
+} bundle;
+
+static inline bool bundle_counts(const bundle *b)
+{
+    return b->expected || b->values.begun;
+}
+
+#define EACH_BUNDLE(b, r)                                                                          \
+    for (bundle * (b) = (r)->bundles; (b) && (b) < (r)->bundles + (r)->bundle_count; (b)++)
 
 /* An async key keeps one for the whole era, for its contributions alone. */
 typedef struct open_round {
@@ -49,6 +68,9 @@ typedef struct open_round {
      * Until they have, a frame costs no look at the other ranks. */
     uint32_t blockers;
     uint64_t needed;
+
+    bundle *bundles; /* by number; NULL if there is no relay */
+    uint32_t bundle_count;
 
     struct pile *pile; /* of a table, while its rows are updated */
 

@@ -3,6 +3,7 @@
 #include "shard/access.h"
 #include "shard/adjust.h"
 #include "shard/admin.h"
+#include "shard/bundle.h"
 #include "shard/checkpoint.h"
 #include "shard/collective.h"
 #include "shard/contribute.h"
@@ -19,6 +20,7 @@ typedef enum sender {
     FROM_READER, /* anyone in a job */
     FROM_WRITER, /* a member, or an observer that may write, between runs */
     FROM_MEMBER, /* of the live run, and not excused from it */
+    FROM_RELAY,  /* a member, even one that drains or has left */
     FROM_AUTHOR, /* anyone who could be a writer */
     FROM_ADMIN,
     FROM_RESTORER, /* a member, or an observer that writes alone or has a job of its own */
@@ -52,6 +54,7 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_PULL] = {handle_pull, FROM_READER},
     [FRAME_FETCH] = {handle_fetch, FROM_READER, .since_version = 2},
     [FRAME_UNPIN] = {handle_unpin, FROM_READER, .since_version = 2},
+    [FRAME_BUNDLE] = {handle_bundle, FROM_RELAY, FAIL_RUN, ALTERS, 2},
     [FRAME_PUSH_ROWS] = {handle_push, FROM_MEMBER, FAIL_RUN, ALTERS},
     [FRAME_PULL_ROWS] = {handle_rows, FROM_READER},
     [FRAME_SET_ROWS] = {handle_rows, FROM_WRITER, REFUSE, ALTERS},
@@ -72,6 +75,11 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_REPORT] = {handle_report, FROM_ANYONE, REFUSE, STANDS_ASIDE, .since_version = 2},
     [FRAME_BEGIN_WRITE] = {handle_begin_write, FROM_AUTHOR, .since_version = 2},
     [FRAME_CONFIRM] = {handle_confirm, FROM_AUTHOR, .since_version = 2},
+    [FRAME_DESCRIBE] = {handle_describe, FROM_MEMBER, .since_version = 2},
+    [FRAME_OFFER] = {handle_for_relay, FROM_READER, FAIL_RUN, .since_version = 2},
+    [FRAME_SHARE] = {handle_for_relay, FROM_READER, FAIL_RUN, .since_version = 2},
+    [FRAME_EXCUSE] = {handle_for_relay, FROM_READER, FAIL_RUN, .since_version = 2},
+    [FRAME_RETURN] = {handle_for_relay, FROM_READER, FAIL_RUN, .since_version = 2},
     [FRAME_CUT] = {handle_cut, FROM_WRITER},
     [FRAME_AWAIT] = {handle_await, FROM_READER},
     [FRAME_CATALOG] = {handle_catalog, FROM_READER},
@@ -92,6 +100,8 @@ static sender sender_of(const frame *f)
     bool sets = f->type == FRAME_SET || f->type == FRAME_SET_ROWS || f->type == FRAME_DELETE_ROWS;
     bool reads =
         (f->type == FRAME_DECLARE && f->flags & FLAG_LOOKUP) || (sets && !(f->flags & FLAG_FIRST));
+    if (f->type == FRAME_OPEN && f->flags & FLAG_RELAYED)
+        return FROM_RELAY;
     return reads ? FROM_READER : routes[f->type].from;
 }
 
@@ -102,7 +112,8 @@ static gkv_status check_sender(const peer *p, const frame *f, fault *err)
         return fault_protocol(err, "a frame of type %u before entering a job", f->type);
     if (needed == FROM_RESTORER)
         needed = p->job->is_view ? FROM_READER : p->write.alone ? FROM_WRITER : FROM_MEMBER;
-    if (needed == FROM_MEMBER && (!p->run || p->run->members[p->rank].state != MEMBER_ACTIVE))
+    if ((needed == FROM_RELAY && !p->run) ||
+        (needed == FROM_MEMBER && (!p->run || p->run->members[p->rank].state != MEMBER_ACTIVE)))
         return fault_protocol(err, "a frame of type %u from outside the run", f->type);
     if (needed == FROM_ADMIN && p->rights.role < GRANT_ADMIN)
         return fault_set(err, GKV_E_DENIED, "credential '%s' is not an admin's", p->rights.name);
@@ -124,7 +135,8 @@ static void note_effect(const peer *p, const frame *f)
 {
     job *j = p->job;
     if (routes[f->type].on_job != ALTERS ||
-        ((f->type == FRAME_SET || f->type == FRAME_PUSH) && !(f->flags & FLAG_FIRST)))
+        ((f->type == FRAME_SET || f->type == FRAME_PUSH || f->type == FRAME_BUNDLE) &&
+         !(f->flags & FLAG_FIRST)))
         return;
     history h = j->slot.history;
     bool is_news = !h.touched || (p->run && !h.failed);

@@ -63,7 +63,7 @@ static bool send_rows(const waiter *w, frame f, const uint64_t *ids, size_t coun
     bool exact = w->peer->observer || which != GKV_ARRAY_VALUE;
     rows_encode(tools, &f, &values, p->data->table->dim,
                 exact ? CODEC_NONE : p->data->spec.pull_codec,
-                p->data->spec.zstd && !w->peer->local);
+                p->data->spec.zstd && !w->peer->traits.plain);
     pin_add(w->answer, &f, values, (packing){0});
     return true;
 }

@@ -45,7 +45,8 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
     pins_feed(p);
     if (!outbox_next(&p->out, f, payload) || !p->job)
         return GKV_OK;
-    p->job->stats.wire_bytes_out += f->type == FRAME_RESULT ? payload->len : 0;
+    p->job->stats.wire_bytes_out +=
+        f->type == FRAME_RESULT || f->type == FRAME_RETURN ? payload->len : 0;
     if (p->job->is_view)
         view_serve(p->job);
     return GKV_OK;
@@ -70,7 +71,7 @@ bool shard_connect(shard *s, const visitor *client, endpoint *out)
     p->version = client->greeting->version;
     p->timeout_us = client->greeting->timeout_us;
     p->rights = *client->rights;
-    p->local = client->local;
+    p->traits = client->traits;
     text_copy(p->address, sizeof p->address, client->address);
     list_init(&p->waiters.all);
     list_init(&p->pins.all);

@@ -22,6 +22,11 @@ typedef struct shard_config {
     void *budget_arg;
 
     slot_tap tap; /* of every slot */
+
+    /* In a rank: takes the frames that another rank sends to this one's relay. May be NULL. */
+    gkv_status (*relay)(void *arg, uint32_t rank, const frame *f, slice payload, uint64_t now_us,
+                        fault *err);
+    void *relay_arg;
 } shard_config;
 
 /* NULL when out of memory. Run ids count microseconds from `clock_origin_us` before time 0, which
@@ -33,7 +38,7 @@ typedef struct visitor {
     const hello *greeting;
     const grant *rights;
     const char *address;
-    bool local; /* in the same process and thread */
+    link_traits traits;
 
     /* Told when the endpoint has something new to send. It must not send from within the call. */
     void (*wake)(void *arg);

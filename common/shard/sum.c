@@ -1,4 +1,5 @@
 #include "shard/sum.h"
+#include "slot/partial_sum.h"
 
 static bool hold(open_round *r, contribution *s, const frame *f, slice values)
 {
@@ -20,42 +21,13 @@ static bool hold(open_round *r, contribution *s, const frame *f, slice values)
     return true;
 }
 
-/* Adds a frame to the sums. Where it is the first to arrive it becomes them, if it can uncopied. */
-static bool add(open_round *r, const contribution *s, const frame *f, slice values)
-{
-    const scratch *tools = &round_shard(r)->tools;
-    reduce_op op = r->part->data->spec.reduce;
-    gkv_dtype type = r->sums.dtype;
-    uint64_t at = s->cursor;
-    size_t len = f->len_elems, overlap = min_u64(r->summed - at, len);
-    reduce_input incoming = {values.data, f->dtype, s->weight};
-    r->summed = max_u64(r->summed, at + len);
-
-    if (overlap == 0 && f->dtype == type) {
-        if (!array_store(&r->sums, tools->pool, at, len, values))
-            return false;
-        incoming.data = array_at(&r->sums, at);
-        if (s->weight != 1)
-            tools->kernels->reduce(op, type, array_at(&r->sums, at), &incoming, 1, len);
-        return true;
-    }
-    if (!array_provide(&r->sums, tools->pool, at))
-        return false;
-    if (overlap > 0) {
-        reduce_input both[] = {{array_at(&r->sums, at), type, 1}, incoming};
-        tools->kernels->reduce(op, type, array_at(&r->sums, at), both, 2, overlap);
-    }
-    if (overlap < len) {
-        incoming.data = values.data + overlap * dtype_size(f->dtype);
-        tools->kernels->reduce(op, type, array_at(&r->sums, at + overlap), &incoming, 1,
-                               len - overlap);
-    }
-    return true;
-}
-
 bool sum_take(open_round *r, contribution *s, const frame *f, slice values)
 {
-    return f->len_elems == 0 || (s->holds ? hold(r, s, f, values) : add(r, s, f, values));
+    if (f->len_elems == 0)
+        return true;
+    return s->holds ? hold(r, s, f, values)
+                    : partial_sum_add(&r->sums, &r->summed, &round_shard(r)->tools,
+                                      r->part->data->spec.reduce, s->cursor, f, values, s->weight);
 }
 
 bool sum_reduce(open_round *r, range *next)

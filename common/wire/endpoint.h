@@ -27,6 +27,15 @@ typedef struct endpoint {
     const char *far_name; /* of the other end; may be NULL */
 } endpoint;
 
+/* What the way between two endpoints is like. Zeroed, it is a network. */
+typedef struct link_traits {
+    bool lends;   /* frames pass by pointer, within one thread */
+    bool unpaced; /* it has no window, and its frames are whole pages */
+    bool plain;   /* bytes cost less than zstd or a result's codec would */
+} link_traits;
+
+#define LINK_IN_PROCESS ((link_traits){true, true, true})
+
 /* Whether a connection's other end is alive. Each end sends something several times per timeout,
  * and any byte proves life. */
 typedef struct heartbeat {

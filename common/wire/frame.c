@@ -67,7 +67,8 @@ gkv_status frame_decode(const uint8_t in[FRAME_HEADER_BYTES], frame *f, fault *e
         return fault_protocol(err, "a frame of %u bytes, where the limit is 1 MiB", f->len_bytes);
     if (!isfinite(f->weight) || f->weight < 0)
         return fault_protocol(err, "a frame whose weight is negative or not finite");
-    if (f->type == FRAME_SET || f->type == FRAME_PUSH || f->type == FRAME_RESULT)
+    if (f->type == FRAME_SET || f->type == FRAME_PUSH || f->type == FRAME_RESULT ||
+        f->type == FRAME_BUNDLE || f->type == FRAME_SHARE || f->type == FRAME_RETURN)
         return check_values(f, err);
     return GKV_OK;
 }

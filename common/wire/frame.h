@@ -26,6 +26,7 @@ typedef enum frame_type {
     FRAME_PULL = 16,
     FRAME_FETCH = 17,
     FRAME_UNPIN = 18,
+    FRAME_BUNDLE = 19,
     FRAME_PUSH_ROWS = 24,
     FRAME_PULL_ROWS = 25,
     FRAME_SET_ROWS = 26,
@@ -48,6 +49,13 @@ typedef enum frame_type {
     FRAME_REPORT = 44,
     FRAME_BEGIN_WRITE = 45,
     FRAME_CONFIRM = 46,
+    FRAME_DESCRIBE = 47,
+
+    /* To a relay. */
+    FRAME_OFFER = 48,
+    FRAME_SHARE = 49,
+    FRAME_EXCUSE = 50,
+    FRAME_GOODBYE = 51,
 
     /* To a shard, about checkpoints. */
     FRAME_CUT = 56,
@@ -65,6 +73,7 @@ typedef enum frame_type {
     FRAME_SKIPPED = 67,
     FRAME_RECEIPT = 68,
     FRAME_NOTICE = 69,
+    FRAME_RETURN = 70, /* or from a relay */
 
     FRAME_TYPE_LIMIT,
 } frame_type;
@@ -96,6 +105,8 @@ enum {
     FLAG_KEEP = 1 << 23,      /* drop: the job stays, as incomplete; load: unused keys will stay */
     FLAG_PIN = 1 << 24,       /* pull: keep the answer until it is fetched; result: it is kept */
     FLAG_FRESH = 1 << 25,     /* result: it was set by the run or write that has yet to end well */
+    FLAG_RELAYED = 1 << 26,   /* push: the round is to wait for `bundles`; open: from a relay */
+    FLAG_CARRIED = 1 << 27,   /* push: its values come in those, and it stands for the whole part */
 };
 
 typedef struct frame {
@@ -128,10 +139,16 @@ typedef struct frame {
     };
     union {
         uint32_t round;
-        uint32_t array; /* of a set or pull: a gkv_array */
+        uint32_t array;  /* of a set or pull: a gkv_array */
+        uint32_t bundle; /* of a BUNDLE: bundle_pair() of its number, and of how many strands there
+                            are */
     };
     uint32_t birth; /* tells a key from an earlier one of the same name */
-    uint32_t call;  /* echoed by the answer; 0 in frames about a key */
+    union {
+        uint32_t call;    /* echoed by the answer; 0 in frames about a key */
+        uint32_t leg;     /* its sender's number for a strand, which a RETURN echoes */
+        uint32_t bundles; /* of a relayed PUSH: bundle_pair() of the first, and of how many */
+    };
     int32_t priority;
 } frame;
 
@@ -144,6 +161,21 @@ typedef struct frame {
 static inline uint32_t batch_group(uint64_t batch)
 {
     return (uint32_t)(batch >> 32);
+}
+
+static inline uint32_t bundle_pair(uint32_t number, uint32_t count)
+{
+    return number << 16 | count;
+}
+
+static inline uint32_t bundle_number(uint32_t pair)
+{
+    return pair >> 16;
+}
+
+static inline uint32_t bundle_count(uint32_t pair)
+{
+    return pair & UINT16_MAX;
 }
 
 void frame_encode(const frame *f, uint8_t out[FRAME_HEADER_BYTES]);

@@ -37,7 +37,8 @@ void welcome_encode(writer *w, const welcome *answer)
     put_u32(w, answer->lanes);
     put_u64(w, answer->server_id);
     put_u64(w, answer->incarnation);
-    if (answer->ring_bytes || *answer->declined) {
+    if (answer->version >= 2) {
+        put_u64(w, answer->machine);
         put_u32(w, answer->ring_bytes);
         put_text(w, answer->declined);
     }
@@ -127,10 +128,11 @@ gkv_status welcome_decode(welcome *out, const uint8_t *data, size_t len, fault *
     out->lanes = get_u32(&r);
     out->server_id = get_u64(&r);
     out->incarnation = get_u64(&r);
-    bool answers_offer = out->version == WIRE_VERSION && r.len > 0;
-    out->ring_bytes = answers_offer ? get_u32(&r) : 0;
+    bool has_more = out->version == WIRE_VERSION;
+    out->machine = has_more ? get_u64(&r) : 0;
+    out->ring_bytes = has_more ? get_u32(&r) : 0;
     text_escape(out->declined, sizeof out->declined,
-                answers_offer ? get_text(&r, sizeof out->declined - 1) : "");
+                has_more ? get_text(&r, sizeof out->declined - 1) : "");
     if (r.failed || kind != KIND_WELCOME || out->lanes == 0 || out->lanes > MAX_LANES)
         return fault_set(err, GKV_E_PROTOCOL, "its answer is not a gradkv welcome");
     if (out->version < WIRE_OLDEST_SERVER || out->version > WIRE_VERSION)

@@ -6,7 +6,7 @@
  *     1 hello    u32 version, u32 lane, u64 timeout_us, text name, text host, u32 pid
  *                and with an offer: text from, u64 socket_id, u64 token[2]
  *     2 welcome  u32 version, u32 lanes, u64 server_id, u64 incarnation
- *                and to an offer: u32 ring_bytes, text declined
+ *                and from version 2: u64 machine, u32 ring_bytes, text declined
  *     3 refusal  u32 status, text message */
 #pragma once
 
@@ -45,6 +45,7 @@ typedef struct welcome {
     uint32_t lanes;
     uint64_t server_id;   /* the same by whatever address the server is reached */
     uint64_t incarnation; /* new each time that it starts */
+    uint64_t machine;     /* see schema/topology.h */
 
     /* The answer to an offer: the size of each ring, or 0 and why not. */
     uint32_t ring_bytes;

@@ -117,8 +117,10 @@ void put_application(writer *w, const application *a)
         put_u64(w, a->terms[i].value);
         put_text(w, a->terms[i].text);
     }
-    if (a->last_id)
+    if (a->last_id || a->machine) {
         put_u64(w, a->last_id);
+        put_u64(w, a->machine);
+    }
 }
 
 gkv_status get_application(reader *r, application *a, fault *err)
@@ -137,6 +139,7 @@ gkv_status get_application(reader *r, application *a, fault *err)
         a->terms[i].text = get_text(r, TERM_TEXT_BYTES - 1);
     }
     a->last_id = r->len > 0 ? get_u64(r) : 0;
+    a->machine = r->len > 0 ? get_u64(r) : 0;
     r->failed |= a->last_id >= INT64_MAX;
     return check_read(r, "request to join", err);
 }
@@ -273,12 +276,56 @@ gkv_status get_collective(reader *r, collective *c, key_spec *spec, fault *err)
     spec->pull_threshold = get_f64(r);
     spec->pull_ratio = get_f64(r);
     spec->shape = (shape){1, {spec->len}};
-    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_GATHER ||
-                 (c->kind == COLLECTIVE_GATHER && spec->dtype != GKV_DTYPE_U8) || !is_sound(spec) ||
-                 !is_part_of(c->first, c->len, spec->len) ||
-                 (c->kind != COLLECTIVE_ALLREDUCE &&
-                  (spec->reduce != REDUCE_SUM || spec->pull_codec != CODEC_NONE));
+    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_REDUCE_SCATTER ||
+                 !is_sound(spec) || !is_part_of(c->first, c->len, spec->len) ||
+                 (c->kind != COLLECTIVE_ALLREDUCE && spec->pull_codec != CODEC_NONE) ||
+                 (c->kind != COLLECTIVE_ALLREDUCE && c->kind != COLLECTIVE_REDUCE_SCATTER &&
+                  spec->reduce != REDUCE_SUM);
     return check_read(r, "collective", err);
+}
+
+void put_consignment(writer *w, const consignment *c)
+{
+    put_u32(w, c->shard);
+    put_u64(w, c->first);
+    put_u64(w, c->total);
+    put_u64(w, c->strand.part_len);
+    put_u32(w, c->strand.index);
+    put_u32(w, c->strand.count);
+    put_u32(w, c->turn);
+    put_u8(w, c->everyone);
+    put_u8(w, (uint8_t)c->dtype);
+    put_u8(w, (uint8_t)c->reduce);
+    put_u8(w, (uint8_t)c->codec.id);
+    put_f64(w, c->codec.threshold);
+    put_f64(w, c->codec.ratio);
+    put_u8(w, c->zstd);
+}
+
+gkv_status get_consignment(reader *r, consignment *c, fault *err)
+{
+    c->shard = get_u32(r);
+    c->first = get_u64(r);
+    c->total = get_u64(r);
+    uint64_t len = get_u64(r);
+    uint32_t index = get_u32(r), count = get_u32(r);
+    c->turn = get_u32(r);
+    c->everyone = get_u8(r);
+    key_spec spec = {.len = c->total};
+    spec.dtype = c->dtype = get_u8(r);
+    spec.reduce = get_u8(r);
+    spec.pull_codec = get_u8(r); /* which is checked as the other is */
+    spec.pull_threshold = get_f64(r);
+    spec.pull_ratio = get_f64(r);
+    c->zstd = get_u8(r);
+    c->opening = *r;
+    r->failed |= !is_sound(&spec) || !is_part_of(c->first, len, c->total) || index >= count ||
+                 count > strands_most(len);
+    TRY(check_read(r, "offer to a relay", err));
+    c->strand = strand_of(len, index, count);
+    c->reduce = spec.reduce;
+    c->codec = spec.pull_codec == CODEC_NONE ? (codec_params){0} : spec_pull_codec(&spec);
+    return GKV_OK;
 }
 
 void put_hyper_change(writer *w, const hyper_change *change)

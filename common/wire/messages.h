@@ -4,6 +4,7 @@
 
 #include "schema/placement.h"
 #include "schema/spec.h"
+#include "schema/strand.h"
 #include "wire/frame.h"
 #include "wire/grant.h"
 
@@ -78,6 +79,7 @@ typedef struct term {
 #define MAX_TERMS 12
 #define TERM_TEXT_BYTES 400
 #define ADDRESS_TEXT_BYTES 96
+#define LINKS_TEXT_BYTES 200
 
 /* JOIN: asks for a place in the next run. Its entry has no run yet. */
 typedef struct application {
@@ -87,13 +89,16 @@ typedef struct application {
     const char *address; /* where this rank listens, in allreduce mode */
     uint32_t term_count;
     term terms[MAX_TERMS];
-    uint64_t last_id; /* the largest that a slot has reported; left out if 0 */
+    /* These two are left out if both are 0. */
+    uint64_t last_id; /* the largest that a slot has reported */
+    uint64_t machine; /* see schema/topology.h */
 } application;
 
 void put_application(writer *w, const application *a);
 gkv_status get_application(reader *r, application *a, fault *err);
 
-/* The reply to JOIN, followed by each rank's address as a text. */
+/* The reply to JOIN, followed by each rank's address as a text, and from version 2 by each rank's
+ * machine. */
 typedef struct admission {
     uint64_t run;
     uint32_t rank, size;
@@ -139,7 +144,8 @@ typedef enum collective_kind {
     COLLECTIVE_ALLREDUCE = 1,
     COLLECTIVE_BROADCAST,
     COLLECTIVE_BARRIER,
-    COLLECTIVE_GATHER, /* of bytes: each rank brings a run of them, and the others are zeros */
+    COLLECTIVE_GATHER, /* each rank brings a run of the elements, and the others are zeros */
+    COLLECTIVE_REDUCE_SCATTER, /* each rank gets its block of the result */
 } collective_kind;
 
 /* OPEN: one part of a collective, ahead of the sender's contribution to it. It is sent with every
@@ -154,6 +160,24 @@ typedef struct collective {
 
 void put_collective(writer *w, const collective *c, const key_spec *spec);
 gkv_status get_collective(reader *r, collective *c, key_spec *spec, fault *err);
+
+/* OFFER: a strand of one part of a round, as its sender gives it to a relay. */
+typedef struct consignment {
+    uint32_t shard;
+    uint64_t first; /* the part's, in a tensor of `total` */
+    uint64_t total;
+    strand strand;
+    uint32_t turn; /* picks its relay in each group */
+    bool everyone; /* it is summed over all groups, and not only the sender's */
+    gkv_dtype dtype;
+    reduce_op reduce;
+    codec_params codec; /* for the sum */
+    bool zstd;
+    reader opening; /* of a collective: the payload of its OPEN */
+} consignment;
+
+void put_consignment(writer *w, const consignment *c); /* the caller appends the opening */
+gkv_status get_consignment(reader *r, consignment *c, fault *err);
 
 void put_hyper_change(writer *w, const hyper_change *change);
 gkv_status get_hyper_change(reader *r, hyper_change *change, fault *err);

@@ -88,6 +88,9 @@ void put_rank_report(writer *w, const rank_report *rank)
     put_text(w, rank->state);
     put_u64(w, rank->since_push_us);
     put_u64(w, rank->kept_waiting_us);
+    put_u32(w, rank->group);
+    put_u8(w, rank->same_links);
+    put_text(w, rank->same_links ? "" : rank->links);
     put_record_end(w, record);
 }
 
@@ -104,6 +107,9 @@ bool get_rank_report(reader *outer, rank_report *rank)
     rank->state = get_any_text(&r);
     rank->since_push_us = get_u64(&r);
     rank->kept_waiting_us = get_u64(&r);
+    rank->group = get_u32(&r);
+    rank->same_links = get_u8(&r);
+    rank->links = get_any_text(&r);
     return finish(outer, &r);
 }
 

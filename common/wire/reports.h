@@ -24,6 +24,10 @@ typedef struct rank_report {
     const char *name, *host, *address, *state;
     uint64_t since_push_us; /* UINT64_MAX if it never pushed */
     uint64_t kept_waiting_us;
+    /* From version 2, as the rank has described itself: */
+    uint32_t group; /* the lowest rank that it sums with, or RANK_ANY */
+    const char *links;
+    bool same_links; /* as in the report before, and so left out */
 } rank_report;
 
 typedef struct wait_report {

@@ -2,28 +2,72 @@
 
 #include "wire/generation.h"
 #include "worker/push.h"
+#include "worker/relay.h"
 #include "worker/ring.h"
 #include "worker/tensor.h"
 
+#include <inttypes.h>
 #include <string.h>
+
+static gkv_status check_root(const worker *w, const op *o, fault *err)
+{
+    if (o->args.root < 0 || (uint32_t)o->args.root >= w->size)
+        return fault_set(err, GKV_E_INVALID, "root %d is not one of the %u ranks", o->args.root,
+                         w->size);
+    bool is_root = (uint32_t)o->args.root == w->rank;
+    if (!(is_root ? o->args.in.dtype : o->args.out.dtype))
+        return fault_set(err, GKV_E_INVALID, "rank %u needs an %s", w->rank,
+                         is_root ? "input" : "output");
+    return GKV_OK;
+}
+
+static gkv_status check_blocks(const worker *w, const op *o, fault *err)
+{
+    bool scatters = o->kind == GKV_REDUCE_SCATTER;
+    const gkv_tensor *all = scatters ? &o->args.in : &o->args.out,
+                     *own = scatters ? &o->args.out : &o->args.in;
+    if (all->dtype != own->dtype || all->len != own->len * w->size)
+        return fault_set(err, GKV_E_MISMATCH,
+                         "the %s is %s[%" PRIu64 "], so with %u ranks the %s must be %s[%" PRIu64
+                         "], and not %s[%" PRIu64 "]",
+                         scatters ? "output" : "input", dtypes[own->dtype].name, own->len, w->size,
+                         scatters ? "input" : "output", dtypes[own->dtype].name, own->len * w->size,
+                         dtypes[all->dtype].name, all->len);
+    uintptr_t from = (uintptr_t)all->data, at = (uintptr_t)own->data,
+              bytes = own->len * dtype_size(own->dtype);
+    if (at + bytes > from && at < from + bytes * w->size && at != from + bytes * w->rank)
+        return fault_set(err, GKV_E_INVALID,
+                         "the input and the output overlap, and not in this rank's block");
+    return GKV_OK;
+}
+
+gkv_status collective_check(const worker *w, const op *o, fault *err)
+{
+    return o->kind == GKV_BROADCAST ? check_root(w, o, err)
+           : op_has_blocks(o)       ? check_blocks(w, o, err)
+                                    : GKV_OK;
+}
+
+void collective_put_opening(writer *w, const piece *p)
+{
+    static const uint8_t kinds[] = {
+        [GKV_ALLREDUCE] = COLLECTIVE_ALLREDUCE, [GKV_BROADCAST] = COLLECTIVE_BROADCAST,
+        [GKV_BARRIER] = COLLECTIVE_BARRIER,     [GKV_REDUCE_SCATTER] = COLLECTIVE_REDUCE_SCATTER,
+        [GKV_ALLGATHER] = COLLECTIVE_GATHER,    [OP_GATHER] = COLLECTIVE_GATHER,
+    };
+    const op *o = p->op;
+    uint32_t root = o->kind == GKV_BROADCAST ? (uint32_t)o->args.root : 0;
+    collective c = {o->args.key,    p->span.first, p->span.len,
+                    kinds[o->kind], root,          {o->pair[0], o->pair[1]}};
+    put_collective(w, &c, &o->key->spec);
+}
 
 static void open_collective(piece *p, frame *f, slice *payload)
 {
     op *o = p->op;
-    collective c = {
-        o->args.key,
-        p->span.first,
-        p->span.len,
-        o->kind == GKV_ALLREDUCE   ? COLLECTIVE_ALLREDUCE
-        : o->kind == GKV_BROADCAST ? COLLECTIVE_BROADCAST
-        : o->kind == OP_GATHER     ? COLLECTIVE_GATHER
-                                   : COLLECTIVE_BARRIER,
-        o->kind == GKV_BROADCAST ? (uint32_t)o->args.root : 0,
-        {o->pair[0], o->pair[1]},
-    };
     uint8_t room[GKV_MAX_KEY_BYTES + 128];
     writer body = WRITER_ON(room);
-    put_collective(&body, &c, &o->key->spec);
+    collective_put_opening(&body, p);
     *f = (frame){FRAME_OPEN, .flags = p == o->step.pieces ? FLAG_HOME : 0, .key = o->id};
     if (!slice_copy(worker_of(o)->tools.pool, body.data, body.len, payload))
         op_fail_no_memory(o);
@@ -38,10 +82,31 @@ bool collective_next_frame(piece *p, const worker_link *c, frame *f, slice *payl
     return false;
 }
 
-/* A barrier goes to every shard, so that it comes after whatever was sent to any. */
+/* Each block is on the shard of the rank that has it or wants it. */
+static bool place_blocks(op *o)
+{
+    worker *w = worker_of(o);
+    uint64_t block = o->key->spec.len / w->size;
+    for (uint32_t rank = 0; rank < w->size; rank++)
+        w->spans[rank] = (span){w->spread.first_rank + rank, rank * block, block};
+    return op_place_on(o, w->size);
+}
+
 static bool place(op *o)
 {
-    return o->kind == GKV_BARRIER ? op_place_everywhere(o) : op_place(o);
+    worker *w = worker_of(o);
+    const spread *s = &w->spread;
+    const key_spec *spec = &o->key->spec;
+    /* A barrier goes to every slot, so that it comes after whatever was sent to any. */
+    if (o->kind == GKV_BARRIER)
+        return op_place_on_first(o, layout_shards(&w->layout));
+    if (op_has_blocks(o) && s->ranks_have_shards && spec->len / w->size >= CODEC_CHUNK_ELEMS)
+        return place_blocks(o);
+    /* A checkpoint finds a result's residual where a key would be. */
+    if (s->portion_count == 0 || (s->checkpoints && codec_feeds_back(spec->pull_codec)))
+        return op_place(o);
+    return op_place_on(o,
+                       place_portions(s->portions, s->portion_count, o->id, spec->len, w->spans));
 }
 
 const cargo collective_cargo = {
@@ -77,7 +142,7 @@ void broadcast_start(op *o)
     collective_start(o);
 }
 
-/* A piece sends what its part has of this rank's bytes. */
+/* A piece sends what its part has of this rank's values. */
 static bool gather_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
 {
     const op *o = p->op;
@@ -93,8 +158,9 @@ static bool gather_next_frame(piece *p, const worker_link *c, frame *f, slice *p
     f->len_elems =
         (uint32_t)min_u64(end - first, PAGE_ELEMS - (first - p->span.first) % PAGE_ELEMS);
     f->flags |= first + f->len_elems == end ? FLAG_LAST : 0;
-    *payload = (slice){buffer_ref(o->source.owner), o->source.data + (first - o->args.first),
-                       f->len_elems};
+    size_t size = dtype_size(f->dtype);
+    *payload = (slice){buffer_ref(o->source.owner), o->source.data + (first - o->args.first) * size,
+                       f->len_elems * size};
     p->sent += f->len_elems;
     return f->flags & FLAG_LAST;
 }
@@ -102,9 +168,21 @@ static bool gather_next_frame(piece *p, const worker_link *c, frame *f, slice *p
 void gather_start(op *o)
 {
     static const cargo gather_cargo = {
-        FRAME_PUSH,         NULL,       tensor_values, op_place, gather_next_frame,
-        tensor_destination, tensor_take};
+        FRAME_PUSH, NULL, tensor_values, place, gather_next_frame, tensor_destination, tensor_take};
     o->cargo = &gather_cargo;
+    collective_start(o);
+}
+
+void allgather_start(op *o)
+{
+    o->args.first = worker_of(o)->rank * o->args.in.len;
+    gather_start(o);
+}
+
+void reduce_scatter_start(op *o)
+{
+    o->args.flags |= GKV_RANGE;
+    o->args.first = worker_of(o)->rank * o->args.out.len;
     collective_start(o);
 }
 
@@ -119,8 +197,9 @@ static void after_drain(op *o)
 
 void drain_start(op *o)
 {
-    if (!op_place_everywhere(o))
+    if (!op_place_on_first(o, worker_of(o)->shard_count))
         return;
+    relay_drain(worker_of(o));
     for (size_t i = 0; i < o->step.piece_count; i++)
         op_ask(o, &o->step.pieces[i], (frame){FRAME_DRAIN}, NULL);
     op_wait(o, after_drain);

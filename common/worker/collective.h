@@ -8,7 +8,15 @@ extern const cargo collective_cargo;
 /* The operation of that cargo, which the ring shares. */
 bool collective_next_frame(piece *p, const worker_link *c, frame *f, slice *payload);
 
+/* Whether the operation suits the run's size and this rank. */
+gkv_status collective_check(const worker *w, const op *o, fault *err);
+
+/* The payload of a piece's OPEN. */
+void collective_put_opening(writer *w, const piece *p);
+
 void allreduce_start(op *o);
+void reduce_scatter_start(op *o);
+void allgather_start(op *o);
 void broadcast_start(op *o);
 void gather_start(op *o);
 void collective_start(op *o);

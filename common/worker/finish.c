@@ -1,6 +1,7 @@
 #include "worker/finish.h"
 
 #include "worker/link.h"
+#include "worker/relay.h"
 #include "worker/rows.h"
 
 static void release_if_over(request *r)
@@ -102,6 +103,8 @@ void op_drop_pieces(op *o)
     const worker *w = worker_of(o);
     for (size_t i = 0; o->step.pieces && i < o->step.piece_count; i++) {
         const piece *p = &o->step.pieces[i];
+        if (p->flow.leg)
+            relay_forget_leg(&p->flow);
         if (p->pin && !worker_failure(w))
             outbox_add(&w->links[p->span.shard]->out, &(frame){FRAME_UNPIN, .pin = p->pin}, NULL);
     }

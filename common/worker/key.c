@@ -19,6 +19,16 @@ key *key_obtain(worker *w, uint64_t id)
     return k;
 }
 
+float *key_residual(key *k, uint64_t len)
+{
+    if (!k->residual || k->residual_len != len) {
+        free(k->residual);
+        k->residual = calloc(len + 1, sizeof *k->residual);
+        k->residual_len = len;
+    }
+    return k->residual;
+}
+
 void key_forget(key *k)
 {
     free(k->residual);

@@ -30,6 +30,8 @@ typedef struct key {
 
     float *residual; /* what the codec has yet to send */
     uint64_t residual_len;
+    bool restored; /* from a checkpoint, so it may have something of elements that now go to a relay
+                    */
     uint8_t *base; /* the value at `base_version`, which pulled changes are added to */
     uint64_t base_version;
     bool has_base;
@@ -57,6 +59,9 @@ static inline op *key_head(const key *k)
 key *key_obtain(worker *w, uint64_t id); /* NULL when out of memory */
 void key_free(worker *w, key *k);
 void keys_free(worker *w);
+
+/* Makes it if there is none of that length. NULL when out of memory. */
+float *key_residual(key *k, uint64_t len);
 
 /* It will be looked up again when it is next used. */
 void key_forget(key *k);

@@ -1,8 +1,8 @@
 #include "worker/link.h"
 
+#include "worker/relay.h"
 #include "worker/results.h"
 #include "worker/schedule.h"
-#include "worker/tensor.h"
 
 /* While an event is in hand, a failure only takes note: operations are finished once it is over. */
 static worker *begin_event(worker_link *c, uint64_t now_us)
@@ -31,43 +31,38 @@ static gkv_status receive(void *self, const frame *f, slice *payload, uint64_t n
     return status;
 }
 
-static void send_piece(worker_link *c, piece *p, frame *f, slice *payload)
+static void send_flow(worker_link *c, flow *l, frame *f, slice *payload)
 {
     worker *w = c->worker;
-    op *o = p->op;
-    c->begun += !p->begun && !p->opened;
-    bool last = o->cargo->next_frame(p, c, f, payload);
+    c->begun += !l->begun;
+    l->begun = true;
+    flow_state state = l->ops->next(l, f, payload);
     if (worker_failure(w)) {
         slice_drop(payload);
         f->type = 0;
         return;
     }
     f->len_bytes = (uint32_t)payload->len;
-    if (!c->local &&
-        pacer_sent(&w->pacer, &c->window, FRAME_HEADER_BYTES + payload->len, w->now_us))
+    if (!c->traits.unpaced &&
+        pacer_sent(c->pacer, &c->window, FRAME_HEADER_BYTES + payload->len, w->now_us))
         f->flags |= FLAG_RECEIPT;
-    if (o->request->loan.returned) {
-        o->request->last_sent_us = w->now_us;
-        if (!o->request->first_sent_us)
-            o->request->first_sent_us = w->now_us;
-    }
-    if (!last)
-        return;
-    heap_pop(&c->sending);
-    c->begun--;
-    if (--o->step.unsent == 0) {
-        op_sent(o);
-        op_progress(o);
+    if (state != FLOW_GOING)
+        heap_pop(&c->sending);
+    if (state == FLOW_OVER) {
+        c->begun--;
+        l->begun = false;
+        l->ops->sent(l);
     }
 }
 
-/* A piece that runs ahead of other ranks' or other shards' only takes the link from them.
- * Waiting for them is safe once results show that all have begun, unless this piece has overtaken
+/* A flow that runs ahead of other ranks' or other shards' only takes the link from them.
+ * Waiting for them is safe once results show that all have begun, unless this flow has overtaken
  * another: ranks may differ in their priorities, and then they could be waiting for that one. */
-static bool may_send(const worker_link *c, const piece *p)
+static bool may_send(const worker_link *c, const flow *l)
 {
-    bool keeps_step = !c->local && c->begun == 1 && window_is_near(&c->window);
-    return pacer_allows(&c->worker->pacer, &c->window) && !(keeps_step && piece_runs_ahead(p));
+    bool keeps_step = c->begun == 1 && window_is_near(&c->window);
+    return c->traits.unpaced ||
+           (pacer_allows(c->pacer, &c->window) && !(keeps_step && l->ops->runs_ahead(l)));
 }
 
 static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fault *err)
@@ -75,20 +70,37 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
     worker_link *c = self;
     if (c->out.broken)
         return fault_no_memory(err);
-    piece *p = heap_top(&c->sending);
-    if (outbox_next(&c->out, f, payload) || !p || !may_send(c, p))
+    flow *l = heap_top(&c->sending);
+    if (outbox_next(&c->out, f, payload) || !l || !may_send(c, l))
         return GKV_OK;
     worker *w = begin_event(c, now_us);
-    send_piece(c, p, f, payload);
+    send_flow(c, l, f, payload);
     end_event(w);
     return GKV_OK;
+}
+
+static void wake_nobody(void *arg)
+{
+    (void)arg;
+}
+
+void link_end(worker_link *c)
+{
+    const worker_config *config = &c->worker->config;
+    if (c->ended)
+        return;
+    c->parted = c->ended = true;
+    c->out.wake = wake_nobody;
+    config->parted(config->arg, c->index);
 }
 
 static void closed(void *self, const fault *why, uint64_t now_us)
 {
     worker_link *c = self;
     worker *w = c->worker;
-    if (worker_failure(w))
+    if (c->parted)
+        link_end(c);
+    if (worker_failure(w) || c->parted)
         return;
     fault loss;
     gkv_status status = why->status == GKV_E_PROTOCOL ? GKV_E_PROTOCOL : GKV_E_LOST;
@@ -102,3 +114,43 @@ static void closed(void *self, const fault *why, uint64_t now_us)
 }
 
 const endpoint_ops link_ops = {destination, receive, next, closed};
+
+gkv_status worker_take_for_relay(worker *w, uint32_t rank, const frame *f, slice payload,
+                                 uint64_t now_us, fault *err)
+{
+    worker_link *c = relay_link(w, rank);
+    if (worker_failure(w))
+        return GKV_OK;
+    return c ? receive(c, f, &payload, now_us, err)
+             : fault_protocol(err, "a frame for a relay that has no use for it");
+}
+
+void link_send(flow *l, int64_t priority)
+{
+    outbox *out = &l->link->out;
+    out->broken |= !heap_push(&l->link->sending, priority, l);
+    out->wake(out->wake_arg);
+}
+
+void link_nudge(const flow *l)
+{
+    if (heap_top(&l->link->sending) == l)
+        l->link->out.wake(l->link->out.wake_arg);
+}
+
+static uint64_t elems_in(size_t bytes, gkv_dtype dtype, const codec_params *codec)
+{
+    size_t chunk_bytes = codec->id != CODEC_NONE ? codec_encoded_bytes(codec, CODEC_CHUNK_ELEMS)
+                                                 : CODEC_CHUNK_ELEMS * dtype_size(dtype);
+    return max_u64(1, (bytes + chunk_bytes / 2) / chunk_bytes) * CODEC_CHUNK_ELEMS;
+}
+
+uint64_t link_frame_elems(const worker_link *c, gkv_dtype dtype, const codec_params *codec)
+{
+    return c->traits.unpaced ? PAGE_ELEMS : elems_in(pacer_frame_bytes(c->pacer), dtype, codec);
+}
+
+uint64_t link_lead_elems(const worker_link *c, gkv_dtype dtype, const codec_params *codec)
+{
+    return elems_in(pacer_lead_bytes(c->pacer), dtype, codec);
+}

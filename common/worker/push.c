@@ -45,10 +45,15 @@ static void after_round(op *o)
         worker_fail(worker_of(o), &why, 0);
         return;
     }
-    /* A gather may have gaps, which its caller judges. */
-    if (o->step.reply_flags & FLAG_ORPHAN && o->kind == GKV_BROADCAST) {
+    /* A gather of lists may have gaps, which its caller judges. */
+    if (o->step.reply_flags & FLAG_ORPHAN && o->kind != OP_GATHER) {
         fault why;
-        fault_format(&why, GKV_E_LOST, "the run goes on without its root, rank %d", o->args.root);
+        if (o->kind == GKV_BROADCAST)
+            fault_format(&why, GKV_E_LOST, "the run goes on without its root, rank %d",
+                         o->args.root);
+        else
+            fault_format(&why, GKV_E_LOST,
+                         "it lacks the block of a rank that drains or has been lost");
         op_explain(o, &why);
         op_fail(o, &why);
         return;
@@ -66,21 +71,10 @@ static void after_round(op *o)
     op_finish(o);
 }
 
-static bool provide_residual(key *k)
-{
-    if (k->spec.dim || !codec_feeds_back(k->spec.codec) ||
-        (k->residual && k->residual_len == k->spec.len))
-        return true;
-    free(k->residual);
-    k->residual = calloc(k->spec.len + 1, sizeof *k->residual);
-    k->residual_len = k->spec.len;
-    return k->residual != NULL;
-}
-
 void contribute(op *o, frame header, bool skips)
 {
     key *k = o->key;
-    if (!provide_residual(k)) {
+    if (!k->spec.dim && codec_feeds_back(k->spec.codec) && !key_residual(k, k->spec.len)) {
         op_fail_no_memory(o);
         return;
     }
@@ -97,7 +91,8 @@ void contribute(op *o, frame header, bool skips)
         op_expect_values(o, &header);
     }
     op_send_values(o, &header);
-    op_wait(o, after_round);
+    if (!worker_failure(worker_of(o)))
+        op_wait(o, after_round);
 }
 
 void push_start(op *o)

@@ -33,6 +33,8 @@ static const form forms[] = {
                        .like = GKV_PULL},
     [GKV_SET_ROWS] = {"set", ALWAYS, NEVER, true, .like = GKV_SET},
     [GKV_DELETE_ROWS] = {"delete", NEVER, NEVER, true, .like = GKV_SET},
+    [GKV_REDUCE_SCATTER] = {"reduce_scatter", ALWAYS, ALWAYS, true, true, .flags = GKV_WEIGHTED},
+    [GKV_ALLGATHER] = {"allgather", ALWAYS, ALWAYS, true},
 };
 
 static gkv_op_kind plain_kind(gkv_op_kind kind)
@@ -133,12 +135,12 @@ static gkv_status check_arguments(op *o, fault *err)
                          dtypes[a->in.dtype].name);
     if (a->flags & GKV_NEWER && a->newer_than == UINT64_MAX)
         return fault_set(err, GKV_E_INVALID, "no version can be newer than 2^64 - 1");
-    return check_pair(a, err);
+    return op_has_blocks(o) ? GKV_OK : check_pair(a, err); /* blocks depend on the run */
 }
 
 static gkv_status prepare_spec(op *o, const spec_draft *defaults, fault *err)
 {
-    const gkv_tensor *t = o->args.in.dtype ? &o->args.in : &o->args.out;
+    const gkv_tensor *t = o->args.in.dtype && o->kind != GKV_ALLGATHER ? &o->args.in : &o->args.out;
     const gkv_tensor no_rows = {.dtype = GKV_DTYPE_F32};
     bool is_table = o->args.kind == GKV_INIT_TABLE;
     t = is_table ? &no_rows : t;
@@ -158,13 +160,16 @@ static gkv_status prepare_spec(op *o, const spec_draft *defaults, fault *err)
     if (status == GKV_OK && op_is_collective(o) && o->spec->optimizer != OPTIMIZER_NONE)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "a collective stores nothing, so it has no optimizer");
+    if (status == GKV_OK && o->kind == GKV_REDUCE_SCATTER && o->spec->pull_codec != CODEC_NONE)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "it has no pull_codec, since each result goes to one rank");
     return status;
 }
 
 static size_t extra_bytes(int kind)
 {
     if (kind == GKV_INIT || kind == GKV_INIT_TABLE || kind == GKV_SET || kind == GKV_ALLREDUCE ||
-        kind == GKV_BROADCAST)
+        kind == GKV_BROADCAST || kind == GKV_REDUCE_SCATTER || kind == GKV_ALLGATHER)
         return sizeof(key_spec);
     return kind == GKV_CONFIGURE ? sizeof(hyper_change) : 0;
 }

@@ -4,7 +4,9 @@
 
 #include "base/buffer.h"
 #include "base/list.h"
+#include "schema/strand.h"
 #include "wire/messages.h"
+#include "worker/flow.h"
 
 /* Kinds of operation beside those of gkv_op_kind. */
 enum {
@@ -16,11 +18,15 @@ enum {
 
 typedef struct op op;
 
-/* What an operation has to do with one shard. */
+/* What an operation has to do with one shard. Where there are relays, its values or its results go
+ * in further pieces, its *legs*: one for each strand. */
 typedef struct piece {
+    flow flow;
     op *op;
     span span;
     uint64_t sent, received; /* elements */
+    strand strand;           /* of a leg */
+    uint32_t bundles;        /* that its legs end up in, or 0 */
     bool opened, begun, awaited, fresh;
     uint8_t asked; /* the type of the frames that await an answer */
     uint64_t version, batch;
@@ -50,9 +56,10 @@ typedef struct exchange {
     size_t unsent, awaited;
     piece *pieces;
     size_t piece_count;
-    frame header;         /* of the values that it sends */
-    uint32_t reply_flags; /* of all its answers */
-    double slowest;       /* the least share of its result that a piece has, of those with any */
+    frame header;             /* of the values that it sends */
+    bool hands_over_residual; /* its legs to siblings take it along */
+    uint32_t reply_flags;     /* of all its answers */
+    double slowest; /* the least share of its result that a piece has, of those with any */
     uint64_t progress_us;
     list in_flight; /* while it awaits answers */
 } exchange;
@@ -166,10 +173,27 @@ static inline bool op_has_rows(const op *o)
     return o->args.kind >= GKV_PUSH_ROWS && o->args.kind <= GKV_DELETE_ROWS;
 }
 
+static inline bool op_gathers(const op *o)
+{
+    return o->kind == OP_GATHER || o->kind == GKV_ALLGATHER;
+}
+
+/* Whether one of its tensors has a block for each rank. */
+static inline bool op_has_blocks(const op *o)
+{
+    return o->kind == GKV_REDUCE_SCATTER || o->kind == GKV_ALLGATHER;
+}
+
 static inline bool op_is_collective(const op *o)
 {
     return o->kind == GKV_ALLREDUCE || o->kind == GKV_BROADCAST || o->kind == GKV_BARRIER ||
-           o->kind == OP_GATHER;
+           o->kind == GKV_REDUCE_SCATTER || op_gathers(o);
+}
+
+/* Whether the ranks' values are reduced, and not only passed on. */
+static inline bool op_reduces(const op *o)
+{
+    return op_pushes(o) || o->kind == GKV_ALLREDUCE || o->kind == GKV_REDUCE_SCATTER;
 }
 
 static inline bool op_is_fence(const op *o)

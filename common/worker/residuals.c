@@ -30,6 +30,7 @@ gkv_status worker_get_residuals(worker *w, reader *r, fault *err)
         key_forget(k);
         k->residual = memcpy(residual, values, len * sizeof *residual);
         k->residual_len = len;
+        k->restored = true;
         k->birth = 0; /* any: after a dump and a load, the key is a new one of the same name */
     }
     return GKV_OK;

@@ -1,8 +1,10 @@
 #include "worker/results.h"
 
 #include "worker/keys.h"
+#include "worker/relay.h"
 #include "worker/send.h"
 #include "worker/stall.h"
+#include "worker/tensor.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -12,12 +14,14 @@ static piece *addressee(const worker_link *c, const frame *f)
 {
     const key *k = map_get(&c->worker->keys, f->key);
     op *o = k ? key_head(k) : NULL;
-    piece *p = o && o->state != OP_QUEUED && o->step.pieces ? op_find_piece(o, c->shard) : NULL;
+    piece *p = o && o->state != OP_QUEUED && o->step.pieces ? op_find_piece(o, c->index) : NULL;
     return p && p->awaited ? p : NULL;
 }
 
 slice answer_destination(const worker_link *c, const frame *f)
 {
+    if (f->type == FRAME_RETURN)
+        return relay_destination(c, f);
     piece *p = f->type == FRAME_RESULT ? addressee(c, f) : NULL;
     return p && p->op->cargo->destination ? p->op->cargo->destination(p->op, p, f) : (slice){0};
 }
@@ -51,7 +55,7 @@ static gkv_status take_call_answer(worker_link *c, const frame *f, reader *body,
         return GKV_OK;
     }
     op *o = map_get(&w->calls, f->call);
-    if (!o || o->call.shard != c->shard)
+    if (!o || o->call.shard != c->index)
         return fault_protocol(err, "an answer to a call that was not made");
     window_observe(&c->window, w->now_us - o->step.progress_us);
     if (f->type == FRAME_REFUSAL)
@@ -89,8 +93,7 @@ static gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fa
     p->batch = f->batch;
     p->fresh = f->flags & FLAG_FRESH;
     p->pin = f->flags & FLAG_PIN ? f->pin : 0;
-    if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && o->values.wanted &&
-        p->received != p->span.len)
+    if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && p->received != piece_wanted(p).len)
         return fault_protocol(err, "too few values of '%s'", o->args.key);
     return GKV_OK;
 }
@@ -102,13 +105,11 @@ static void follow_results(op *o, const piece *answered)
     double before = o->step.slowest;
     o->step.slowest = 1;
     for (const piece *p = o->step.pieces; p < end; p++)
-        if (p->received > 0)
+        if (p->received > 0 && !p->flow.leg)
             o->step.slowest = fmin(o->step.slowest, (double)p->received / (double)p->span.len);
-    for (const piece *p = o->step.pieces; p < end; p++) {
-        worker_link *c = worker_of(o)->links[p->span.shard];
-        if ((p == answered || o->step.slowest > before) && heap_top(&c->sending) == p)
-            c->out.wake(c->out.wake_arg);
-    }
+    for (const piece *p = o->step.pieces; p < end; p++)
+        if (p == answered || o->step.slowest > before)
+            link_nudge(&p->flow);
 }
 
 static bool fits_question(uint8_t answer, uint8_t asked)
@@ -155,7 +156,7 @@ gkv_status answer_take(worker_link *c, const frame *f, slice payload, fault *err
     reader body = reader_of(payload.data, payload.len);
     switch (f->type) {
     case FRAME_RECEIPT:
-        if (!pacer_receipt(&w->pacer, &c->window, w->now_us))
+        if (!pacer_receipt(c->pacer, &c->window, w->now_us))
             return fault_protocol(err, "a receipt for nothing");
         if (heap_top(&c->sending))
             c->out.wake(c->out.wake_arg);
@@ -173,6 +174,6 @@ gkv_status answer_take(worker_link *c, const frame *f, slice payload, fault *err
     case FRAME_SKIPPED:
         return f->call ? take_call_answer(c, f, &body, err) : take_key_answer(c, f, payload, err);
     default:
-        return fault_protocol(err, "a frame of type %u, which is not for a worker", f->type);
+        return relay_take(c, f, payload, err);
     }
 }

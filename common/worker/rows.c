@@ -198,8 +198,8 @@ void rows_ask(op *o, frame header, void (*then)(op *o))
 static size_t frame_rows(const piece *p, const worker_link *c, size_t dim)
 {
     size_t most = dim ? rows_per_frame(&p->op->key->spec) : PAGE_ELEMS;
-    size_t paced = pacer_frame_bytes(&c->worker->pacer) / (sizeof(uint64_t) + dim * sizeof(float));
-    return min_u64(p->span.len - p->sent, c->local ? most : min_u64(most, paced + 1));
+    size_t paced = pacer_frame_bytes(c->pacer) / (sizeof(uint64_t) + dim * sizeof(float));
+    return min_u64(p->span.len - p->sent, c->traits.unpaced ? most : min_u64(most, paced + 1));
 }
 
 static bool next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
@@ -225,7 +225,7 @@ static bool next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
         values =
             slice_of(o->plan->values.owner, at * dim * sizeof(float), f->len_elems * sizeof(float));
         rows_encode(tools, f, &values, dim, op_pushes(o) ? spec->codec : CODEC_NONE,
-                    spec->zstd && !c->local);
+                    spec->zstd && !c->traits.plain);
     }
     if (slice_new(tools->pool, id_bytes + values.len, payload)) {
         memcpy(payload->data, o->plan->ids + at, id_bytes);

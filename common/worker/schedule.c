@@ -172,6 +172,8 @@ static void start(op *o)
         [GKV_BROADCAST] = broadcast_start,
         [GKV_BARRIER] = collective_start,
         [GKV_DRAIN] = drain_start,
+        [GKV_REDUCE_SCATTER] = reduce_scatter_start,
+        [GKV_ALLGATHER] = allgather_start,
         [OP_GATHER] = gather_start,
     };
     o->state = OP_RUNNING;
@@ -237,16 +239,7 @@ static gkv_status check_role(const worker *w, const op *o, fault *err)
                          op_verb(o));
     if (takes_part && w->draining && !o->cargo)
         return fault_set(err, GKV_E_INVALID, "cannot %s while this rank drains", op_verb(o));
-    if (o->kind != GKV_BROADCAST)
-        return GKV_OK;
-    if (o->args.root < 0 || (uint32_t)o->args.root >= w->size)
-        return fault_set(err, GKV_E_INVALID, "root %d is not one of the %u ranks", o->args.root,
-                         w->size);
-    bool is_root = (uint32_t)o->args.root == w->rank;
-    if (!(is_root ? o->args.in.dtype : o->args.out.dtype))
-        return fault_set(err, GKV_E_INVALID, "rank %u needs an %s", w->rank,
-                         is_root ? "input" : "output");
-    return GKV_OK;
+    return op_is_collective(o) ? collective_check(w, o, err) : GKV_OK;
 }
 
 /* Chains a push to an earlier one of its key in the same request, if there is one. */

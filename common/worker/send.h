@@ -24,16 +24,17 @@ typedef struct cargo {
 } cargo;
 
 /* These make the operation's pieces, and fail as a cargo's `place` does: from the first of the
- * worker's `spans`, where a key of that spec lies, and on every shard. */
+ * worker's `spans`, where a key of that spec lies, and on so many shards. */
 bool op_place_on(op *o, size_t count);
 bool op_place_as(op *o, const key_spec *spec);
 bool op_place(op *o); /* as its own key */
-bool op_place_everywhere(op *o);
+bool op_place_on_first(op *o, uint32_t shards);
 
 piece *op_find_piece(op *o, uint32_t shard);
 
 void op_ask(op *o, piece *p, frame f, writer *body); /* sends a message, and awaits its answer */
 void op_send_values(op *o, const frame *header);
+extern const flow_ops piece_flow;
 
 /* Runs `then` once all is sent and answered, which may be at once. */
 void op_wait(op *o, void (*then)(op *o));

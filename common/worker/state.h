@@ -11,16 +11,28 @@
 #include "worker/pacer.h"
 #include "worker/worker.h"
 
+/* Where collectives go, if not where keys of their names would. */
+typedef struct spread {
+    bool ranks_have_shards; /* from this link on: */
+    uint32_t first_rank;
+    portion *portions;
+    uint32_t portion_count;
+    bool checkpoints; /* the job can have some */
+} spread;
+
 struct worker {
     worker_config config;
     scratch tools;
     uint64_t now_us; /* of the event in hand */
     fault failure;
 
-    layout layout;
+    layout layout; /* of the slots, whose shards have the first links */
+    spread spread;
     struct worker_link **links;
-    span *spans; /* scratch, one per shard */
-    pacer pacer;
+    uint32_t link_count, shard_count;
+    struct relay *relay; /* NULL if every rank sends for itself */
+    span *spans;         /* scratch, one per shard */
+    pacer network_pacer, host_pacer;
 
     uint64_t history;    /* alike on all ranks, and new with each run or restore */
     uint32_t rank, size; /* 0 of 0 outside a run */

@@ -43,16 +43,6 @@ static codec_params codec_of(const op *o)
     return o->step.header.type == FRAME_PUSH ? spec_push_codec(&o->key->spec) : (codec_params){0};
 }
 
-/* How many elements take about so many bytes on the wire, in whole chunks. */
-static uint64_t elems_in(const op *o, size_t bytes)
-{
-    codec_params codec = codec_of(o);
-    size_t chunk_bytes = codec.id != CODEC_NONE
-                             ? codec_encoded_bytes(&codec, CODEC_CHUNK_ELEMS)
-                             : CODEC_CHUNK_ELEMS * dtype_size(o->step.header.dtype);
-    return max_u64(1, (bytes + chunk_bytes / 2) / chunk_bytes) * CODEC_CHUNK_ELEMS;
-}
-
 /* How many leads a piece may be ahead of the slowest. Left alone, the links to idle shards finish
  * early, and the rest then has one link to go through. */
 #define MOST_DRIFT 2
@@ -60,17 +50,19 @@ static uint64_t elems_in(const op *o, size_t bytes)
 bool piece_runs_ahead(const piece *p)
 {
     const op *o = p->op;
-    if (p->received == 0 || op_has_rows(o) || o->kind == OP_GATHER)
+    if (p->received == 0 || op_has_rows(o) || op_gathers(o) || o->kind == GKV_REDUCE_SCATTER)
         return false;
-    uint64_t lead = elems_in(o, pacer_lead_bytes(&worker_of(o)->pacer));
+    codec_params codec = codec_of(o);
+    uint64_t lead = link_lead_elems(p->flow.link, o->step.header.dtype, &codec);
+    if (p->flow.leg)
+        return strand_runs_ahead(&p->strand, p->sent, p->received, lead);
     uint64_t in_step = (uint64_t)(o->step.slowest * (double)p->span.len);
     return p->sent >= min_u64(p->received + lead, in_step + MOST_DRIFT * lead);
 }
 
-static size_t frame_elems(const piece *p, const worker_link *c)
+static strand strand_of_piece(const piece *p)
 {
-    uint64_t left = min_u64(p->span.len - p->sent, PAGE_ELEMS - p->sent % PAGE_ELEMS);
-    return c->local ? left : min_u64(left, elems_in(p->op, pacer_frame_bytes(&c->worker->pacer)));
+    return p->flow.leg ? p->strand : strand_whole(p->span.len);
 }
 
 static bool read_values(op *o, const frame *f, slice *values)
@@ -94,23 +86,52 @@ static bool read_values(op *o, const frame *f, slice *values)
     return true;
 }
 
+/* Moves what the codec still owes into the values, for the relay's codec to send. */
+static bool hand_over_residual(op *o, frame *f, slice *values)
+{
+    scratch *tools = &worker_of(o)->tools;
+    float *residual = o->key->residual + f->offset;
+    slice sum;
+    if (!slice_new(tools->pool, f->len_elems * sizeof *residual, &sum))
+        return false;
+    reduce_input both[] = {{residual, GKV_DTYPE_F32, 1}, {values->data, f->dtype, 1}};
+    tools->kernels->reduce(REDUCE_SUM, GKV_DTYPE_F32, sum.data, both, 2, f->len_elems);
+    memset(residual, 0, sum.len);
+    slice_drop(values);
+    *values = sum;
+    f->dtype = GKV_DTYPE_F32;
+    return true;
+}
+
+static bool encode(op *o, const worker_link *c, frame *f, slice *values)
+{
+    scratch *tools = &c->worker->tools;
+    if (c->sibling)
+        return !o->step.hands_over_residual || c->rank == c->worker->rank ||
+               hand_over_residual(o, f, values);
+    codec_params codec = codec_of(o);
+    if (!payload_encode(tools, f, values, &codec,
+                        codec_feeds_back(codec.id) ? o->key->residual + f->offset : NULL))
+        return false;
+    if (o->key->spec.zstd && !c->traits.plain)
+        payload_compress(tools, f, values);
+    return true;
+}
+
 bool tensor_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
 {
     op *o = p->op;
-    const key *k = o->key;
-    scratch *tools = &c->worker->tools;
     if (!piece_next_header(p, f))
         return true;
 
     codec_params codec = codec_of(o);
-    f->len_elems = (uint32_t)frame_elems(p, c);
-    float *residual = codec_feeds_back(codec.id) ? k->residual + f->offset : NULL;
-    if (!read_values(o, f, payload) || !payload_encode(tools, f, payload, &codec, residual))
+    strand s = strand_of_piece(p);
+    f->len_elems =
+        (uint32_t)min_u64(strand_run(&s, p->sent), link_frame_elems(c, f->dtype, &codec));
+    if (!read_values(o, f, payload) || !encode(o, c, f, payload))
         op_fail_no_memory(o);
-    if (k->spec.zstd && !c->local)
-        payload_compress(tools, f, payload);
     p->sent += f->len_elems;
-    return p->sent == p->span.len;
+    return strand_at(&s, p->sent) == p->span.len;
 }
 
 /* ---- Receiving ---- */
@@ -157,10 +178,28 @@ void op_took_values(op *o)
     }
 }
 
+span piece_wanted(const piece *p)
+{
+    const op *o = p->op;
+    if (o->kind != GKV_REDUCE_SCATTER)
+        return o->values.wanted && !p->bundles ? p->span : (span){0};
+    uint64_t from = max_u64(p->span.first, o->args.first);
+    uint64_t to = min_u64(p->span.first + p->span.len, o->args.first + o->args.out.len);
+    return (span){p->span.shard, from, to - min_u64(from, to)};
+}
+
+static bool comes_next(const piece *p, const frame *f)
+{
+    if (p->flow.leg)
+        return p->awaited && f->offset == p->span.first + strand_at(&p->strand, p->received) &&
+               f->len_elems <= strand_run(&p->strand, p->received);
+    span wanted = piece_wanted(p);
+    return f->offset == wanted.first + p->received && f->len_elems <= wanted.len - p->received;
+}
+
 static bool fits(const op *o, const piece *p, const frame *f)
 {
-    return o->values.wanted && f->offset == p->span.first + p->received &&
-           f->len_elems <= p->span.len - p->received &&
+    return o->values.wanted && comes_next(p, f) &&
            (f->codec != CODEC_NONE ? dtypes[o->key->spec.dtype].accumulator : op_dtype(o)) ==
                f->dtype &&
            (!(f->flags & FLAG_DELTA) || (f->codec != CODEC_NONE && keeps_base(o)));

@@ -11,6 +11,9 @@ bool tensor_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
 slice tensor_destination(op *o, piece *p, const frame *f);
 gkv_status tensor_take(op *o, piece *p, const frame *f, slice payload, fault *err);
 
+/* The elements that come back to a piece from its shard itself. */
+span piece_wanted(const piece *p);
+
 /* Whether a piece is ahead of its operation's results, once its own have begun to come. */
 bool piece_runs_ahead(const piece *p);
 

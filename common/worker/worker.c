@@ -2,6 +2,7 @@
 
 #include "worker/key.h"
 #include "worker/link.h"
+#include "worker/relay.h"
 #include "worker/schedule.h"
 #include "worker/stall.h"
 
@@ -16,7 +17,8 @@ worker *worker_new(const worker_config *config)
     if (!w)
         return NULL;
     w->config = *config;
-    pacer_init(&w->pacer);
+    pacer_init(&w->network_pacer);
+    pacer_init(&w->host_pacer);
     list_init(&w->all_keys);
     list_init(&w->ready);
     list_init(&w->requests);
@@ -32,8 +34,12 @@ void worker_free(worker *w)
 {
     if (!w)
         return;
-    for (uint32_t i = 0; w->layout.first_shard && i < layout_shards(&w->layout); i++)
+    relay_free(w->relay);
+    for (uint32_t i = 0; i < w->link_count; i++) {
+        outbox_clear(&w->links[i]->out);
         free(w->links[i]);
+    }
+    free(w->spread.portions);
     keys_free(w);
     map_fini(&w->calls);
     scratch_fini(&w->tools);
@@ -54,7 +60,7 @@ static bool grow(void *array, size_t count, size_t item_bytes)
 bool worker_add_link(worker *w, const link_config *config, endpoint *out)
 {
     layout *l = &w->layout;
-    uint32_t index = layout_shards(l);
+    uint32_t index = w->link_count;
     size_t label_bytes = strlen(config->label) + 1;
     worker_link *c = calloc(1, sizeof *c + label_bytes);
     if (!c || !grow(&w->links, index + 1, sizeof(worker_link *)) ||
@@ -64,17 +70,28 @@ bool worker_add_link(worker *w, const link_config *config, endpoint *out)
         return false;
     }
     c->worker = w;
-    c->shard = index;
+    c->index = index;
+    c->rank = config->role >= TO_RANK ? config->rank : RANK_ANY;
+    c->machine = config->machine;
+    c->sibling = config->role == TO_SIBLING;
     c->version = config->version;
-    c->local = config->local;
+    c->traits = config->traits;
+    c->pacer = config->within_host ? &w->host_pacer : &w->network_pacer;
     c->out = (outbox){.tools = &w->tools, .wake = config->wake, .wake_arg = config->wake_arg};
     memcpy(c->label, config->label, label_bytes);
-    w->links[index] = c;
-    w->pacer.links += !c->local;
-    l->servers += config->new_server;
-    l->first_shard[l->servers] = index + 1;
+    w->links[w->link_count++] = c;
+    w->shard_count += !c->sibling;
+    c->pacer->links += !c->traits.unpaced;
+    l->servers += config->role == TO_SLOT;
+    if (config->role <= TO_SLOT)
+        l->first_shard[l->servers] = index + 1;
     *out = (endpoint){&link_ops, c, c->label};
     return true;
+}
+
+uint32_t worker_link_count(const worker *w)
+{
+    return w->link_count;
 }
 
 const layout *worker_layout(const worker *w)
@@ -96,12 +113,17 @@ void worker_enter(worker *w, uint64_t run, uint32_t rank, uint32_t size)
     w->era++;
 }
 
+void worker_spread(worker *w, portion *portions, uint32_t count, bool checkpoints)
+{
+    w->spread = (spread){true, w->shard_count - w->size, portions, count, checkpoints};
+}
+
 void worker_fail(worker *w, const fault *why, uint32_t flags)
 {
     if (w->failure.status != GKV_OK)
         return;
     w->failure = *why;
-    for (uint32_t i = 0; i < layout_shards(&w->layout); i++) {
+    for (uint32_t i = 0; i < w->link_count; i++) {
         outbox_clear(&w->links[i]->out);
         heap_fini(&w->links[i]->sending);
     }

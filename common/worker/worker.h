@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/log.h"
+#include "schema/topology.h"
 #include "wire/endpoint.h"
 #include "worker/request.h"
 
@@ -21,32 +22,63 @@ typedef struct worker_config {
     /* The worker has failed, and its connections must now be closed with this farewell: that is
      * what gives the borrowed tensors back. May be called from within any call into the worker. */
     void (*failed)(void *arg, const fault *why, uint32_t flags);
+    /* The link to a sibling is no longer needed, and its connection is to be closed in silence. */
+    void (*parted)(void *arg, uint32_t link);
     void *arg;
 } worker_config;
 
 worker *worker_new(const worker_config *config); /* NULL when out of memory */
 void worker_free(worker *w);                     /* after it has failed */
 
+/* What is at the other end. Links are added in this order. */
+typedef enum link_role {
+    TO_NEXT_LANE, /* of the last slot */
+    TO_SLOT,      /* its first lane; in allreduce mode, a rank's shard */
+    TO_RANK,      /* in hybrid mode, a rank's shard, which holds no key */
+    TO_SIBLING,   /* a rank of this one's group, or this one itself */
+} link_role;
+
 typedef struct link_config {
     const char *label; /* "server node1:7411" */
-    bool new_server;   /* otherwise it is the next lane of the last one */
-    bool local;        /* the shard is in this process */
+    link_role role;
+    link_traits traits;
 
     /* Told when the endpoint has something new to send. It must not send from within the call. */
     void (*wake)(void *arg);
     void *wake_arg;
 
     uint32_t version; /* of the protocol, as both ends have agreed */
+    uint32_t rank;    /* for TO_RANK and TO_SIBLING */
+    uint64_t machine; /* of a shard */
+    bool within_host;
 } link_config;
 
-/* Gives the worker's end of a connection to the next shard. False when out of memory. */
+/* Gives the worker's end of its next connection. False when out of memory. */
 bool worker_add_link(worker *w, const link_config *config, endpoint *out);
 
+uint32_t worker_link_count(const worker *w);
 const layout *worker_layout(const worker *w);
 pool *worker_pool(const worker *w);
 
 /* Takes a place in a run, whose count of rounds starts now. */
 void worker_enter(worker *w, uint64_t run, uint32_t rank, uint32_t size);
+
+/* From now on collectives may use the ranks' shards. If there are `portions`, which it takes and
+ * frees, they are cut so. Every rank must call it between the same two collectives. */
+void worker_spread(worker *w, portion *portions, uint32_t count, bool checkpoints);
+
+/* The same for rounds going by relays. Takes `hosts`. False when out of memory. */
+bool worker_use_relays(worker *w, topology *hosts, uint64_t machine, bool sums_first);
+
+/* Takes a frame that another rank has sent to this one's shard, for its relay. */
+gkv_status worker_take_for_relay(worker *w, uint32_t rank, const frame *f, slice payload,
+                                 uint64_t now_us, fault *err);
+
+/* To leave, an idle worker waits until it owes nothing as a relay, says goodbye to its siblings,
+ * and waits until they have let go. */
+bool worker_relay_idle(const worker *w);
+void worker_say_goodbye(worker *w);
+bool worker_has_parted(const worker *w);
 
 /* Takes the request over. Whatever becomes of it, it is reported and then released. */
 void worker_submit(worker *w, request *r, uint64_t now_us);

@@ -67,8 +67,9 @@ static gkv_status place_servers(plan *p, fault *err)
     p->allreduce = mode && strcasecmp(mode, "allreduce") == 0;
     if (p->allreduce)
         return GKV_OK;
-    if (mode && strcasecmp(mode, "ps") != 0)
-        return usage(err, "mode=%s: the choices are ps and allreduce", mode);
+    p->hybrid = mode && strcasecmp(mode, "hybrid") == 0;
+    if (mode && !p->hybrid && strcasecmp(mode, "ps") != 0)
+        return usage(err, "mode=%s: the choices are ps, allreduce and hybrid", mode);
 
     const char *on_loss = worker_option(p->call, "on_loss");
     p->elastic = on_loss && strcasecmp(on_loss, "continue") == 0;
@@ -82,7 +83,7 @@ static gkv_status place_servers(plan *p, fault *err)
         return usage(err, "-s starts servers and --servers names running ones: give one of them");
     p->allreduce = !p->servers && !external;
     if (p->allreduce && mode)
-        return usage(err, "mode=ps needs servers: give -s 1 or more, or --servers");
+        return usage(err, "mode=%s needs servers: give -s 1 or more, or --servers", mode);
     if (p->servers && !*p->first_host)
         return usage(err, "%s has no address for the host of rank 0, where -s starts the servers",
                      s->rank_table);
@@ -168,8 +169,8 @@ static void export_topology(const plan *p, const int *server_ports, uint64_t id)
     if (p->allreduce) {
         unsetenv("GRADKV_SERVERS");
         setenv("GRADKV_MODE", "allreduce", true);
-    } else if (getenv("GRADKV_MODE")) {
-        setenv("GRADKV_MODE", "ps", true);
+    } else if (p->hybrid || getenv("GRADKV_MODE")) {
+        setenv("GRADKV_MODE", p->hybrid ? "hybrid" : "ps", true);
     }
     if (!*p->first_host)
         return;

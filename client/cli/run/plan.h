@@ -25,7 +25,7 @@ typedef struct plan {
     int ranks[GKV_MAX_RANKS]; /* of this host's workers */
     int workers;
 
-    bool allreduce;
+    bool allreduce, hybrid;
     bool elastic;        /* on_loss=continue */
     int servers;         /* that are started for the run, here or on rank 0's host */
     bool hosts_servers;  /* here */

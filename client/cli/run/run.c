@@ -26,7 +26,7 @@ static const flag flags[] = {
                       GKV_MAX_RANKS}},
     {'s', "SERVERS", {"local_servers", OPTION_INT, AT(local_servers), NULL,
                       "how many servers to start; 1 if needed", 0, PLAN_MAX_SERVERS}},
-    {0, "MODE", {"mode", OPTION_CHOICE, AT(mode), NULL, "ps, or allreduce, with no servers",
+    {0, "MODE", {"mode", OPTION_CHOICE, AT(mode), NULL, "ps, hybrid, or allreduce, with no servers",
                  .choice = worker_mode_name}},
     {0, "DIR", {"log_dir", OPTION_TEXT, AT(log_dir), NULL, "write output to DIR/rank-N/log"}},
     {0, "DIR", {"data_dir", OPTION_TEXT, AT(data_dir), NULL, "where checkpoints are kept"}},

@@ -34,8 +34,8 @@ static gkv_status add_holdings(gkv *kv, catalog *c, uint32_t server, reader repl
                 err, GKV_E_MISMATCH,
                 "the checkpoints of job '%s' are from %s %u of %u, which is now %u of %u: "
                 "give the same ones in the same order, or move the job by dump and load",
-                kv->settings.job, kv->own_shard ? "rank number" : "server", h.server + 1, h.servers,
-                server + 1, servers);
+                kv->settings.job, has_servers(kv) ? "server" : "rank number", h.server + 1,
+                h.servers, server + 1, servers);
         TRY(add_holding(c, &h, err));
     }
     return check_read(&reply, "list of checkpoints", err);

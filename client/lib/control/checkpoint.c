@@ -161,7 +161,7 @@ static gkv_status check_durable(gkv *kv, fault *err)
     if (!kv->durable)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "there is nowhere to keep checkpoints: give every %s",
-                         kv->own_shard ? "rank data_dir" : "gradkvd --data-dir");
+                         has_servers(kv) ? "gradkvd --data-dir" : "rank data_dir");
     return GKV_OK;
 }
 

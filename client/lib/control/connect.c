@@ -21,18 +21,43 @@ static bool give_up(void *arg)
     return a->kv->failed || client_interrupted(a->kv);
 }
 
-gkv_status prepare_link(gkv *kv, fault *err)
+static gkv_status prepare_link(gkv *kv, fault *err)
 {
     TRY(client_health(kv, err));
-    conn **conns = realloc(kv->conns, (shard_count(kv) + 1) * sizeof(conn *));
-    if (!conns)
-        return fault_no_memory(err);
-    kv->conns = conns;
-    conns[shard_count(kv)] = NULL;
-    return GKV_OK;
+    uint32_t count = worker_link_count(kv->worker);
+    conn **conns = realloc(kv->conns, (count + 1) * sizeof(conn *));
+    kv->conns = conns ? conns : kv->conns;
+    link_note *notes = realloc(kv->links, (count + 1) * sizeof *notes);
+    kv->links = notes ? notes : kv->links;
+    return conns && notes ? GKV_OK : fault_no_memory(err);
 }
 
-static gkv_status attach_stream(gkv *kv, stream s, link_config config, fault *err)
+static bool add_link(gkv *kv, const link_config *config, conn *c, const char *transport,
+                     const char *why, endpoint *out)
+{
+    uint32_t index = worker_link_count(kv->worker);
+    if (!worker_add_link(kv->worker, config, out))
+        return false;
+    kv->conns[index] = c;
+    kv->links[index] = (link_note){config->role, config->machine, out->far_name, transport};
+    text_copy(kv->links[index].why, sizeof kv->links[index].why, why);
+    return true;
+}
+
+gkv_status link_by_pointer(gkv *kv, link_config config, local_link *carrier, endpoint *out,
+                           fault *err)
+{
+    TRY(prepare_link(kv, err));
+    config.label = "this rank";
+    config.traits = LINK_IN_PROCESS;
+    config.wake = local_link_wake;
+    config.wake_arg = carrier;
+    config.version = WIRE_VERSION;
+    config.machine = kv->machine;
+    return add_link(kv, &config, NULL, NULL, "", out) ? GKV_OK : fault_no_memory(err);
+}
+
+gkv_status link_by_stream(gkv *kv, stream s, link_config config, const char *why, fault *err)
 {
     if (prepare_link(kv, err) != GKV_OK) {
         stream_close(&s);
@@ -42,9 +67,16 @@ static gkv_status attach_stream(gkv *kv, stream s, link_config config, fault *er
     endpoint end;
     config.wake = conn_wake;
     config.wake_arg = c;
-    if (c && worker_add_link(kv->worker, &config, &end)) {
+    config.within_host = s.within_host;
+    const char *transport = s.shared                    ? "shared memory"
+                            : config.role == TO_SIBLING ? "a Unix socket"
+                                                        : "TCP";
+    if (c && add_link(kv, &config, c, transport, s.shared ? "" : why, &end)) {
         conn_attach(c, end);
-        kv->conns[shard_count(kv) - 1] = c;
+        if (config.role != TO_NEXT_LANE)
+            log_info(&kv->log, "%s is reached %s %s%s%s", config.label,
+                     s.shared ? "through" : "over", transport, s.shared ? "" : ": ",
+                     s.shared ? "" : why);
         return GKV_OK;
     }
     fault_format(err, GKV_E_MEMORY, "out of memory");
@@ -76,25 +108,25 @@ gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how
     }
     *answer = got.answer;
     a->own = got.own;
-    if (lane == 0 && got.stream.shared)
-        log_info(&kv->log, "%s is reached through shared memory", a->label);
-    else if (lane == 0)
-        log_info(&kv->log, "%s is reached over TCP: %s", a->label, answer->declined);
+    link_config config = {a->label, lane == 0 ? a->role : TO_NEXT_LANE, .version = answer->version,
+                          a->rank, answer->machine};
     driver_claim(&kv->driver);
-    gkv_status status = attach_stream(
-        kv, got.stream, (link_config){a->label, lane == 0, .version = answer->version}, err);
+    gkv_status status = link_by_stream(kv, got.stream, config, answer->declined, err);
     driver_release(&kv->driver);
     return status;
 }
 
-static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, fault *err)
+static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, address *own,
+                                 fault *err)
 {
     const address *to = &kv->settings.addresses[kv->map.slots[index].node];
-    attempt a = {kv};
+    attempt a = {kv, .role = TO_SLOT};
     snprintf(a.label, sizeof a.label, "server %s", address_format(to).text);
     welcome first, other;
     TRY(link_to(&a, to, 0, (dial_config){.deadline_us = deadline_us}, &first, err));
     kv->server_ids[index] = first.server_id;
+    if (index == 0)
+        *own = a.own;
     for (uint32_t i = 0; i < index; i++)
         if (kv->server_ids[i] == first.server_id)
             return fault_set(err, GKV_E_INVALID, "servers: %s and %s are the same server",
@@ -109,13 +141,13 @@ static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, 
     return GKV_OK;
 }
 
-gkv_status connect_servers(gkv *kv, fault *err)
+gkv_status connect_servers(gkv *kv, address *own, fault *err)
 {
     uint64_t deadline_us = clock_now_us() + kv->settings.connect_timeout_us;
     kv->server_ids = calloc(kv->settings.address_count, sizeof *kv->server_ids);
     if (!kv->server_ids || !slot_map_init(&kv->map, kv->settings.address_count))
         return fault_no_memory(err);
     for (uint32_t i = 0; i < kv->map.count; i++)
-        TRY(connect_server(kv, i, deadline_us, err));
+        TRY(connect_server(kv, i, deadline_us, own, err));
     return GKV_OK;
 }

@@ -4,22 +4,28 @@
 #include "client/lib/client.h"
 #include "net/dial.h"
 
-/* Links it to every lane of the server of each slot. */
-gkv_status connect_servers(gkv *kv, fault *err);
+/* Links it to every lane of the server of each slot. `own` gets the address by which it
+ * reaches the first. */
+gkv_status connect_servers(gkv *kv, address *own, fault *err);
 
-/* The rest is for allreduce mode to build on. */
+/* The rest is for the links among ranks to build on. */
 
 typedef struct attempt {
     gkv *kv;
     char label[sizeof(address_text) + 32];
+    link_role role; /* of its first lane */
+    uint32_t rank;  /* unless it is a server */
     uint64_t began_us, warn_us;
     const fault *last_try; /* with no message until one has failed */
     address own;           /* this end of the connection, once it is made */
 } attempt;
 
-/* Dials one lane, and makes it the worker's next shard. Only the first lane is waited for. */
+/* Dials one lane, and makes it the worker's next link. Only the first lane is waited for. */
 gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how, welcome *answer,
                    fault *err);
 
-/* With the loop held. Makes room for one more link, unless the worker has failed. */
-gkv_status prepare_link(gkv *kv, fault *err);
+/* These two are called with the loop held, and fail if the worker has. The first takes the stream,
+ * and notes `why` it is not in shared memory. The second leaves the caller to carry its frames. */
+gkv_status link_by_stream(gkv *kv, stream s, link_config config, const char *why, fault *err);
+gkv_status link_by_pointer(gkv *kv, link_config config, local_link *carrier, endpoint *out,
+                           fault *err);

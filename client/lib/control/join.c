@@ -3,11 +3,14 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "client/lib/control/connect.h"
+#include "client/lib/control/describe.h"
+#include "client/lib/control/hosts.h"
 #include "client/lib/control/leader.h"
 #include "client/lib/control/mesh.h"
 #include "client/lib/control/recovery.h"
 #include "client/lib/control/reports.h"
 #include "client/lib/control/state.h"
+#include "net/sharing.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -16,15 +19,16 @@
 static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
 {
     const settings *s = &kv->settings;
+    bool holds_keys = index < shard_count(kv);
     return (entry){
         .job = s->job,
         .run = place->run,
         .rank = place->rank,
         .size = place->size,
         .seat = seat_of(kv, index),
-        .if_exists = (uint8_t)s->if_exists,
+        .if_exists = (uint8_t)(holds_keys ? s->if_exists : IF_EXISTS_RESUME),
         .on_loss = (uint8_t)s->on_loss,
-        .temporary = s->temporary,
+        .temporary = s->temporary || !holds_keys,
         .deterministic = s->deterministic,
         .regrouped = place->regrouped,
         .is_view = s->checkpoint != NULL,
@@ -33,15 +37,22 @@ static entry entry_for(const gkv *kv, const admission *place, uint32_t index)
 
 /* ---- Entering ---- */
 
+static gkv_status enter_shards(gkv *kv, audience to, const admission *place, gkv_request **replies,
+                               fault *err)
+{
+    gkv_request *r;
+    TRY(calls_new(kv, to, (frame){FRAME_ENTER}, NULL, &r, err));
+    EACH_OP (o, &r->core) {
+        entry e = entry_for(kv, place, o->call.shard);
+        put_entry(&o->call.body, &e);
+    }
+    return calls_execute(r, replies, err);
+}
+
 gkv_status enter_job(gkv *kv, const admission *place, condition *found, fault *err)
 {
     gkv_request *r;
-    TRY(calls_new(kv, every_shard(kv), (frame){FRAME_ENTER}, NULL, &r, err));
-    for (uint32_t i = 0; i < r->core.count; i++) {
-        entry e = entry_for(kv, place, i);
-        put_entry(&r->core.ops[i].call.body, &e);
-    }
-    TRY(calls_execute(r, &r, err));
+    TRY(enter_shards(kv, every_shard(kv), place, &r, err));
     gkv_status status = condition_from(r, UINT64_MAX, found, err);
     gkv_request_free(r);
     return status;
@@ -58,7 +69,7 @@ static bool outlives_run(const gkv *kv)
 /* Every slot witnesses the run before it has any key, so that the loss of another's is noticed. */
 static gkv_status confirm_run(gkv *kv, fault *err)
 {
-    if (!outlives_run(kv) || kv->own_shard)
+    if (!outlives_run(kv) || !has_servers(kv))
         return GKV_OK;
     TRY(confirm_everywhere(kv, (confirmation){kv->run}, err));
     return kv->settings.address_count > 1
@@ -133,6 +144,8 @@ static gkv_status take_place(gkv *kv, const admission *place, uint64_t *keys, fa
     kv->run = place->run;
     condition found;
     TRY(enter_job(kv, place, &found, err));
+    if (rank_shards(kv).count > 0)
+        TRY(enter_shards(kv, rank_shards(kv), place, NULL, err));
     kv->durable = found.all.durable;
     *keys = found.all.keys;
     if (place->regrouped)
@@ -151,8 +164,9 @@ static gkv_status take_place(gkv *kv, const admission *place, uint64_t *keys, fa
 static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t index,
                      const char *own_address, uint64_t last_id)
 {
-    static const char *const agreed[] = {"servers",     "mode",      "deterministic", "on_loss",
-                                         "min_workers", "if_exists", "algorithm"};
+    static const char *const agreed[] = {"servers",   "mode",        "deterministic",
+                                         "on_loss",   "min_workers", "if_exists",
+                                         "algorithm", "host_reduce"};
     const settings *s = &kv->settings;
     char texts[COUNT_OF(agreed)][TERM_TEXT_BYTES];
     application form = {
@@ -163,6 +177,7 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
         .address = own_address,
         .term_count = COUNT_OF(agreed),
         .last_id = last_id,
+        .machine = kv->machine,
     };
     for (size_t i = 0; i < COUNT_OF(agreed); i++) {
         settings_format(s, agreed[i], texts[i], sizeof texts[i]);
@@ -171,8 +186,8 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
     /* Servers are known by what they say they are, since ranks may reach them by different names.
      */
     form.terms[0].value =
-        kv->own_shard ? 0
-                      : hash_bytes(kv->server_ids, s->address_count * sizeof *kv->server_ids, 0);
+        has_servers(kv) ? hash_bytes(kv->server_ids, s->address_count * sizeof *kv->server_ids, 0)
+                        : 0;
     put_application(w, &form);
 }
 
@@ -182,7 +197,7 @@ static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_
 {
     /* The first server may have forgotten the last run, and its clock may have gone back. */
     condition seen = {0};
-    if (!place->regrouped && !kv->own_shard)
+    if (!place->regrouped && has_servers(kv))
         TRY(ask_condition(kv, kv->settings.job, &seen, err));
     audience to = place->regrouped ? (audience){0, 1} : every_server(kv);
     gkv_request *r;
@@ -204,23 +219,39 @@ static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_
     return status;
 }
 
+/* `others` has the ranks' addresses, and then their machines. */
+static gkv_status move_in(gkv *kv, const admission *place, reader others, uint64_t *keys,
+                          fault *err)
+{
+    if (kv->own_shard)
+        TRY(connect_ranks(kv, place->rank, others, err));
+    TRY(take_place(kv, place, keys, err));
+    for (uint32_t rank = 0; rank < place->size; rank++)
+        get_text(&others, ADDRESS_TEXT_BYTES);
+    TRY(arrange_hosts(kv, others, outlives_run(kv), err));
+    return describe_links(kv, err);
+}
+
 gkv_status join_run(gkv *kv, fault *err)
 {
     const settings *s = &kv->settings;
-    kv->gate.announced = kv->own_shard || s->temporary || s->address_count == 1;
+    kv->gate.announced = !has_servers(kv) || s->temporary || s->address_count == 1;
     address_text own = {""};
-    TRY(kv->own_shard ? connect_root(kv, &own, err) : connect_servers(kv, err));
+    address toward_server = {0};
+    kv->machine = sharing_machine();
+    if (has_servers(kv))
+        TRY(connect_servers(kv, &toward_server, err));
+    if (kv->own_shard)
+        TRY(connect_root(kv, toward_server, &own, err));
 
     admission place = {.rank = s->rank, .size = (uint32_t)s->size};
     gkv_request *r;
     reader addresses;
     TRY(apply(kv, &place, own.text, &r, &addresses, err));
-    gkv_status status = kv->own_shard ? connect_ranks(kv, &addresses, err) : GKV_OK;
+    uint64_t keys;
+    gkv_status status = move_in(kv, &place, addresses, &keys, err);
     gkv_request_free(r);
     TRY(status);
-
-    uint64_t keys;
-    TRY(take_place(kv, &place, &keys, err));
     kv->newcomer = place.regrouped;
     kv->resumed = keys > 0;
     if (kv->resumed && place.rank == 0 && !place.regrouped)
@@ -238,7 +269,10 @@ static gkv_status regroup(gkv *kv, fault *err)
     reader addresses;
     TRY(apply(kv, &place, "", &r, &addresses, err));
     gkv_request_free(r);
-    return place.run == kv->run ? GKV_OK : take_place(kv, &place, &(uint64_t){0}, err);
+    if (place.run == kv->run)
+        return GKV_OK;
+    TRY(take_place(kv, &place, &(uint64_t){0}, err));
+    return describe_links(kv, err);
 }
 
 static gkv_status finish_rounds(gkv *kv, fault *err)
@@ -252,7 +286,7 @@ gkv_status gkv_regroup(gkv *kv)
 {
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
-    if (kv->own_shard)
+    if (!has_servers(kv))
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "mode=allreduce cannot do regroup: its ranks hold the keys");
     TRY(finish_rounds(kv, err));

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "client/lib/calls.h"
 #include "client/lib/control/checkpoint.h"
+#include "client/lib/control/hosts.h"
 #include "client/lib/control/mesh.h"
 
 static bool is_idle(gkv *kv)
@@ -16,7 +17,8 @@ static gkv_status take_leave(gkv *kv, fault *err)
     TRY(await_checkpoint(kv, err));
     TRY(settle_requests(kv, err));
     /* The first shard last, since it may start the next run as soon as this one is over. */
-    TRY(call_all(kv, shards_from(kv, 1), (frame){FRAME_LEAVE}, NULL, NULL, err));
+    audience others = {1, shard_count(kv) - 1 + rank_shards(kv).count};
+    TRY(call_all(kv, others, (frame){FRAME_LEAVE}, NULL, NULL, err));
     return call_shard(kv, 0, (frame){FRAME_LEAVE}, NULL, NULL, err);
 }
 
@@ -62,6 +64,7 @@ gkv_status leave_run(gkv *kv, fault *err)
     TRY(client_run_until(kv, is_idle, UINT64_MAX, err));
     if (kv->own_shard)
         TRY(serve_the_others(kv, err));
+    TRY(leave_hosts(kv, err));
     TRY(client_health(kv, err));
 
     fault closed;

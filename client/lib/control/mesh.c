@@ -8,19 +8,22 @@
 #include <arpa/inet.h>
 #include <stdio.h>
 
-static gkv_status attach_own_shard(gkv *kv, fault *err)
+static link_role role_of_ranks(const gkv *kv)
+{
+    return has_servers(kv) ? TO_RANK : TO_SLOT;
+}
+
+static gkv_status attach_own_shard(gkv *kv, uint32_t rank, fault *err)
 {
     local_link *s = &kv->to_own_shard;
-    TRY(prepare_link(kv, err));
     endpoint near, far;
-    if (!shard_connect(host_shard(kv->own_shard),
-                       &(visitor){&kv->greeting, &GRANT_ALL, "local", true, local_link_wake, s},
-                       &far))
+    if (!shard_connect(
+            host_shard(kv->own_shard),
+            &(visitor){&kv->greeting, &GRANT_ALL, "local", LINK_IN_PROCESS, local_link_wake, s},
+            &far))
         return fault_no_memory(err);
-    if (!worker_add_link(kv->worker,
-                         &(link_config){"this rank", true, true, local_link_wake, s, WIRE_VERSION},
-                         &near)) {
-        fault_format(err, GKV_E_MEMORY, "out of memory");
+    if (link_by_pointer(kv, (link_config){.role = role_of_ranks(kv), .rank = rank}, s, &near,
+                        err) != GKV_OK) {
         far.ops->closed(far.self, err, clock_now_us());
         return err->status;
     }
@@ -29,10 +32,10 @@ static gkv_status attach_own_shard(gkv *kv, fault *err)
     return GKV_OK;
 }
 
-static gkv_status link_to_self(gkv *kv, fault *err)
+static gkv_status link_to_self(gkv *kv, uint32_t rank, fault *err)
 {
     driver_claim(&kv->driver);
-    gkv_status status = attach_own_shard(kv, err);
+    gkv_status status = attach_own_shard(kv, rank, err);
     driver_release(&kv->driver);
     return status;
 }
@@ -69,7 +72,7 @@ static void on_arrival(void *arg, arrival *client)
 {
     gkv *kv = arg;
     fault ignored;
-    welcome answer = {client->greeting.version, 1};
+    welcome answer = {client->greeting.version, 1, .machine = kv->machine};
     if (kv->settings.shared_memory == CHOICE_AUTO)
         answer.ring_bytes = sharing_ring_bytes(kv->settings.size - 1);
     /* Unanswered, a rank that is early for the next connection tries again. */
@@ -99,7 +102,9 @@ static gkv_status start_accepting(gkv *kv, address at, address_text *own, fault 
         *own = address_format(&at);
     }
     driver_release(&kv->driver);
-    return status == GKV_OK ? GKV_OK : fault_prefix(err, "rank %u", kv->settings.rank);
+    return status == GKV_OK || kv->settings.rank == RANK_ANY
+               ? status
+               : fault_prefix(err, "rank %u", kv->settings.rank);
 }
 
 /* A host's own name may resolve to loopback, or to an address that is translated on the way. */
@@ -113,20 +118,26 @@ static address listening_address(const gkv *kv, address root)
     return root;
 }
 
-gkv_status connect_root(gkv *kv, address_text *own, fault *err)
+static bool has_root(const gkv *kv)
+{
+    return *kv->settings.root_address.host != '\0';
+}
+
+gkv_status connect_root(gkv *kv, address toward_server, address_text *own, fault *err)
 {
     const settings *s = &kv->settings;
-    *own->text = '\0';
-    if (s->rank == 0) {
-        TRY(link_to_self(kv, err));
-        return s->size == 1 ? GKV_OK
-                            : start_accepting(kv, listening_address(kv, s->addresses[0]), own, err);
+    if (s->size == 1)
+        return link_to_self(kv, 0, err);
+    if (has_root(kv) && s->rank == 0) {
+        TRY(link_to_self(kv, 0, err));
+        return start_accepting(kv, listening_address(kv, s->root_address), own, err);
     }
-    attempt a = {kv};
-    snprintf(a.label, sizeof a.label, "rank 0 (%s)", address_format(&s->addresses[0]).text);
+
+    attempt a = {kv, .role = role_of_ranks(kv), .own = toward_server};
+    snprintf(a.label, sizeof a.label, "rank 0 (%s)", address_format(&s->root_address).text);
     welcome answer;
     dial_config how = {.deadline_us = clock_now_us() + s->connect_timeout_us};
-    if (link_to(&a, &s->addresses[0], 0, how, &answer, err) != GKV_OK)
+    if (has_root(kv) && link_to(&a, &s->root_address, 0, how, &answer, err) != GKV_OK)
         return fault_prefix(err, "rank 0");
 
     /* The address that reaches the root is the likeliest to be reachable by the other ranks. */
@@ -134,21 +145,21 @@ gkv_status connect_root(gkv *kv, address_text *own, fault *err)
     return start_accepting(kv, a.own, own, err);
 }
 
-gkv_status connect_ranks(gkv *kv, reader *addresses, fault *err)
+gkv_status connect_ranks(gkv *kv, uint32_t own_rank, reader addresses, fault *err)
 {
     driver_claim(&kv->driver);
     stop_accepting_when_full(kv);
     driver_release(&kv->driver);
     for (uint32_t rank = 0; rank < (uint32_t)kv->settings.size; rank++) {
-        const char *text = get_text(addresses, ADDRESS_TEXT_BYTES);
-        TRY(check_read(addresses, "list of the ranks' addresses", err));
-        if (rank == 0)
+        const char *text = get_text(&addresses, ADDRESS_TEXT_BYTES);
+        TRY(check_read(&addresses, "list of the ranks' addresses", err));
+        if (rank == 0 && (has_root(kv) || kv->settings.size == 1))
             continue;
-        if (rank == kv->settings.rank) {
-            TRY(link_to_self(kv, err));
+        if (rank == own_rank) {
+            TRY(link_to_self(kv, rank, err));
             continue;
         }
-        attempt a = {kv};
+        attempt a = {kv, .role = role_of_ranks(kv), rank};
         snprintf(a.label, sizeof a.label, "rank %u (%s)", rank, text);
         address to;
         welcome answer;

@@ -111,7 +111,7 @@ gkv_status check_readable(gkv *kv, fault *err)
 
 gkv_status watch_job(gkv *kv, fault *err)
 {
-    TRY(connect_servers(kv, err));
+    TRY(connect_servers(kv, &(address){0}, err));
     if (!kv->settings.job)
         TRY(choose_job(kv, err));
     if (!kv->settings.job)

@@ -65,9 +65,9 @@ static PyObject *build_key(void *list, size_t index)
 static PyObject *build_rank(void *job, size_t index)
 {
     const gkv_rank_info *rank = ((const gkv_job_info *)job)->ranks[index];
-    return Py_BuildValue("(iO&O&O&Lsdd)", rank->rank, TEXT(rank->name), TEXT(rank->host),
+    return Py_BuildValue("(iO&O&O&LsddiO&)", rank->rank, TEXT(rank->name), TEXT(rank->host),
                          TEXT(rank->address), rank->pid, rank->state, rank->last_push_s,
-                         rank->kept_waiting_s);
+                         rank->kept_waiting_s, rank->group, TEXT(rank->links));
 }
 
 static PyObject *build_wait(void *job, size_t index)

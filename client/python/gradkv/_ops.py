@@ -18,6 +18,7 @@ INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIE
     1, 12
 )
 INIT_TABLE, PUSH_ROWS, PULL_ROWS, SET_ROWS, DELETE_ROWS = range(12, 17)
+REDUCE_SCATTER, ALLGATHER = range(17, 19)
 WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN = (1 << bit for bit in range(6))
 ARRAYS = ("value", "master", "residual", "state_0", "state_1", "state_2")  # as in gkv_array
 

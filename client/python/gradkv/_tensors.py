@@ -141,6 +141,19 @@ def empty(dtype: str, shape: Sequence[int]) -> Tensor:
     return _empty(DTYPES[dtype], shape, torch=False)
 
 
+def block_of(whole: Tensor, key: str, blocks: int) -> Tensor:
+    """A new tensor for one of so many blocks: some of the rows, or flat if they do not divide."""
+    shape = shape_of(whole, key)
+    if math.prod(shape) % blocks:
+        raise InvalidError(f"'{key}': {math.prod(shape)} elements do not divide by {blocks} ranks")
+    if not shape or shape[0] % blocks:
+        shape = (math.prod(shape),)
+    shape = (shape[0] // blocks, *shape[1:])
+    if _is_torch(whole):
+        return whole.new_empty(shape)
+    return np.empty(shape, _as_array(whole, key, False).dtype)
+
+
 def gathered(number: int, data: bytearray, like: Tensor) -> Tensor:
     """A rank's part of a gather, in the form of this rank's own: only its bytes have travelled."""
     dtype = _NAMES[number]

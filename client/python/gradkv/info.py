@@ -65,6 +65,8 @@ class RankInfo:
     state: str
     last_push_s: float
     kept_waiting_s: float
+    group: int = -1
+    links: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import os
 import threading
 import traceback
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from gradkv import _core, _ops, _process, _tensors, info
 from gradkv._ops import Key, Keys, Op
@@ -316,17 +316,48 @@ class Store:
         It needs no init and stores nothing. The options are `reduce`, the codecs', `zstd` and
         `priority`; those given to `open` do not apply.
         """
+        out = data if out is None else out
+        return self._reduce(_ops.ALLREDUCE, name, data, out, weight, wait, options)
+
+    def reduce_scatter(
+        self,
+        name: Keys,
+        data: Tensor,
+        out: Tensor = None,
+        *,
+        weight: float | None = None,
+        wait: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Reduces `data`, which has a block for each rank, and returns this rank's of the result.
+
+        That goes into `out`, which may be the same block of `data`, or else into a new tensor.
+        The options are those of `allreduce`, but for `pull_codec`.
+        """
         if out is None:
-            out = data
+            blocks = [_tensors.block_of(one, n, self.size) for n, one in _ops.pairs(name, data)]
+            out = blocks if isinstance(name, _ops.LISTS) else blocks[0]
+        return self._reduce(_ops.REDUCE_SCATTER, name, data, out, weight, wait, options)
+
+    def _reduce(
+        self,
+        kind: int,
+        name: Keys,
+        data: Tensor,
+        out: Tensor,
+        weight: float | None,
+        wait: bool,
+        options: dict[str, Any],
+    ) -> Any:
         rest = (
             _ops.spell(options) if options else None,
             _ops.push_flags(weight, False),
             weight or 0,
         )
         if type(name) is str:
-            return self._run([(_ops.ALLREDUCE, name, data, out, *rest)], wait, out)
+            return self._run([(kind, name, data, out, *rest)], wait, out)
         pairs = zip(_ops.pairs(name, data), _ops.pairs(name, out), strict=True)
-        return self._run([(_ops.ALLREDUCE, n, i, o, *rest) for (n, i), (_, o) in pairs], wait, out)
+        return self._run([(kind, n, i, o, *rest) for (n, i), (_, o) in pairs], wait, out)
 
     def broadcast(self, name: Keys, data: Tensor, root: int = 0, *, wait: bool = True) -> Any:
         """Copies the root's `data` over everybody else's, and returns it."""
@@ -346,8 +377,23 @@ class Store:
         parts = self._connection.gather(_ops.name(name), data, root, False)
         return None if parts is None else [_tensors.gathered(*part, data) for part in parts]
 
-    def allgather(self, name: Key, data: Tensor) -> list[Any]:
-        """As `gather`, with every rank getting the list."""
+    @overload
+    def allgather(self, name: Key, data: Tensor) -> list[Any]: ...
+
+    @overload
+    def allgather(self, name: Keys, data: Tensor, out: Tensor, *, wait: bool = True) -> Any: ...
+
+    def allgather(self, name: Any, data: Tensor, out: Tensor = None, *, wait: bool = True) -> Any:
+        """As `gather`, with every rank getting the list.
+
+        With `out` it is faster: all ranks give as much, and `out` gets it end to end and is
+        returned. `data` may then be this rank's block of `out`.
+        """
+        if out is not None:
+            pairs = zip(_ops.pairs(name, data), _ops.pairs(name, out), strict=True)
+            return self._run([(_ops.ALLGATHER, n, i, o) for (n, i), (_, o) in pairs], wait, out)
+        if not wait:
+            raise InvalidError("allgather takes wait=False only with out")
         parts = self._connection.gather(_ops.name(name), data, 0, True) or ()
         return [_tensors.gathered(*part, data) for part in parts]
 

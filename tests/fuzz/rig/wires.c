@@ -17,10 +17,10 @@ bool wire_connect(client *c, uint32_t index)
         rights = GRANT_ALL;
     wire *w = &c->wires[index];
     *w = (wire){0};
-    w->open = worker_add_link(
-                  c->worker,
-                  &(link_config){"a server", !greeting.lane, .wake = wake, .version = WIRE_VERSION},
-                  &w->ends[TO_WORKER]) &&
+    w->open = worker_add_link(c->worker,
+                              &(link_config){"a server", greeting.lane ? TO_NEXT_LANE : TO_SLOT,
+                                             .wake = wake, .version = WIRE_VERSION},
+                              &w->ends[TO_WORKER]) &&
               shard_connect(r->shards[index], &(visitor){&greeting, &rights, "here", .wake = wake},
                             &w->ends[TO_SHARD]);
     return w->open;
