@@ -451,7 +451,7 @@ def test_a_checkpoint_keeps_what_a_codec_holds_back(network, mode):
         assert kv.restore() == (b"%d" % (run - 1) if run else None)
         for key in keys:
             kv.init(key, zeros(SHORT), optimizer="add", reduce=key, codec="topk", ratio=0.25)
-        for _ in range(4):
+        for _ in range(8 if mode == "hybrid" else 4):  # where two relays in a row hold some back
             kv.push(keys, [zeros(SHORT), zeros(SHORT)])
         pushed = sum((total(range(kv.size), SHORT, step=step) for step in range(run)), zeros(SHORT))
         assert_close(kv.pull(keys), [pushed, pushed / kv.size], 1e-5)
@@ -645,7 +645,7 @@ def test_a_stall_names_the_late_rank_and_not_its_host(job, caplog):
                 return {late} in map(named_ranks, lines)
 
             if kv.rank == late:
-                if job.mode != "allreduce":
+                if job.mode == "ps" or (job.mode == "hybrid" and call != kv.allreduce):
                     with job.observe() as reader:
                         until(lambda late=late: missing(reader, job) == {late})
                 job.meet()

@@ -9,7 +9,9 @@
 
 /* What a rank knows of its run's hosts. */
 typedef struct survey {
-    uint64_t *machines; /* by rank */
+    uint32_t size;
+    uint64_t *machines;  /* by rank */
+    uint64_t *groupings; /* the same, but 0 for a rank that is to be in no group */
     topology hosts;
     uint32_t servers, spare_servers; /* which are on no rank's host */
     bool one_machine;
@@ -17,7 +19,7 @@ typedef struct survey {
 
 static bool is_spare(const survey *s, uint64_t machine)
 {
-    for (uint32_t rank = 0; machine && rank < s->hosts.size; rank++)
+    for (uint32_t rank = 0; machine && rank < s->size; rank++)
         if (s->machines[rank] == machine)
             return false;
     return true;
@@ -29,25 +31,40 @@ static bool may_relay(const settings *s)
     return s->host_reduce == CHOICE_AUTO && !s->deterministic && s->on_loss == ON_LOSS_FAIL;
 }
 
+static uint64_t machine_of_all_shards(const gkv *kv)
+{
+    for (uint32_t i = 1; i < shard_count(kv); i++)
+        if (kv->links[i].machine != kv->links[0].machine)
+            return 0;
+    return kv->links[0].machine;
+}
+
 static gkv_status take_survey(gkv *kv, reader machines, survey *s, fault *err)
 {
-    uint32_t size = (uint32_t)kv->size;
-    if (!(s->machines = calloc(size, sizeof *s->machines)))
+    uint32_t size = s->size = (uint32_t)kv->size;
+    if (!(s->machines = calloc(2 * (size_t)size, sizeof *s->machines)))
         return fault_no_memory(err);
+    s->groupings = s->machines + size;
     s->one_machine = true;
     for (uint32_t rank = 0; rank < size; rank++) {
         s->machines[rank] = get_u64(&machines);
         s->one_machine &= s->machines[rank] == kv->machine;
     }
     TRY(check_read(&machines, "list of the ranks' hosts", err));
-    if (!topology_init(&s->hosts, may_relay(&kv->settings) ? s->machines : NULL, size))
-        return fault_no_memory(err);
 
     const layout *l = worker_layout(kv->worker);
     s->servers = has_servers(kv) ? l->servers : 0;
     for (uint32_t server = 0; server < s->servers; server++)
         s->spare_servers += is_spare(s, kv->links[l->first_shard[server]].machine);
-    return GKV_OK;
+
+    /* Ranks that have every shard beside them have no link to spare. */
+    uint64_t hub = !kv->own_shard                            ? machine_of_all_shards(kv)
+                   : s->one_machine && s->spare_servers == 0 ? kv->machine
+                                                             : 0;
+    for (uint32_t rank = 0; rank < size; rank++)
+        s->groupings[rank] =
+            s->machines[rank] == hub || !may_relay(&kv->settings) ? 0 : s->machines[rank];
+    return topology_init(&s->hosts, s->groupings, size) ? GKV_OK : fault_no_memory(err);
 }
 
 /* Each group sums as much as any other, and each spare server what balances that. Two hosts have
@@ -97,15 +114,12 @@ static gkv_status use_relays(gkv *kv, survey *s, fault *err)
 
 static gkv_status arrange(gkv *kv, survey *s, siblings *near, bool checkpoints, fault *err)
 {
-    bool crosses_links = !s->one_machine || s->spare_servers > 0;
-    if (crosses_links && s->hosts.groups < s->hosts.size)
-        TRY(siblings_meet(kv, &s->hosts, s->machines, near, err));
+    if (s->hosts.groups < s->size)
+        TRY(siblings_meet(kv, &s->hosts, s->groupings, near, err));
     if (kv->own_shard)
         TRY(spread_collectives(kv, s, checkpoints, err));
-    if (!crosses_links || !may_relay(&kv->settings))
-        return GKV_OK;
-
-    kv->sums_first = kv->settings.mode == MODE_HYBRID &&
+    kv->sums_first = kv->settings.mode == MODE_HYBRID && may_relay(&kv->settings) &&
+                     !s->one_machine &&
                      topology_sums_first(&s->hosts, s->servers, s->servers - s->spare_servers);
     /* With the loop held throughout, so that no sibling is heard before there is a relay. */
     driver_claim(&kv->driver);
