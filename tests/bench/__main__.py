@@ -35,6 +35,9 @@ def parse_arguments() -> argparse.Namespace:
     add("sections", nargs="*", metavar="SECTION", help="those to run (default: all)")
     add("--quick", action="store_true", help="one round, and fewer steps")
     add("--only", default=",".join(FAMILIES), help="the systems to run (default: %(default)s)")
+    for axis in ("row", "column"):
+        only = f"only the {axis}s with that in their names; may be repeated"
+        add(f"--{axis}", action="append", default=[], metavar="TEXT", help=only)
     add("-o", action="append", default=[], metavar="NAME=VALUE", help="an option of gradkv")
     add("--daemon-flags", default="", metavar="FLAGS", help="more flags for gradkvd")
     add("--build", type=Path, default=Path("build"), help="the build directory")
@@ -86,6 +89,8 @@ def main() -> int:
         build=args.build.resolve(),
         quick=args.quick,
         families=args.only.split(","),
+        rows=args.row,
+        columns=args.column,
         options=dict(option.split("=", 1) for option in args.o),
         daemon_flags=shlex.split(args.daemon_flags),
         mxnet_python=args.mxnet_python,

@@ -8,12 +8,15 @@ BENCH_LINK = @mkdir -p $(@D) && $(LINK) -o $@ $^
 MPICC ?= $(shell command -v mpicc.openmpi || command -v mpicc)
 MPI_CPPFLAGS = $(addprefix -isystem ,$(shell $(MPICC) --showme:incdirs))
 
-# The baseline gets all that this CPU has.
-$(call objects,tests/bench/bare.c): EXTRA_CFLAGS += -O3 -march=native
+# The baselines get all that this CPU has.
+$(call objects,tests/bench/bare.c tests/bench/bare_memory.c): EXTRA_CFLAGS += -O3 -march=native
 $(call objects,tests/bench/mpi.c): EXTRA_CPPFLAGS += $(MPI_CPPFLAGS)
 
 $(BENCH)/bare: $(call bench_objects,bare bare_link)
 	$(BENCH_LINK) -lssl -lcrypto
+
+$(BENCH)/bare_memory: $(call bench_objects,bare_memory)
+	$(BENCH_LINK)
 
 $(BENCH)/delay: $(call bench_objects,delay)
 	$(BENCH_LINK)
@@ -30,6 +33,9 @@ $(BENCH)/scenario: $(call bench_objects,scenario) $(BUILD)/lib/libgradkv.a
 $(BENCH)/crowd: $(call bench_objects,crowd) $(BUILD)/lib/libgradkv.a
 	$(BENCH_LINK) $(CORE_LIBS)
 
+$(BENCH)/metered: $(call bench_objects,metered) $(BUILD)/lib/libgradkv.a
+	$(BENCH_LINK) $(CORE_LIBS)
+
 # The release with this tree's scenarios, laid out as a build directory. It may have no history.
 .PHONY: bench-release
 bench-release: OLD := $(BUILD)/release-optimized
@@ -40,7 +46,7 @@ bench-release: release-peer-optimized $(call bench_objects)
 		$(OLD)/lib/libgradkv.a $(CORE_LIBS)
 
 .PHONY: bench bench-programs
-bench-programs: $(BENCH)/bare $(BENCH)/delay $(BENCH)/scenario $(BENCH)/crowd \
+bench-programs: $(addprefix $(BENCH)/,bare bare_memory delay scenario crowd metered) \
 	$(if $(MPICC),$(BENCH)/mpi) $(if $(shell pkg-config --exists hiredis && echo yes),$(BENCH)/redis)
 
 # A peer that could not be installed is reported as skipped.

@@ -20,8 +20,12 @@ class Host:
     address: str = "127.0.0.1"
     namespace: str | None = None
 
+    @property
+    def namespace_path(self) -> str:
+        return f"/run/netns/{self.namespace}"
+
     def run(self, *argv: object) -> list[object]:
-        enter = ["nsenter", f"--net=/run/netns/{self.namespace}"] if self.namespace else []
+        enter = ["nsenter", f"--net={self.namespace_path}"] if self.namespace else []
         return [*enter, *argv]
 
 
@@ -34,12 +38,13 @@ class Network:
     subnet: str = "127.0.0.0/8"
     interface: str = "lo"
     rate_mbit: int | None = None
+    ranks_per_host: int = 1
 
     def worker(self, rank: int) -> Host:
-        return self.hosts[rank % len(self.hosts)]
+        return self.hosts[rank // self.ranks_per_host % len(self.hosts)]
 
     def server(self, index: int) -> Host:
-        return self.worker(-1 - index)
+        return self.hosts[(-1 - index) % len(self.hosts)]
 
 
 def line_time_us(len_bytes: float, rate_mbit: int) -> float:

@@ -24,6 +24,12 @@ class Gloo:
 
         self.torch, self.dist = torch, dist
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.children: list[int] = []
+        for offset in range(1, int(os.environ["RANKS_PER_HOST"])):  # which share the slow import
+            if not (child := os.fork()):
+                self.rank, self.children = self.rank + offset, []
+                break
+            self.children.append(child)
         dist.init_process_group("gloo", os.environ["STORE"], rank=self.rank, world_size=self.size)
 
     def prepare(self, arrays: list[Any]) -> Prepared:
@@ -41,6 +47,8 @@ class Gloo:
     def close(self) -> None:
         self.dist.barrier()
         self.dist.destroy_process_group()
+        if any(os.waitpid(child, 0)[1] for child in self.children):
+            sys.exit("a rank of this host has failed")
 
 
 class MXNet:

@@ -31,7 +31,7 @@ def _panel(axes: Axes, table: Table, column: str) -> None:
         tick.set_fontweight("bold" if row.startswith("gradkv") else "normal")
     for row, label in zip(rows, labels, strict=True):
         label.set_fontweight("bold" if row.startswith("gradkv") else "normal")
-    axes.set_title(column, loc="left", fontsize=10.5, fontweight="bold")
+    axes.set_title(table.captions.get(column, column), loc="left", fontsize=10.5, fontweight="bold")
     axes.set_xlim(0, max(lengths) * (1.4 if len(table.columns) > 1 else 1.15))
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.set_xticks([])
@@ -41,8 +41,8 @@ def _panel(axes: Axes, table: Table, column: str) -> None:
 
 
 def draw(table: Table, machine: str, folder: Path) -> None:
-    across = min(len(table.columns), PANELS_PER_ROW)
-    down = math.ceil(len(table.columns) / across)
+    down = math.ceil(len(table.columns) / PANELS_PER_ROW)
+    across = math.ceil(len(table.columns) / down)
     with mpl.rc_context({"font.size": 9.5, "text.color": INK, "svg.hashsalt": "gradkv"}):
         height = down * (0.27 * len(table.samples) + 0.45) + 0.8
         figure = Figure(figsize=(9.5, height), layout="constrained")

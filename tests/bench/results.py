@@ -9,7 +9,19 @@ from dataclasses import dataclass, field
 
 from .crew import Absent, Failed
 
-RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+def _about(figure: float, bound: float) -> bool:
+    """For a link's bytes, to which headers and acknowledgements add a few percent."""
+    return 0.98 * bound <= figure <= 1.05 * bound
+
+
+RELATIONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "about": _about,
+}
 
 
 @dataclass
@@ -20,9 +32,12 @@ class Target:
     figure: float
     relation: str | None = None  # None: for information
     bound: float = math.nan
+    failed: bool = False  # gradkv was tried, and gave no figure
 
     @property
     def verdict(self) -> str:
+        if self.failed and self.relation:
+            return "MISSED"
         if math.isnan(self.figure):
             return "skipped"
         if not self.relation:
@@ -39,6 +54,8 @@ class Table:
     skipped: dict[str, str] = field(default_factory=dict)  # why, by row
     failed: dict[str, str] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
+    captions: dict[str, str] = field(default_factory=dict)  # in the plot, by column
+    loads: dict[str, list[float]] = field(default_factory=dict)  # of each link, by cell
 
     def add(self, row: str, column: str, sample: float) -> None:
         self.samples.setdefault(row, {}).setdefault(column, []).append(sample)
@@ -52,9 +69,14 @@ class Table:
         return list(dict.fromkeys(column for row in self.samples.values() for column in row))
 
     def aim(
-        self, what: str, figure: float, relation: str | None = None, bound: float = math.nan
+        self,
+        what: str,
+        figure: float,
+        relation: str | None = None,
+        bound: float = math.nan,
+        failed: bool = False,
     ) -> None:
-        self.targets.append(Target(what, figure, relation, bound))
+        self.targets.append(Target(what, figure, relation, bound, failed))
 
     def spell(self, figure: float) -> str:
         if math.isnan(figure):
@@ -88,6 +110,11 @@ def format_table(table: Table) -> str:
     cells = [[row, *(table.spell(table[row, c]) for c in table.columns)] for row in table.samples]
     lines = [f"{table.name}: {table.title}"]
     lines += _align([["", *table.columns], *cells]) if cells else []
+    if table.loads:
+        lines.append("  each link's bytes in a step over the model's, with the servers' last:")
+        width = max(map(len, table.loads))
+        for cell, loads in table.loads.items():
+            lines.append(f"    {cell:{width}}  {' '.join(f'{load:5.2f}' for load in loads)}")
     lines += [f"  {row}: skipped: {why}" for row, why in table.skipped.items()]
     lines += [f"  {row}: FAILED: {why}" for row, why in table.failed.items()]
     return "\n".join(lines)

@@ -7,11 +7,23 @@ from . import network
 from .checkpoint import checkpoint
 from .crew import Absent, hire
 from .ddp import ddp
+from .hosts import hosts, hybrid
 from .network import Network, line_time_us
 from .ranks import ranks
 from .release import release
 from .results import Table, attempt
-from .systems import Bare, Gloo, Gradkv, MXNet, OpenMpi, OpenMpiInMemory, Setup, Stage, System
+from .systems import (
+    Bare,
+    BareInMemory,
+    Gloo,
+    Gradkv,
+    MXNet,
+    OpenMpi,
+    OpenMpiInMemory,
+    Setup,
+    Stage,
+    System,
+)
 from .tables import bigtable, tables
 from .trials import GIB, KIB, MIB, Trial, one_tensor, resnet50, size_label
 
@@ -33,9 +45,12 @@ def compare(
         for system in systems:
             if system.family not in setup.families or system.label in table.skipped | table.failed:
                 continue
+            chosen = [trial for trial in trials if setup.wants(system.label, trial.label)]
+            if not chosen:
+                continue
             with attempt(table, system.label), hire() as crew:
-                times_us = system.measure(Stage(setup, net, crew, workers), trials)
-                for trial, time_us in zip(trials, times_us, strict=True):
+                times_us = system.measure(Stage(setup, net, crew, workers), chosen)
+                for trial, time_us in zip(chosen, times_us, strict=True):
                     table.add(system.label, trial.label, time_us)
 
 
@@ -77,7 +92,7 @@ def host(setup: Setup, table: Table) -> None:
     steps = {4: 1000, 4 * KIB: 1000, MIB: 100, 4 * MIB: 40, 64 * MIB: 6}
     trials = [one_tensor(size, count) for size, count in steps.items()]
     served, alone = (Gradkv(count, note="shared memory", shares_memory=True) for count in (1, 0))
-    systems = [served, PS, alone, ALLREDUCE, OpenMpiInMemory(), OpenMpi()]
+    systems = [served, PS, alone, ALLREDUCE, BareInMemory(), OpenMpiInMemory(), OpenMpi()]
     with network.loopback() as net:
         compare(setup, table, net, 2, systems, trials, rounds=3)
 
@@ -87,6 +102,8 @@ def host(setup: Setup, table: Table) -> None:
     for size in ("1 MiB", "4 MiB", "64 MiB"):
         lead = ratio(table, OpenMpiInMemory(), alone, size)
         table.aim(f"{size}, allreduce, speed over Open MPI in shared memory", lead, ">", 1)
+    behind_bare = ratio(table, alone, BareInMemory(), "64 MiB")
+    table.aim("64 MiB, allreduce, time over bare shared memory", behind_bare, "<=", 1.6)
     table.aim("64 MiB, server, speed over TCP", ratio(table, PS, served, "64 MiB"), ">=", 1.5)
 
 
@@ -274,6 +291,8 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "tls": (tls, "us"),
     "1gbit": (gigabit, "us"),
     "200mbit": (slow, "us"),
+    "hosts": (hosts, "us"),
+    "hybrid": (hybrid, "us"),
     "codecs": (codecs, "us"),
     "ddp": (ddp, "us"),
     "tables": (tables, "M rows/s"),

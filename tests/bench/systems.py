@@ -1,5 +1,6 @@
 """The systems under comparison. Each takes trials and gives the median step of each, in µs."""
 
+import os
 import shutil
 import sys
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ from .network import Network, free_ports
 from .trials import KIB, MIB, Trial
 
 PEER_SCRIPT = Path(__file__).with_name("peer.py")
+MPI_AGENT = Path(__file__).resolve().with_name("mpi_agent")
 
 # The baseline's chunk and window: the best that a sweep found on each kind of link.
 SERVER_PACING, ALLREDUCE_PACING = (512 * KIB, MIB), (256 * KIB, 512 * KIB)
@@ -27,9 +29,17 @@ class Setup:
     build: Path
     quick: bool
     families: Sequence[str]
+    rows: Sequence[str]  # parts of names; none means all
+    columns: Sequence[str]
     options: Mapping[str, str]  # for every gradkv worker
     daemon_flags: Sequence[str]
     mxnet_python: Path
+
+    def wants(self, row: str | None = None, column: str | None = None) -> bool:
+        return all(
+            name is None or not parts or any(part in name for part in parts)
+            for name, parts in ((row, self.rows), (column, self.columns))
+        )
 
     def helper(self, name: str) -> Path:
         return self.build / "tests" / "bench" / name
@@ -80,7 +90,7 @@ class Deployment:
         stage = self.stage
         env = {f"GRADKV_{name.upper()}": value for name, value in self.options.items()}
         env["GRADKV_SIZE"] = stage.workers
-        if not self.daemons:
+        if not self.daemons or self.options.get("mode") == "hybrid":
             env["GRADKV_ROOT"] = f"{stage.network.worker(0).address}:{free_ports(1)[0]}"
         ranks = [
             stage.crew.start(
@@ -118,7 +128,8 @@ class Gradkv(System):
     def deploy(self, stage: Stage) -> Deployment:
         setup, crew = stage.setup, stage.crew
         options: dict[str, object] = {**setup.options, **self.options}
-        options["shared_memory"] = "auto" if self.shares_memory else "off"
+        if not self.shares_memory:
+            options["shared_memory"] = "off"
         flags: list[object] = [*setup.daemon_flags, *self.daemon_flags]
         if self.tls:
             keys = crew.join([crew.start("keygen", [setup.program("gradkv"), "keygen"])]).out
@@ -143,6 +154,20 @@ class Gradkv(System):
     def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
         deployment = self.deploy(stage)
         return [deployment.bench(trial)["p50_us"] for trial in trials]
+
+
+@dataclass(frozen=True)
+class Metered(Gradkv):
+    """On shaped links, whose bytes it counts."""
+
+    shares_memory: bool = True
+    call: str = "allreduce"  # or "pushpull"
+
+    def meter(self, stage: Stage, trial: Trial) -> tuple[float, list[float]]:
+        """The median step, and what each host's link carries in one, in its busier direction."""
+        argv = (stage.setup.helper("metered"), self.call, stage.network.hub.namespace_path)
+        times, *links = self.deploy(stage).run_workers(*argv, trial.spelling).json_lines()
+        return times["p50_us"], [max(link.values()) for link in links]
 
 
 @dataclass(frozen=True)
@@ -184,9 +209,27 @@ class Bare(System):
 
 
 @dataclass(frozen=True)
+class BareInMemory(System):
+    family, title = "bare", "bare shared memory"
+
+    def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
+        if len(os.sched_getaffinity(0)) < stage.workers:
+            raise Absent("its ranks spin, so each needs a core")
+        argv = [stage.setup.helper("bare_memory"), *(trial.spelling for trial in trials)]
+        return _medians(stage.crew.join([stage.crew.start("bare_memory", argv)]))
+
+
+@dataclass(frozen=True)
 class OpenMpi(System):
     family, title = "mpi", "Open MPI over TCP"
     transport: ClassVar[str] = "tcp"
+
+    def placement(self, stage: Stage, command: Sequence[object]) -> list[object]:
+        """mpirun's arguments. It takes all these ranks to be on one host."""
+        argv: list[object] = []
+        for rank in range(stage.workers):
+            argv += ["-n", 1, *stage.network.worker(rank).run(*command), ":"]
+        return argv[:-1]
 
     def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
         network, program = stage.network, stage.setup.helper("mpi")
@@ -201,17 +244,47 @@ class OpenMpi(System):
         if network.rate_mbit:  # the ranks must reach mpirun from other namespaces
             env["PMIX_MCA_ptl_tcp_remote_connections"] = "1"
             env["PMIX_MCA_ptl_tcp_if_include"] = network.subnet
-        argv: list[object] = [mpirun, "--allow-run-as-root", "--oversubscribe"]
-        for rank in range(stage.workers):
-            command = network.worker(rank).run(program, *(trial.spelling for trial in trials))
-            argv += ["-n", 1, *command, ":"]
-        launcher = stage.crew.start("mpirun", network.hub.run(*argv[:-1]), env)
+        ranks = self.placement(stage, [program, *(trial.spelling for trial in trials)])
+        argv = network.hub.run(mpirun, "--allow-run-as-root", "--oversubscribe", *ranks)
+        launcher = stage.crew.start("mpirun", argv, env)
         return _medians(stage.crew.join([launcher]))
 
 
 @dataclass(frozen=True)
 class OpenMpiInMemory(OpenMpi):
     title, transport = "Open MPI in shared memory", "vader"
+
+
+@dataclass(frozen=True)
+class OpenMpiOnHosts(OpenMpi):
+    """With a daemon on each host, so that ranks share memory within it and only there."""
+
+    title, transport = "Open MPI", "vader,tcp"
+    tuning: ClassVar[Mapping[str, object]] = {}
+
+    def placement(self, stage: Stage, command: Sequence[object]) -> list[object]:
+        settings = {
+            "plm_rsh_agent": MPI_AGENT,
+            "plm_rsh_no_tree_spawn": 1,
+            "orte_leave_session_attached": 1,
+            "orte_tmpdir_base": stage.crew.folder,
+            "if_base_do_not_resolve": 1,
+            "mpi_yield_when_idle": 1,  # it cannot tell that the hosts share their cores
+            **self.tuning,
+        }
+        hosts = ",".join(str(stage.network.worker(rank).namespace) for rank in range(stage.workers))
+        flags = [word for setting in settings.items() for word in ("--mca", *setting)]
+        return [*flags, "--bind-to", "none", "--host", hosts, "-n", stage.workers, *command]
+
+
+@dataclass(frozen=True)
+class OpenMpiRing(OpenMpiOnHosts):
+    """Faster on 4 hosts than the algorithm that it chooses itself, and slower on 2."""
+
+    tuning: ClassVar[Mapping[str, object]] = {
+        "coll_tuned_use_dynamic_rules": 1,
+        "coll_tuned_allreduce_algorithm": "ring",
+    }
 
 
 @dataclass(frozen=True)
@@ -226,6 +299,7 @@ class Gloo(System):
         env = {
             "STORE": (stage.crew.folder / "store").as_uri(),
             "WORLD_SIZE": stage.workers,
+            "RANKS_PER_HOST": stage.network.ranks_per_host,
             "GLOO_SOCKET_IFNAME": stage.network.interface,
             "OMP_NUM_THREADS": 1,  # as torchrun sets it
         }
@@ -233,7 +307,7 @@ class Gloo(System):
             stage.crew.start(
                 f"Gloo's rank {rank}", stage.network.worker(rank).run(*argv), env | {"RANK": rank}
             )
-            for rank in range(stage.workers)
+            for rank in range(0, stage.workers, stage.network.ranks_per_host)
         ]
         return _medians(stage.crew.join(ranks))
 

@@ -77,6 +77,12 @@ static float pattern(size_t index, int factor)
 
 void trial_run(const char *spelling, int rank, int size, step_fn step, void *arg)
 {
+    trial_run_metered(spelling, rank, size, step, NULL, arg);
+}
+
+void trial_run_metered(const char *spelling, int rank, int size, step_fn step, meter_fn meter,
+                       void *arg)
+{
     trial t = trial_parse(spelling);
     double *times_us = must_alloc((size_t)t.steps, sizeof *times_us);
     for (size_t i = 0; i < t.total_elems && rank != TRIAL_SERVER; i++)
@@ -87,11 +93,15 @@ void trial_run(const char *spelling, int rank, int size, step_fn step, void *arg
             die("rank %d has a wrong sum at element %zu", rank, i);
 
     for (int i = -t.warmup; i < t.steps; i++) {
+        if (i == 0 && meter)
+            meter(&t, false, arg);
         double start_us = precise_now_us();
         step(&t, arg);
         if (i >= 0)
             times_us[i] = precise_now_us() - start_us;
     }
+    if (meter)
+        meter(&t, true, arg);
 
     if (rank == 0)
         printf("{\"p50_us\": %.2f}\n", median(times_us, (size_t)t.steps));

@@ -6,6 +6,8 @@
 
 #include "base/util.h"
 
+#include <stdbool.h>
+
 typedef struct trial {
     int warmup, steps;
     size_t count;
@@ -20,6 +22,11 @@ typedef void (*step_fn)(const trial *t, void *arg);
 
 /* Checks a first step, times the trial, and on rank 0 prints the figures as a line of JSON. */
 void trial_run(const char *spelling, int rank, int size, step_fn step, void *arg);
+
+/* The same, and calls `meter` before the first timed step and after the last. */
+typedef void (*meter_fn)(const trial *t, bool finished, void *arg);
+void trial_run_metered(const char *spelling, int rank, int size, step_fn step, meter_fn meter,
+                       void *arg);
 
 _Noreturn void die(const char *format, ...) PRINTF_LIKE(1, 2);
 void *must_alloc(size_t count, size_t size); /* zeroed */
