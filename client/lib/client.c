@@ -11,18 +11,26 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define INTERRUPT_PERIOD_US 100000
 #define LONGEST_WAIT_US 60000000
 
+/* What others wait for goes first, since the caller may leave the loop as soon as it hears. */
+static void complete(gkv *kv)
+{
+    if (!list_empty(&kv->completed))
+        loop_run_tasks(kv->loop);
+    requests_complete(kv);
+}
+
 static void work(void *arg)
 {
     gkv *kv = arg;
     loop_run_tasks(kv->loop);
-    requests_complete(kv);
+    complete(kv);
 }
-
 static void turn(void *arg)
 {
     gkv *kv = arg;
@@ -31,7 +39,7 @@ static void turn(void *arg)
     else
         loop_turn(kv->loop);
     stop_accepting_when_full(kv);
-    requests_complete(kv);
+    complete(kv);
 }
 
 static bool busy(void *arg)
@@ -150,11 +158,21 @@ static gkv_status open_store(gkv *kv, fault *err)
     return status == GKV_OK ? host_use_store(kv->own_shard, kv->store, err) : status;
 }
 
+static bool *map_unforked(void)
+{
+    bool *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (page == MAP_FAILED)
+        return NULL;
+    *page = madvise(page, 1, MADV_WIPEONFORK) == 0;
+    return page;
+}
+
 gkv_status client_start(gkv *kv, fault *err)
 {
     static const logger silent = {0}; /* the worker reports whatever its own shard would */
     list_init(&kv->completed);
     gate_init(&kv->gate);
+    kv->unforked = map_unforked();
     kv->base = new_base();
     if (!kv->base)
         return fault_errno(err, "cannot make an event loop");
@@ -210,6 +228,8 @@ void client_free(gkv *kv)
     free(kv->server_ids);
     free(kv->conns);
     free(kv->links);
+    if (kv->unforked)
+        munmap(kv->unforked, 1);
     free(kv);
 }
 
@@ -217,7 +237,7 @@ gkv_status client_check(const gkv *kv, fault *err)
 {
     if (!kv)
         return fault_set(err, GKV_E_INVALID, "the connection is NULL");
-    if (kv->pid != getpid())
+    if (!(kv->unforked && *kv->unforked) && kv->pid != getpid())
         return fault_set(err, GKV_E_INVALID,
                          "this connection belongs to process %d, and cannot be used after a fork: "
                          "open another",

@@ -28,6 +28,7 @@ struct gkv {
     gkv_hooks hooks;
     logger log;
     pid_t pid;
+    bool *unforked; /* on a page that a fork() wipes, which is quicker to ask; or NULL */
     hello greeting;
     tls_context *security;
     slot_map map;

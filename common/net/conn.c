@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "codec/codec.h"
 #include "net/shared_link.h"
 
 #include <event2/event.h>
@@ -20,6 +21,8 @@
 
 /* What one connection may move before the others have their turn. */
 #define TURN_BYTES (512 * KIB)
+
+#define LEAST_LENT_BYTES (16 * KIB)
 
 #define LINGER_US 1000000
 
@@ -46,12 +49,14 @@ struct conn {
     frame frame;   /* whose payload is being read */
     slice payload; /* empty between frames */
     size_t payload_read;
+    bool borrows; /* the payload, from shared memory, once it is all there */
     size_t inbox_start, inbox_end;
 
     outgoing batch[BATCH_FRAMES];
     size_t batch_count, batch_bytes;
-    size_t written;    /* of the batch's first frame */
-    uint64_t stuck_us; /* since when the socket has taken nothing, or 0 */
+    uint64_t batched_bytes; /* ever */
+    size_t written;         /* of the batch's first frame */
+    uint64_t stuck_us;      /* since when the socket has taken nothing, or 0 */
     bool ping_due;
     writer farewell; /* all that is left to send while it lingers */
 
@@ -236,6 +241,14 @@ static void linger(conn *c)
 
 /* ---- Reading ---- */
 
+/* Values that are to be summed need no place of their own in between. */
+static bool is_worth_lending(const conn *c, const frame *f)
+{
+    return c->stream.shared && f->len_bytes >= LEAST_LENT_BYTES && f->codec == CODEC_NONE &&
+           !(f->flags & FLAG_ZSTD) &&
+           (f->type == FRAME_PUSH || f->type == FRAME_SHARE || f->type == FRAME_BUNDLE);
+}
+
 static gkv_status deliver(conn *c, slice payload, uint64_t now_us, fault *err)
 {
     gkv_status status = GKV_OK;
@@ -257,7 +270,7 @@ static gkv_status deliver_if_whole(conn *c, uint64_t now_us, fault *err)
 /* Takes the frames out of the inbox. Of the last, it may find just the beginning. */
 static gkv_status parse(conn *c, uint64_t now_us, fault *err)
 {
-    while (!c->closed_us && !c->payload.owner &&
+    while (!c->closed_us && !c->payload.owner && !c->borrows &&
            c->inbox_end - c->inbox_start >= FRAME_HEADER_BYTES) {
         TRY(frame_decode(c->inbox + c->inbox_start, &c->frame, err));
         c->inbox_start += FRAME_HEADER_BYTES;
@@ -268,6 +281,10 @@ static gkv_status parse(conn *c, uint64_t now_us, fault *err)
             TRY(deliver(c, (slice){.data = data, .len = len}, now_us, err));
             continue;
         }
+        c->borrows = here == 0 && is_worth_lending(c, &c->frame) &&
+                     shared_link_can_lend(c->stream.shared, len);
+        if (c->borrows)
+            break;
         if (c->end.ops->destination)
             c->payload = c->end.ops->destination(c->end.self, &c->frame);
         if (!c->payload.owner && !slice_new(c->buffers, len, &c->payload))
@@ -282,27 +299,62 @@ static gkv_status parse(conn *c, uint64_t now_us, fault *err)
     return GKV_OK;
 }
 
+/* Takes note of what a read gave, and says whether that was any bytes. */
+static bool note_read(conn *c, ssize_t n, const fault *why)
+{
+    if (n == STREAM_CLOSED)
+        (why->status == GKV_E_PROTOCOL && c->stream.shared ? expel : hang_up)(c, why);
+    if (n < 0)
+        return false;
+    stay_awake(c);
+    c->heartbeat.heard_us = clock_now_us();
+    atomic_fetch_add_explicit(&c->loop->bytes_in, (size_t)n, memory_order_relaxed);
+    c->loop->waiting_since_us = 0;
+    return true;
+}
+
+static size_t read_in_place(conn *c)
+{
+    fault why;
+    size_t len = c->frame.len_bytes;
+    slice values = {.len = len};
+    if (!note_read(c, shared_link_borrow(c->stream.shared, len, &values.data, &why), &why))
+        return 0;
+    c->borrows = false;
+    gkv_status status = deliver(c, values, c->heartbeat.heard_us, &why);
+    shared_link_give_back(c->stream.shared, len);
+    if (status != GKV_OK)
+        expel(c, &why);
+    return c->closed_us ? 0 : len;
+}
+
+/* A read of shared memory is cheap, and one that stops at a header leaves its payload to be lent.
+ */
+static size_t inbox_appetite(const conn *c)
+{
+    if (c->stream.shared && shared_link_held(c->stream.shared) >= LEAST_LENT_BYTES)
+        return FRAME_HEADER_BYTES - c->inbox_end;
+    return c->frame.len_bytes > INBOX_BYTES ? PEEK_BYTES : INBOX_BYTES - c->inbox_end;
+}
+
 /* Returns the number of bytes if there may be more, and otherwise 0. */
 static size_t read_once(conn *c)
 {
+    if (c->borrows)
+        return read_in_place(c);
     struct iovec iov[2];
     int count = 0;
     size_t of_payload = c->payload.len - min_u64(c->payload_read, c->payload.len);
     if (of_payload > 0)
         iov[count++] = (struct iovec){c->payload.data + c->payload_read, of_payload};
-    size_t of_inbox = c->frame.len_bytes > INBOX_BYTES ? PEEK_BYTES : INBOX_BYTES - c->inbox_end;
+    size_t of_inbox = inbox_appetite(c);
     iov[count++] = (struct iovec){c->inbox + c->inbox_end, of_inbox};
 
     fault why;
     ssize_t n = stream_read(&c->stream, iov, count, &why);
-    if (n == STREAM_CLOSED)
-        (why.status == GKV_E_PROTOCOL && c->stream.shared ? expel : hang_up)(c, &why);
-    if (n < 0)
+    if (!note_read(c, n, &why))
         return 0;
-    stay_awake(c);
-    uint64_t now_us = c->heartbeat.heard_us = clock_now_us();
-    atomic_fetch_add_explicit(&c->loop->bytes_in, (size_t)n, memory_order_relaxed);
-    c->loop->waiting_since_us = 0;
+    uint64_t now_us = c->heartbeat.heard_us;
     c->payload_read += min_u64((size_t)n, of_payload);
     c->inbox_end += (size_t)n - min_u64((size_t)n, of_payload);
     if (deliver_if_whole(c, now_us, &why) != GKV_OK || parse(c, now_us, &why) != GKV_OK)
@@ -345,10 +397,29 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 
 /* ---- Writing ---- */
 
+static void add_to_batch(conn *c, const frame *f, slice payload)
+{
+    outgoing *out = &c->batch[c->batch_count++];
+    frame_encode(f, out->header);
+    out->payload = payload;
+    c->batch_bytes += FRAME_HEADER_BYTES + payload.len;
+    c->batched_bytes += FRAME_HEADER_BYTES + payload.len;
+}
+
+/* A ping's payload is ignored, so it serves as padding. */
+static void align_next_payload(conn *c)
+{
+    static uint8_t zeros[LENT_ALIGNMENT];
+    size_t len =
+        (0 - (c->batched_bytes + FRAME_HEADER_BYTES + FRAME_HEADER_BYTES)) % LENT_ALIGNMENT;
+    add_to_batch(c, &(frame){FRAME_PING, .len_bytes = (uint32_t)len},
+                 (slice){.data = zeros, .len = len});
+}
+
 /* False if the endpoint had no more. */
 static bool fill_batch(conn *c, uint64_t now_us)
 {
-    while (c->batch_count < BATCH_FRAMES &&
+    while (c->batch_count + 1 < BATCH_FRAMES &&
            c->batch_bytes - c->written < allowance(c, BATCH_BYTES)) {
         frame f;
         f.type = 0;
@@ -363,10 +434,9 @@ static bool fill_batch(conn *c, uint64_t now_us)
             slice_drop(&payload);
             return false;
         }
-        outgoing *out = &c->batch[c->batch_count++];
-        frame_encode(&f, out->header);
-        out->payload = payload;
-        c->batch_bytes += FRAME_HEADER_BYTES + payload.len;
+        if (is_worth_lending(c, &f))
+            align_next_payload(c);
+        add_to_batch(c, &f, payload);
     }
     return true;
 }

@@ -9,7 +9,10 @@
 #define MOST_POLLED 16
 
 /* How long sockets and timers may wait while something is polled. */
-#define ASK_EVERY_US 20
+#define ASK_EVERY_US 50
+
+/* A yield that takes longer has run another thread. */
+#define IDLE_YIELD_US 3
 
 void loop_init(loop *l, struct event_base *base)
 {
@@ -62,6 +65,17 @@ void loop_run_tasks(loop *l)
         t->run(t);
 }
 
+/* Looking at shared memory takes no system call, so where the core is this thread's alone it is
+ * offered only now and then. */
+static void give_way(loop *l, uint64_t now_us)
+{
+    if (l->polling_count > 0 && !l->crowded && now_us - l->yielded_us < ASK_EVERY_US)
+        return;
+    sched_yield();
+    l->yielded_us = clock_now_us();
+    l->crowded = l->yielded_us - now_us > IDLE_YIELD_US;
+}
+
 /* Waking a core that has gone to sleep takes longer than a small round trip. So where the last wait
  * was short, poll for a moment first, and give way to any thread that has real work. */
 static void await_events(loop *l)
@@ -70,7 +84,7 @@ static void await_events(loop *l)
     uint64_t since_us = l->waiting_since_us ? l->waiting_since_us : now_us;
     if (l->brisk && now_us - since_us < POLL_US) {
         l->waiting_since_us = since_us;
-        sched_yield();
+        give_way(l, now_us);
         glance(l);
         return;
     }

@@ -16,6 +16,17 @@ ssize_t ring_writable(const ring *r)
     return held <= r->size_bytes ? (ssize_t)(r->size_bytes - held) : -1;
 }
 
+uint8_t *ring_peek(const ring *r)
+{
+    return r->data + (r->position & (r->size_bytes - 1));
+}
+
+void ring_skip(ring *r, size_t len)
+{
+    r->position += len;
+    atomic_store(&r->counters->read_bytes, r->position);
+}
+
 static size_t copy(ring *r, iov_cursor *c, size_t most, bool writes)
 {
     size_t done = 0;

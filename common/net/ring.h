@@ -1,7 +1,7 @@
 /* One direction of a stream in memory that two processes share.
  *
  * The other process can change any of it at any time. So each end keeps its own position to itself,
- * checks the other's, and hands out only copies. */
+ * and checks the other's. */
 #pragma once
 
 #include <stdatomic.h>
@@ -19,7 +19,7 @@ typedef struct ring_counters {
 /* One end's view. */
 typedef struct ring {
     ring_counters *counters;
-    uint8_t *data;
+    uint8_t *data;     /* for a reader that peeks, followed by a second mapping of itself */
     size_t size_bytes; /* a power of two */
     uint64_t position;
 } ring;
@@ -27,6 +27,11 @@ typedef struct ring {
 /* What the reader can read, and the writer write; -1 if the other end's counter is impossible. */
 ssize_t ring_readable(const ring *r);
 ssize_t ring_writable(const ring *r);
+
+/* The next bytes where they lie, and reading past them. Only
+ * bytes that mean something whatever they are may be used so, and others must be copied first. */
+uint8_t *ring_peek(const ring *r);
+void ring_skip(ring *r, size_t len);
 
 /* How far a copy has got in a list of buffers. */
 typedef struct iov_cursor {

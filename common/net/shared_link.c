@@ -7,8 +7,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
-#define HEADER_BYTES (4 * KIB)
+#define HEADER_BYTES ((size_t)getpagesize())
 
 /* The other end can begin on one step while this one copies the next. */
 #define STEP_BYTES (64 * KIB)
@@ -20,7 +21,7 @@ typedef struct side {
                                               zero is how it begins */
 } side;
 
-_Static_assert(2 * sizeof(side) <= HEADER_BYTES, "the header has room for both sides");
+_Static_assert(2 * sizeof(side) <= 4 * KIB, "the header has room for both sides");
 
 struct shared_link {
     uint8_t *memory;
@@ -28,6 +29,7 @@ struct shared_link {
     ring in, out;
     int bell_fd;
     bool hung_up;
+    size_t awaited_bytes; /* that must have come for there to be input */
 };
 
 size_t shared_link_bytes(size_t ring_bytes)
@@ -35,27 +37,51 @@ size_t shared_link_bytes(size_t ring_bytes)
     return HEADER_BYTES + 2 * ring_bytes;
 }
 
-shared_link *shared_link_new(int memory_fd, size_t ring_bytes, int bell_fd, bool is_server)
+static size_t mapped_bytes(size_t ring_bytes)
 {
-    size_t bytes = shared_link_bytes(ring_bytes);
-    uint8_t *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory_fd, 0);
+    return shared_link_bytes(ring_bytes) + ring_bytes;
+}
+
+/* The header, the ring that this end writes, and twice the one that it reads: so what wraps around
+ * is still in one piece. */
+static uint8_t *map_rings(int fd, size_t ring_bytes, size_t own)
+{
+    const int access = PROT_READ | PROT_WRITE;
+    uint8_t *memory = mmap(NULL, mapped_bytes(ring_bytes), access, MAP_SHARED, fd, 0);
     if (memory == MAP_FAILED)
         return NULL;
-    madvise(memory, bytes, MADV_DONTFORK);
+    for (size_t i = 0; i < 3; i++) {
+        off_t from = (off_t)(HEADER_BYTES + (i == 0 ? own : !own) * ring_bytes);
+        if (mmap(memory + HEADER_BYTES + i * ring_bytes, ring_bytes, access, MAP_SHARED | MAP_FIXED,
+                 fd, from) == MAP_FAILED) {
+            munmap(memory, mapped_bytes(ring_bytes));
+            return NULL;
+        }
+    }
+    madvise(memory, mapped_bytes(ring_bytes), MADV_DONTFORK);
+    return memory;
+}
+
+shared_link *shared_link_new(int memory_fd, size_t ring_bytes, int bell_fd, bool is_server)
+{
+    size_t own = !is_server, other = is_server, bytes = mapped_bytes(ring_bytes);
+    uint8_t *memory = map_rings(memory_fd, ring_bytes, own);
+    if (!memory)
+        return NULL;
     shared_link *l = malloc(sizeof *l);
     if (!l) {
         munmap(memory, bytes);
         return NULL;
     }
     side *sides = (side *)memory;
-    size_t own = !is_server, other = is_server;
     *l = (shared_link){
         .memory = memory,
         .own = &sides[own],
         .other = &sides[other],
-        .in = {&sides[other].written, memory + HEADER_BYTES + other * ring_bytes, ring_bytes},
-        .out = {&sides[own].written, memory + HEADER_BYTES + own * ring_bytes, ring_bytes},
+        .in = {&sides[other].written, memory + HEADER_BYTES + ring_bytes, ring_bytes},
+        .out = {&sides[own].written, memory + HEADER_BYTES, ring_bytes},
         .bell_fd = bell_fd,
+        .awaited_bytes = 1,
     };
     return l;
 }
@@ -63,7 +89,7 @@ shared_link *shared_link_new(int memory_fd, size_t ring_bytes, int bell_fd, bool
 void shared_link_free(shared_link *l)
 {
     if (l)
-        munmap(l->memory, shared_link_bytes(l->in.size_bytes));
+        munmap(l->memory, mapped_bytes(l->in.size_bytes));
     free(l);
 }
 
@@ -91,7 +117,8 @@ void shared_link_answer(shared_link *l)
 
 unsigned shared_link_ready(const shared_link *l, unsigned wanted)
 {
-    bool input = wanted & SHARED_INPUT && (l->hung_up || ring_readable(&l->in) != 0);
+    bool input =
+        wanted & SHARED_INPUT && (l->hung_up || (size_t)ring_readable(&l->in) >= l->awaited_bytes);
     bool room = wanted & SHARED_ROOM && ring_writable(&l->out) != 0;
     return (input ? SHARED_INPUT : 0) | (room ? SHARED_ROOM : 0);
 }
@@ -104,8 +131,17 @@ static ssize_t refuse_counter(fault *err)
     return STREAM_CLOSED;
 }
 
+static ssize_t nothing_yet(const shared_link *l, fault *err)
+{
+    if (!l->hung_up)
+        return STREAM_AGAIN;
+    fault_format(err, GKV_E_LOST, "the connection was closed");
+    return STREAM_CLOSED;
+}
+
 ssize_t shared_link_read(shared_link *l, const struct iovec *iov, int count, fault *err)
 {
+    l->awaited_bytes = 1;
     iov_cursor to = {iov, iov + count};
     size_t total = 0;
     for (ssize_t held; to.iov < to.end && (held = ring_readable(&l->in)) != 0;) {
@@ -117,10 +153,33 @@ ssize_t shared_link_read(shared_link *l, const struct iovec *iov, int count, fau
         ring_bell(l, SHARED_ROOM);
         return (ssize_t)total;
     }
-    if (!l->hung_up)
-        return STREAM_AGAIN;
-    fault_format(err, GKV_E_LOST, "the connection was closed");
-    return STREAM_CLOSED;
+    return nothing_yet(l, err);
+}
+
+size_t shared_link_held(const shared_link *l)
+{
+    return (size_t)ring_readable(&l->in);
+}
+
+bool shared_link_can_lend(const shared_link *l, size_t len)
+{
+    return len <= l->in.size_bytes / 2 && l->in.position % LENT_ALIGNMENT == 0;
+}
+
+ssize_t shared_link_borrow(shared_link *l, size_t len, uint8_t **data, fault *err)
+{
+    ssize_t held = ring_readable(&l->in);
+    if (held < 0)
+        return refuse_counter(err);
+    l->awaited_bytes = (size_t)held < len ? len : 1;
+    *data = ring_peek(&l->in);
+    return (size_t)held < len ? nothing_yet(l, err) : (ssize_t)len;
+}
+
+void shared_link_give_back(shared_link *l, size_t len)
+{
+    ring_skip(&l->in, len);
+    ring_bell(l, SHARED_ROOM);
 }
 
 ssize_t shared_link_write(shared_link *l, const struct iovec *iov, int count, fault *err)

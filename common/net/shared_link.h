@@ -11,7 +11,7 @@
 #include <sys/uio.h>
 
 #define MIN_RING_BYTES (64 * KIB)
-#define MAX_RING_BYTES (1 * MIB)
+#define MAX_RING_BYTES (512 * KIB) /* larger ones push the tensors out of the cache */
 
 typedef struct shared_link shared_link;
 
@@ -26,6 +26,15 @@ void shared_link_free(shared_link *l); /* accepts NULL */
 /* As stream_read() and stream_write(). What was written before the other end went is still read. */
 ssize_t shared_link_read(shared_link *l, const struct iovec *iov, int count, fault *err);
 ssize_t shared_link_write(shared_link *l, const struct iovec *iov, int count, fault *err);
+
+/* Reading without a copy. The other end can change the bytes while they are lent, so they must be
+ * plain numbers. A borrow gives `len` or fails as a read does, and until it succeeds there is no
+ * input. */
+#define LENT_ALIGNMENT 64
+size_t shared_link_held(const shared_link *l); /* how many bytes there seem to be */
+bool shared_link_can_lend(const shared_link *l, size_t len);
+ssize_t shared_link_borrow(shared_link *l, size_t len, uint8_t **data, fault *err);
+void shared_link_give_back(shared_link *l, size_t len);
 
 enum { SHARED_INPUT = 1, SHARED_ROOM = 2 };
 

@@ -18,7 +18,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#define BACKLOG 32 /* for a group of siblings, and some strangers */
+#define BACKLOG 32            /* for a group of siblings, and some strangers */
+#define RINGS_BYTES (4 * MIB) /* that a thread reads, until they are as small as can be */
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) /* so that no access can fault */
 
 typedef struct socket_name {
@@ -148,7 +149,7 @@ gkv_status sharing_accept(int listener, const memory_offer *offer, stream *out, 
 uint32_t sharing_ring_bytes(size_t peers)
 {
     uint32_t bytes = MAX_RING_BYTES;
-    while (bytes > MIN_RING_BYTES && bytes * peers >= 4 * MAX_RING_BYTES)
+    while (bytes > MIN_RING_BYTES && bytes * peers >= RINGS_BYTES)
         bytes /= 2;
     return bytes;
 }

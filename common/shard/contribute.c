@@ -29,7 +29,8 @@ static gkv_status begin_contribution(open_round *r, const message *m, fault *err
         /* A rank in this process that waits for the result anyway can lend its tensor until then.
          */
         .holds = from->run->deterministic || rooted || (from->traits.lends && f->flags & FLAG_WANT),
-        .flags = f->flags & (FLAG_SKIP | FLAG_WANT | FLAG_BASE),
+        .flags = f->flags &
+                 (FLAG_SKIP | FLAG_WANT | FLAG_BASE | (from->traits.lends ? FLAG_IN_PLACE : 0)),
         .priority = f->priority,
         .weight = brings ? f->weight : 0,
         .batch = f->batch,

@@ -21,10 +21,52 @@ static bool hold(open_round *r, contribution *s, const frame *f, slice values)
     return true;
 }
 
+/* A page that is part of a caller's tensor. */
+typedef struct lent_page {
+    buffer page;
+    buffer *loan;
+} lent_page;
+
+static void give_back(buffer *page)
+{
+    lent_page *lent = CONTAINER_OF(page, lent_page, page);
+    buffer *loan = lent->loan;
+    pool_release(lent);
+    buffer_unref(loan);
+}
+
+/* Then the result is where its rank wants it, without a copy. */
+static bool can_be_the_sums(const open_round *r, const contribution *s, const frame *f,
+                            slice values)
+{
+    const stored *data = r->part->data;
+    return s->flags & FLAG_IN_PLACE && data->collective.kind == COLLECTIVE_ALLREDUCE &&
+           values.owner && !round_run(r)->deterministic && s->weight == 1 &&
+           f->dtype == r->sums.dtype && r->summed == s->cursor &&
+           s->cursor == page_start(s->cursor) &&
+           s->cursor + f->len_elems == page_end(s->cursor, data->len);
+}
+
+static bool make_the_sums(open_round *r, const frame *f, slice values)
+{
+    pool *from = round_shard(r)->tools.pool;
+    lent_page *lent = pool_alloc(from, sizeof *lent);
+    if (!lent)
+        return false;
+    *lent = (lent_page){{values.data, 1, .returned = give_back, .capacity = values.len},
+                        buffer_ref(values.owner)};
+    bool ok = array_put(&r->sums, from, r->summed, &lent->page);
+    buffer_unref(&lent->page);
+    r->summed += f->len_elems;
+    return ok;
+}
+
 bool sum_take(open_round *r, contribution *s, const frame *f, slice values)
 {
     if (f->len_elems == 0)
         return true;
+    if (can_be_the_sums(r, s, f, values))
+        return make_the_sums(r, f, values);
     return s->holds ? hold(r, s, f, values)
                     : partial_sum_add(&r->sums, &r->summed, &round_shard(r)->tools,
                                       r->part->data->spec.reduce, s->cursor, f, values, s->weight);

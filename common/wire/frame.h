@@ -107,6 +107,7 @@ enum {
     FLAG_FRESH = 1 << 25,     /* result: it was set by the run or write that has yet to end well */
     FLAG_RELAYED = 1 << 26,   /* push: the round is to wait for `bundles`; open: from a relay */
     FLAG_CARRIED = 1 << 27,   /* push: its values come in those, and it stands for the whole part */
+    FLAG_IN_PLACE = 1 << 28,  /* push, within a process: the sum may be made in its values */
 };
 
 typedef struct frame {

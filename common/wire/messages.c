@@ -300,6 +300,8 @@ void put_consignment(writer *w, const consignment *c)
     put_f64(w, c->codec.threshold);
     put_f64(w, c->codec.ratio);
     put_u8(w, c->zstd);
+    put_f64(w, c->pace);
+    put_u64(w, c->call);
 }
 
 gkv_status get_consignment(reader *r, consignment *c, fault *err)
@@ -318,9 +320,11 @@ gkv_status get_consignment(reader *r, consignment *c, fault *err)
     spec.pull_threshold = get_f64(r);
     spec.pull_ratio = get_f64(r);
     c->zstd = get_u8(r);
+    c->pace = get_f64(r);
+    c->call = get_u64(r);
     c->opening = *r;
     r->failed |= !is_sound(&spec) || !is_part_of(c->first, len, c->total) || index >= count ||
-                 count > strands_most(len);
+                 count > strands_most(len) || !(c->pace > 0 && c->pace <= 1);
     TRY(check_read(r, "offer to a relay", err));
     c->strand = strand_of(len, index, count);
     c->reduce = spec.reduce;

@@ -173,6 +173,8 @@ typedef struct consignment {
     reduce_op reduce;
     codec_params codec; /* for the sum */
     bool zstd;
+    double pace;    /* of its flows, from 0 to 1 */
+    uint64_t call;  /* of a collective: a hash of all else that its ranks must agree on */
     reader opening; /* of a collective: the payload of its OPEN */
 } consignment;
 

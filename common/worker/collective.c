@@ -1,5 +1,6 @@
 #include "worker/collective.h"
 
+#include "base/hash.h"
 #include "wire/generation.h"
 #include "worker/push.h"
 #include "worker/relay.h"
@@ -48,6 +49,14 @@ gkv_status collective_check(const worker *w, const op *o, fault *err)
                                     : GKV_OK;
 }
 
+uint64_t collective_digest(const op *o)
+{
+    const key_spec *spec = &o->key->spec;
+    double terms[] = {o->kind, o->kind == GKV_BROADCAST ? o->args.root : 0, spec->pull_codec,
+                      spec->pull_threshold, spec->pull_ratio};
+    return hash_bytes(terms, sizeof terms, 0);
+}
+
 void collective_put_opening(writer *w, const piece *p)
 {
     static const uint8_t kinds[] = {
@@ -92,6 +101,16 @@ static bool place_blocks(op *o)
     return op_place_on(o, w->size);
 }
 
+static void set_paces(op *o)
+{
+    const piece *end = o->step.pieces + o->step.piece_count;
+    uint64_t longest = 1;
+    for (const piece *p = o->step.pieces; p < end; p++)
+        longest = max_u64(longest, p->span.len);
+    for (piece *p = o->step.pieces; p < end; p++)
+        p->flow.pace = (float)max_u64(p->span.len, 1) / (float)longest;
+}
+
 static bool place(op *o)
 {
     worker *w = worker_of(o);
@@ -105,8 +124,10 @@ static bool place(op *o)
     /* A checkpoint finds a result's residual where a key would be. */
     if (s->portion_count == 0 || (s->checkpoints && codec_feeds_back(spec->pull_codec)))
         return op_place(o);
-    return op_place_on(o,
-                       place_portions(s->portions, s->portion_count, o->id, spec->len, w->spans));
+    if (!op_place_on(o, place_portions(s->portions, s->portion_count, o->id, spec->len, w->spans)))
+        return false;
+    set_paces(o);
+    return true;
 }
 
 const cargo collective_cargo = {

@@ -11,6 +11,8 @@ bool collective_next_frame(piece *p, const worker_link *c, frame *f, slice *payl
 /* Whether the operation suits the run's size and this rank. */
 gkv_status collective_check(const worker *w, const op *o, fault *err);
 
+uint64_t collective_digest(const op *o); /* a consignment's `call` */
+
 /* The payload of a piece's OPEN. */
 void collective_put_opening(writer *w, const piece *p);
 

@@ -61,9 +61,11 @@ static void offer(const piece *whole, const piece *leg, uint32_t turn)
     const op *o = leg->op;
     const key_spec *spec = &o->key->spec;
     writer body = {0};
-    put_consignment(&body, &(consignment){whole->span.shard, whole->span.first, spec->len,
-                                          leg->strand, turn, passes_everyone(o), spec->dtype,
-                                          spec->reduce, spec_push_codec(spec), spec->zstd});
+    put_consignment(&body,
+                    &(consignment){whole->span.shard, whole->span.first, spec->len, leg->strand,
+                                   turn, passes_everyone(o), spec->dtype, spec->reduce,
+                                   spec_push_codec(spec), spec->zstd, whole->flow.pace,
+                                   op_is_collective(o) ? collective_digest(o) : 0});
     if (op_is_collective(o))
         collective_put_opening(&body, whole);
 
@@ -75,7 +77,18 @@ static void offer(const piece *whole, const piece *leg, uint32_t turn)
     outbox_add(&leg->flow.link->out, &f, &body);
 }
 
-static bool start_leg(piece *whole, uint32_t index, uint32_t strands, uint32_t turn)
+/* Every shard needs values from the start, so the legs of one operation take turns on the way to a
+ * sibling. Later operations of the same priority still come after them. */
+static int64_t place_in_queue(const piece *leg, const piece *first_leg)
+{
+    int64_t priority = leg->op->step.header.priority;
+    return leg->flow.link->sibling
+               ? priority * ((int64_t)1 << 32) + (UINT32_MAX - first_leg->flow.leg)
+               : priority;
+}
+
+static bool start_leg(piece *whole, const piece *first_leg, uint32_t index, uint32_t strands,
+                      uint32_t turn)
 {
     op *o = whole->op;
     worker *w = worker_of(o);
@@ -83,19 +96,20 @@ static bool start_leg(piece *whole, uint32_t index, uint32_t strands, uint32_t t
     /* A rank that is alone has nothing to sum before the group whose turn it is. */
     uint32_t group = group_size(&r->hosts, r->group) > 1 ? r->group : turn % r->hosts.groups;
     piece *leg = &o->step.pieces[o->step.piece_count++];
-    *leg = (piece){{&piece_flow, relay_link(w, group_rank(&r->hosts, group, turn))},
-                   o,
-                   whole->span,
-                   .strand = strand_of(whole->span.len, index, strands),
-                   .opened = true,
-                   .awaited = takes_results(o)};
+    *leg = (piece){
+        {&piece_flow, relay_link(w, group_rank(&r->hosts, group, turn)), .pace = whole->flow.pace},
+        o,
+        whole->span,
+        .strand = strand_of(whole->span.len, index, strands),
+        .opened = true,
+        .awaited = takes_results(o)};
     if (!relay_number_leg(&leg->flow))
         return false;
     offer(whole, leg, turn);
     o->step.awaited += leg->awaited;
     o->step.unsent += gives_values(o);
     if (gives_values(o))
-        link_send(&leg->flow, o->step.header.priority);
+        link_send(&leg->flow, place_in_queue(leg, first_leg));
     return true;
 }
 
@@ -131,7 +145,7 @@ bool op_add_legs(op *o)
         if (strands > 0 && (gives_values(o) || takes_results(o)))
             p->bundles = bundle_pair(passes_everyone(o) ? 0 : worker_of(o)->relay->group, strands);
         for (uint32_t i = 0; ok && i < strands; i++)
-            ok = start_leg(p, i, strands, turn++);
+            ok = start_leg(p, o->step.pieces + count, i, strands, turn++);
     }
     if (!ok)
         op_fail_no_memory(o);

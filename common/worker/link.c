@@ -44,10 +44,13 @@ static void send_flow(worker_link *c, flow *l, frame *f, slice *payload)
     }
     f->len_bytes = (uint32_t)payload->len;
     if (!c->traits.unpaced &&
-        pacer_sent(c->pacer, &c->window, FRAME_HEADER_BYTES + payload->len, w->now_us))
+        pacer_sent(c->pacer, &c->window, l->pace, FRAME_HEADER_BYTES + payload->len, w->now_us))
         f->flags |= FLAG_RECEIPT;
+    int64_t priority = c->sending.entries[0].priority;
     if (state != FLOW_GOING)
         heap_pop(&c->sending);
+    if (state == FLOW_YIELDS)
+        heap_push(&c->sending, priority, l); /* which has just had room */
     if (state == FLOW_OVER) {
         c->begun--;
         l->begun = false;
@@ -62,7 +65,7 @@ static bool may_send(const worker_link *c, const flow *l)
 {
     bool keeps_step = c->begun == 1 && window_is_near(&c->window);
     return c->traits.unpaced ||
-           (pacer_allows(c->pacer, &c->window) && !(keeps_step && l->ops->runs_ahead(l)));
+           (pacer_allows(c->pacer, &c->window, l->pace) && !(keeps_step && l->ops->runs_ahead(l)));
 }
 
 static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fault *err)
@@ -145,12 +148,14 @@ static uint64_t elems_in(size_t bytes, gkv_dtype dtype, const codec_params *code
     return max_u64(1, (bytes + chunk_bytes / 2) / chunk_bytes) * CODEC_CHUNK_ELEMS;
 }
 
-uint64_t link_frame_elems(const worker_link *c, gkv_dtype dtype, const codec_params *codec)
+uint64_t link_frame_elems(const flow *l, gkv_dtype dtype, const codec_params *codec)
 {
-    return c->traits.unpaced ? PAGE_ELEMS : elems_in(pacer_frame_bytes(c->pacer), dtype, codec);
+    return l->link->traits.unpaced
+               ? PAGE_ELEMS
+               : elems_in(pacer_frame_bytes(l->link->pacer, l->pace), dtype, codec);
 }
 
-uint64_t link_lead_elems(const worker_link *c, gkv_dtype dtype, const codec_params *codec)
+uint64_t link_lead_elems(const flow *l, gkv_dtype dtype, const codec_params *codec)
 {
-    return elems_in(pacer_lead_bytes(c->pacer), dtype, codec);
+    return elems_in(pacer_lead_bytes(l->link->pacer, l->pace), dtype, codec);
 }

@@ -34,7 +34,7 @@ void link_send(flow *l, int64_t priority);
 /* Wakes the flow's link, if that may be waiting for it. */
 void link_nudge(const flow *l);
 
-/* How many elements the link's next frame should have, in whole chunks; and how many it may send
+/* How many elements the flow's next frame should have, in whole chunks; and how many it may send
  * ahead of their results. */
-uint64_t link_frame_elems(const worker_link *c, gkv_dtype dtype, const codec_params *codec);
-uint64_t link_lead_elems(const worker_link *c, gkv_dtype dtype, const codec_params *codec);
+uint64_t link_frame_elems(const flow *l, gkv_dtype dtype, const codec_params *codec);
+uint64_t link_lead_elems(const flow *l, gkv_dtype dtype, const codec_params *codec);

@@ -134,7 +134,7 @@ static flow_state next_of_sum(flow *l, frame *f, slice *payload)
     f->dtype = (uint8_t)m->sums.dtype;
     f->offset = m->what.first + strand_at(s, m->sent);
     f->len_elems = (uint32_t)min_u64(min_u64(m->ready - m->sent, strand_run(s, m->sent)),
-                                     link_frame_elems(l->link, f->dtype, &m->what.codec));
+                                     link_frame_elems(l, f->dtype, &m->what.codec));
     *payload = array_slice(&m->sums, m->sent, f->len_elems);
     m->sent += f->len_elems;
     if (m->sent == page_end(m->sent - 1, m->sums.len))
@@ -156,7 +156,7 @@ static bool runs_ahead(const flow *l)
 {
     const merge *m = CONTAINER_OF(l, merge, onward);
     return strand_runs_ahead(&m->what.strand, m->sent, m->received,
-                             link_lead_elems(l->link, m->sums.dtype, &m->what.codec));
+                             link_lead_elems(l, m->sums.dtype, &m->what.codec));
 }
 
 static void send_what_is_ready(merge *m)
@@ -266,7 +266,8 @@ static gkv_status set_out_if_complete(merge *m, fault *err)
         return GKV_OK;
 
     uint32_t summer = group_rank(&r->hosts, m->what.turn % r->hosts.groups, m->what.turn);
-    m->onward = (flow){&sum_flow, m->last ? w->links[m->what.shard] : r->links[summer]};
+    m->onward = (flow){&sum_flow, m->last ? w->links[m->what.shard] : r->links[summer],
+                       .pace = (float)m->what.pace};
     if (!stop_waiting(r, m) || !relay_number_leg(&m->onward))
         return fault_no_memory(err);
     m->sending = m->dry = !(m->header.flags & FLAG_EMPTY);
@@ -353,7 +354,7 @@ static bool agrees(const merge *m, const consignment *what, const frame *f)
     return what->first == ours->first && what->total == ours->total &&
            what->strand.part_len == ours->strand.part_len &&
            what->strand.count == ours->strand.count && what->turn == ours->turn &&
-           what->dtype == ours->dtype && what->reduce == ours->reduce &&
+           what->dtype == ours->dtype && what->reduce == ours->reduce && what->call == ours->call &&
            f->birth == m->header.birth;
 }
 

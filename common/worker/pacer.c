@@ -21,30 +21,30 @@ void pacer_init(pacer *p)
     *p = (pacer){.window_bytes = FIRST_WINDOW_BYTES};
 }
 
-bool pacer_allows(const pacer *p, const link_window *g)
+bool pacer_allows(const pacer *p, const link_window *g, double pace)
 {
     /* With no receipt to come, nothing would open the window again. */
     return g->mark_count == 0 ||
-           (g->mark_count < WINDOW_MARKS && (double)g->in_flight_bytes < p->window_bytes);
+           (g->mark_count < WINDOW_MARKS && (double)g->in_flight_bytes < p->window_bytes * pace);
 }
 
-size_t pacer_lead_bytes(const pacer *p)
+size_t pacer_lead_bytes(const pacer *p, double pace)
 {
-    return (size_t)p->window_bytes;
+    return (size_t)(p->window_bytes * pace);
 }
 
-size_t pacer_frame_bytes(const pacer *p)
+size_t pacer_frame_bytes(const pacer *p, double pace)
 {
-    return (size_t)p->window_bytes / STEPS;
+    return (size_t)(p->window_bytes * pace) / STEPS;
 }
 
-bool pacer_sent(const pacer *p, link_window *g, size_t bytes, uint64_t now_us)
+bool pacer_sent(const pacer *p, link_window *g, double pace, size_t bytes, uint64_t now_us)
 {
     g->in_flight_bytes += bytes;
     g->unmarked_bytes += bytes;
-    if ((double)g->unmarked_bytes < p->window_bytes / (2 * STEPS))
+    if ((double)g->unmarked_bytes < p->window_bytes * pace / (2 * STEPS))
         return false;
-    bool limited = (double)g->in_flight_bytes >= p->window_bytes / 2;
+    bool limited = (double)g->in_flight_bytes >= p->window_bytes * pace / 2;
     g->marks[(g->first_mark + g->mark_count++) % WINDOW_MARKS] =
         (mark){g->unmarked_bytes, now_us, limited};
     g->unmarked_bytes = 0;

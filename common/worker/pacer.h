@@ -35,16 +35,18 @@ typedef struct link_window {
 
 void pacer_init(pacer *p);
 
-bool pacer_allows(const pacer *p, const link_window *g);
+/* A `pace`, from 0 to 1, is the share of the window that the frames in question may have. */
+
+bool pacer_allows(const pacer *p, const link_window *g, double pace);
 
 /* How far the values of a round that every rank has begun may run ahead of its results. */
-size_t pacer_lead_bytes(const pacer *p);
+size_t pacer_lead_bytes(const pacer *p, double pace);
 
 /* The size that frames should have. */
-size_t pacer_frame_bytes(const pacer *p);
+size_t pacer_frame_bytes(const pacer *p, double pace);
 
 /* Accounts for a frame, and says whether it is to ask for a receipt. */
-bool pacer_sent(const pacer *p, link_window *g, size_t bytes, uint64_t now_us);
+bool pacer_sent(const pacer *p, link_window *g, double pace, size_t bytes, uint64_t now_us);
 
 /* False if no receipt was due. */
 bool pacer_receipt(pacer *p, link_window *g, uint64_t now_us);

@@ -71,6 +71,14 @@ static void after_round(op *o)
     op_finish(o);
 }
 
+/* The tensor is then lent until the others have their results, which only a network makes long. */
+static bool may_sum_in_place(const op *o)
+{
+    const worker *w = worker_of(o);
+    return o->kind == GKV_ALLREDUCE && o->args.in.data == o->args.out.data &&
+           w->spread.ranks_have_shards && w->network_pacer.links == 0;
+}
+
 void contribute(op *o, frame header, bool skips)
 {
     key *k = o->key;
@@ -87,7 +95,7 @@ void contribute(op *o, frame header, bool skips)
     header.priority = op_priority(o);
     header.flags = (skips ? FLAG_SKIP : 0) | (skips || !brings_values(o) ? FLAG_EMPTY : 0);
     if (o->args.out.dtype) {
-        header.flags |= FLAG_WANT;
+        header.flags |= FLAG_WANT | (may_sum_in_place(o) ? FLAG_IN_PLACE : 0);
         op_expect_values(o, &header);
     }
     op_send_values(o, &header);

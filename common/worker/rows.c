@@ -198,7 +198,7 @@ void rows_ask(op *o, frame header, void (*then)(op *o))
 static size_t frame_rows(const piece *p, const worker_link *c, size_t dim)
 {
     size_t most = dim ? rows_per_frame(&p->op->key->spec) : PAGE_ELEMS;
-    size_t paced = pacer_frame_bytes(c->pacer) / (sizeof(uint64_t) + dim * sizeof(float));
+    size_t paced = pacer_frame_bytes(c->pacer, 1) / (sizeof(uint64_t) + dim * sizeof(float));
     return min_u64(p->span.len - p->sent, c->traits.unpaced ? most : min_u64(most, paced + 1));
 }
 

@@ -12,7 +12,8 @@ bool op_place_on(op *o, size_t count)
     o->step.piece_count = o->step.pieces ? count : 0;
     o->step.reply_flags = 0;
     for (size_t i = 0; i < o->step.piece_count; i++)
-        o->step.pieces[i] = (piece){{&piece_flow, w->links[w->spans[i].shard]}, o, w->spans[i]};
+        o->step.pieces[i] =
+            (piece){{&piece_flow, w->links[w->spans[i].shard], .pace = 1}, o, w->spans[i]};
     if (!o->step.pieces)
         op_fail_no_memory(o);
     return o->step.pieces != NULL;
@@ -68,7 +69,9 @@ static flow_state next_of_piece(flow *l, frame *f, slice *payload)
         r->last_sent_us = r->worker->now_us;
         r->first_sent_us = r->first_sent_us ? r->first_sent_us : r->last_sent_us;
     }
-    return p->op->cargo->next_frame(p, l->link, f, payload) ? FLOW_OVER : FLOW_GOING;
+    if (p->op->cargo->next_frame(p, l->link, f, payload))
+        return FLOW_OVER;
+    return l->link->sibling ? FLOW_YIELDS : FLOW_GOING;
 }
 
 static void piece_sent(flow *l)

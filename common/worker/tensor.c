@@ -53,7 +53,7 @@ bool piece_runs_ahead(const piece *p)
     if (p->received == 0 || op_has_rows(o) || op_gathers(o) || o->kind == GKV_REDUCE_SCATTER)
         return false;
     codec_params codec = codec_of(o);
-    uint64_t lead = link_lead_elems(p->flow.link, o->step.header.dtype, &codec);
+    uint64_t lead = link_lead_elems(&p->flow, o->step.header.dtype, &codec);
     if (p->flow.leg)
         return strand_runs_ahead(&p->strand, p->sent, p->received, lead);
     uint64_t in_step = (uint64_t)(o->step.slowest * (double)p->span.len);
@@ -127,7 +127,7 @@ bool tensor_next_frame(piece *p, const worker_link *c, frame *f, slice *payload)
     codec_params codec = codec_of(o);
     strand s = strand_of_piece(p);
     f->len_elems =
-        (uint32_t)min_u64(strand_run(&s, p->sent), link_frame_elems(c, f->dtype, &codec));
+        (uint32_t)min_u64(strand_run(&s, p->sent), link_frame_elems(&p->flow, f->dtype, &codec));
     if (!read_values(o, f, payload) || !encode(o, c, f, payload))
         op_fail_no_memory(o);
     p->sent += f->len_elems;

@@ -406,7 +406,7 @@ def test_codecs_lose_nothing_and_keep_their_range(job):
         keys = [f"{codec} {reduce}" for codec in left]
         for key, codec in zip(keys, left, strict=True):
             kv.init(key, zeros(SHORT), optimizer="add", reduce=reduce, codec=codec, **settings)
-        for step in range(25):
+        for step in range(50 if kv.mode == "hybrid" else 25):
             kv.push(keys, [values[kv.rank] * (step == 0)] * len(keys), weight=weight)
         for key, bound in zip(keys, left.values(), strict=True):
             assert np.sqrt(np.mean((kv.pull(key) - expected) ** 2)) < bound * scale, key

@@ -16,7 +16,8 @@ LENGTH = 3_000_001  # many times round a ring
 
 
 def mappings(server):
-    return Path(f"/proc/{server.pid}/maps").read_text().count("memfd:gradkv")
+    lines = Path(f"/proc/{server.pid}/maps").read_text().splitlines()
+    return len({line.split()[4] for line in lines if "memfd:gradkv" in line})
 
 
 def log_of_a_step(job, caplog, size=1, **options):
@@ -131,7 +132,7 @@ def test_a_client_that_overwrites_its_rings_loses_only_its_connection(daemon, py
             import ctypes
             with gradkv.open() as kv:
                 kv.init("w", np.ones(4, "f"))
-                (line,) = [line for line in open("/proc/self/maps") if "memfd:gradkv" in line]
+                line = next(line for line in open("/proc/self/maps") if "memfd:gradkv" in line)
                 ctypes.memset(int(line.split("-")[0], 16), 0xA5, 1024)
                 kv.pull("w")
             """,

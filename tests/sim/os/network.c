@@ -139,11 +139,12 @@ static segment *send_segment(descriptor *d, size_t len)
     return s;
 }
 
-size_t real_frame_bytes(const void *pacer) __asm__("__real_pacer_frame_bytes");
+size_t real_frame_bytes(const void *pacer, double pace) __asm__("__real_pacer_frame_bytes");
 
-STAND_IN(size_t, pacer_frame_bytes, const void *pacer)
+STAND_IN(size_t, pacer_frame_bytes, const void *pacer, double pace)
 {
-    return climate.small_frames ? any_scale(&sim_dice, 64, 16 * KIB) : real_frame_bytes(pacer);
+    return climate.small_frames ? any_scale(&sim_dice, 64, 16 * KIB)
+                                : real_frame_bytes(pacer, pace);
 }
 
 static void shut(descriptor *d)
