@@ -12,8 +12,7 @@ bool op_place_on(op *o, size_t count)
     o->step.piece_count = o->step.pieces ? count : 0;
     o->step.reply_flags = 0;
     for (size_t i = 0; i < o->step.piece_count; i++)
-        o->step.pieces[i] =
-            (piece){{&piece_flow, w->links[w->spans[i].shard], .pace = 1}, o, w->spans[i]};
+        o->step.pieces[i] = (piece){{&piece_flow, .pace = 1}, o, w->spans[i]};
     if (!o->step.pieces)
         op_fail_no_memory(o);
     return o->step.pieces != NULL;
@@ -114,6 +113,8 @@ void op_send_values(op *o, const frame *header)
 {
     o->step.header = *header;
     size_t count = o->step.piece_count;
+    for (piece *p = o->step.pieces; p < o->step.pieces + count; p++)
+        p->flow.link = worker_of(o)->links[p->span.shard];
     if (worker_of(o)->relay && header->type == FRAME_PUSH && !op_add_legs(o))
         return;
     for (piece *p = o->step.pieces; p < o->step.pieces + count; p++) {

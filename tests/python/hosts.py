@@ -178,11 +178,11 @@ class Network(contextlib.ExitStack):
         host.ip(f"address add {host.address}/24 dev eth0", "link set eth0 up")
         return host
 
-    def start_server(self, host, tls=False):
+    def start_server(self, host, tls=False, data_dir=None):
         """A daemon with a data directory, and two lanes on a host of even number."""
         host, lanes, port = self.hosts[host], 2 - host % 2, next(self.ports)
         flags = ["--listen", f"{host.address}:{port}", "--threads", lanes]
-        flags += ["--data-dir", self.folder / f"server-{port}"]
+        flags += ["--data-dir", data_dir or self.folder / f"server-{port}"]
         flags += ["--keys", self.key_file] if tls else ["--insecure"]
         log = self.folder / f"server-{port}.log"
         with log.open("w") as stream:

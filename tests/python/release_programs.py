@@ -161,6 +161,17 @@ def watch(kv, version):
     return values, [rank.state for rank in kv.jobs()[0].ranks]
 
 
+def declare_sparse(kv):
+    kv.init("w", np.zeros(LARGE, "f"), optimizer="add", reduce="sum", codec="topk", ratio=0.25)
+
+
+def hold_back(kv):
+    """Takes a checkpoint in which the codec has yet to send three quarters of each gradient."""
+    declare_sparse(kv)
+    kv.push("w", noise(LARGE, kv.rank))
+    kv.checkpoint()
+
+
 def origin(kv):
     return gradkv.__file__
 

@@ -93,6 +93,12 @@ def programs():
         yield from (f"{program} {' '.join(flag)}" for flag in flags(text) if flag not in shared)
 
 
+def is_extended(old, present):
+    """Whether it is a function that has only gained parameters with defaults, at the end."""
+    extension = re.compile(re.escape(old.removesuffix(")")) + r"(, (\*|\w+=[^,]+))+\)")
+    return old.endswith(")") and any(map(extension.fullmatch, present))
+
+
 @pytest.mark.parametrize("part", [symbols, header, python, pytorch, options, programs])
 def test_the_interface_is_as_recorded(part):
     record = ROOT / f"tests/data/interface/{part.__name__}.txt"
@@ -103,7 +109,8 @@ def test_the_interface_is_as_recorded(part):
     if os.environ.get("RECORD_INTERFACE") and (new or additions.exists()):
         additions.parent.mkdir(exist_ok=True)
         additions.write_text("".join(f"{line}\n" for line in new))
-    assert sorted(released - present) == [], "these have gone or changed"
+    gone = [line for line in sorted(released - present) if not is_extended(line, new)]
+    assert gone == [], "these have gone or changed"
     recorded = additions.read_text().splitlines() if additions.exists() else []
     assert new == recorded, "run again with RECORD_INTERFACE=1"
 

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import itertools
+import json
 import os
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cli_support import cli
 from conftest import PATIENCE_S, until
 from hosts import (
     INTERLEAVED,
@@ -568,6 +570,34 @@ def test_the_log_tells_which_ranks_are_in_a_group(network, caplog, mode, options
         return caplog.text
 
     assert [rank for rank, log in enumerate(job.each(program)) if GROUPED in log] == grouped
+
+
+def test_status_and_the_trace_tell_of_groups_and_transports(network, tmp_path):
+    job = Job(network, "ps", [[0, 1, 3], [2]], servers=[5])
+    far = "1 by TCP (it is on another host)"
+
+    def worker(kv):
+        kv.barrier()
+        shown = (
+            kv.rank or cli("status", "--servers", job.servers[0].address, "--job", job.name).stdout
+        )
+        kv.barrier()
+        return shown
+
+    shown = job.run(worker, trace=tmp_path / "%r.json")[0]
+    assert f"ranks 0-1, 3: sum on their host; links: {far}, 2 by shared memory\n" in shown
+    assert f"rank 2: links: {far}\n" in shown
+
+    events = json.loads((tmp_path / "1.json").read_text())
+    links = [event["args"] for event in events if event["name"] == "link"]
+    assert sorted(
+        (link["to"].split(" (")[0], link["transport"], link["why"]) for link in links
+    ) == [
+        ("rank 0", "shared memory", ""),
+        ("rank 3", "shared memory", ""),
+        (f"server {job.servers[0].address}", "TCP", "it is on another host"),
+    ]
+    assert {"labels": "host of ranks 0 1 3"} in [event["args"] for event in events[:2]]
 
 
 def test_ranks_must_agree_on_the_option(job):

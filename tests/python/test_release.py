@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import hosts
 import numpy as np
 import pytest
 import release_programs as programs
@@ -329,6 +330,38 @@ def test_the_releases_checkpoint_is_restored_after_a_crash(
     with job.observe() as kv:
         assert [one.problem for one in kv.checkpoints(verify=True)] == [""] * 3
     assert_trained(run(job, programs.train, until=6), undisturbed[6], restored_step=4)
+
+
+def test_the_releases_residuals_are_sent_by_relays(old_daemons, tmp_path):
+    server = old_daemons(data_dir=tmp_path / "data")
+    old = Job([server])
+    old_run(old, programs.hold_back)
+    server.stop()
+
+    def worker(kv):
+        kv.restore()
+        programs.declare_sparse(kv)
+        before = kv.pull("w")
+        for _ in range(4):
+            kv.push("w", np.zeros(LARGE, "f"))
+        return before, kv.pull("w"), kv.jobs()[0].ranks[kv.rank].group
+
+    with hosts.Network(tmp_path) as network:
+        server = network.start_server(5, data_dir=tmp_path / "data")
+        job = hosts.Job(network, "ps", [[0, 1, 2]], [server], job=old.options["job"])
+        results = job.run(worker)
+    pushed = sum(programs.noise(LARGE, rank) for rank in range(RANKS))
+    for before, after, group in results:
+        assert group == 0
+        assert np.count_nonzero(before) < 0.6 * LARGE
+        assert_allclose(after, pushed, atol=1e-5)
+
+
+@pytest.mark.parametrize("shared_memory", ["auto", "off"])
+def test_deterministic_runs_give_the_releases_bits(job, undisturbed, shared_memory):
+    train = functools.partial(programs.train, until=4, restore=False)
+    results = job.run(RANKS, train, deterministic=True, shared_memory=shared_memory)
+    assert_trained(results, undisturbed[4])
 
 
 def test_the_releases_checkpoint_is_restored_in_allreduce_mode(undisturbed, tmp_path):

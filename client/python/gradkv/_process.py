@@ -32,7 +32,7 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     deadline = time.monotonic() + EXIT_PATIENCE_S
-    # A rank with a shard holds a part of every round, so one that has finished stays for the others.
+    # A rank with a shard holds a part of every round, so it stays for the others.
     stays = len(stores) == 1 and stores[0].mode != "ps" and stores[0]._connection.is_idle()
     for store in reversed(stores.copy()):
         with contextlib.suppress(Error):
