@@ -156,6 +156,7 @@ void server_start(cluster *c, uint32_t index)
         .memory = {.limit_bytes = GIB, .label = "the limit"},
         .log = {sim_verbose ? GKV_LOG_INFO : 0, write_log},
     };
+    s->process.machine = s->welcome.machine = c->machines[index];
     s->process.calendar_skew_s = old ? old->process.calendar_skew_s : 0;
     snprintf(s->process.name, sizeof s->process.name, "srv%u", index);
     snprintf(s->directory, sizeof s->directory, "/srv%u", index);

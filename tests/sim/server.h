@@ -13,6 +13,7 @@ typedef struct cluster {
     bool durable; /* there are data directories */
     dice *dice;
     uint32_t lanes[MAX_SIM_SERVERS]; /* one that is started again may have another number */
+    uint64_t machines[MAX_SIM_SERVERS];
 
     uint32_t wiped;       /* a bit for each that has lost its memory, until its owner clears it */
     bool disk_has_failed; /* until then, every save must succeed */

@@ -11,8 +11,19 @@
 #define NEVER_US UINT64_MAX
 #define SECOND_US 1000000
 
+/* What goes wrong when a process meets the others of its machine. */
+typedef enum obstacle {
+    NO_OBSTACLE,
+    CANNOT_LISTEN,
+    CANNOT_SHARE, /* memory, so that the socket itself carries the frames */
+    CANNOT_CALL,
+    CANNOT_ACCEPT,
+} obstacle;
+
 typedef struct process {
-    char name[16]; /* also its host's */
+    char name[16];    /* also its host's */
+    uint64_t machine; /* 0 if it cannot tell */
+    obstacle obstacle;
     bool frozen, disk_fails;
     int64_t calendar_skew_s;
     char sends_bulk; /* a topic, woken when much of what it has sent arrives and more is on its way
