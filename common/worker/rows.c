@@ -164,10 +164,12 @@ static bool place(op *o)
     const uint32_t *starts = o->plan->starts;
     size_t kept = 0;
     for (size_t i = 0; i < o->step.piece_count; i++) {
-        uint32_t shard = o->step.pieces[i].span.shard, len = starts[shard + 1] - starts[shard];
+        piece p = o->step.pieces[i];
+        uint32_t shard = p.span.shard, len = starts[shard + 1] - starts[shard];
+        p.span = (span){shard, starts[shard], len};
         /* Every shard hears of a write, to keep count. For no rows, the home tells the version. */
         if (len > 0 || o->kind != GKV_PULL || (i == 0 && o->plan->count == 0))
-            o->step.pieces[kept++].span = (span){shard, starts[shard], len};
+            o->step.pieces[kept++] = p;
     }
     o->step.piece_count = kept;
     return true;
