@@ -20,7 +20,7 @@ gkv_status actor_open(actor *a, const char *options, gkv **kv)
     char all[512] = "";
     text_append(all, sizeof all, "job=j name=%s timeout=%dms connect_timeout=4s log=%s %s",
                 a->process.name, TIMEOUT_US / 1000, sim_verbose ? "warn" : "off", options);
-    if (p->servers == 0)
+    if (p->rooted && a != &a->attempt->observer)
         text_append(all, sizeof all, " root=%s:1", a->attempt->actors[0].process.name);
     if (p->servers == 0 && p->durable)
         text_append(all, sizeof all, " data_dir=/");
@@ -64,12 +64,27 @@ static gkv_status observe(actor *a, gkv *kv, uint32_t keys)
     gkv_status status = gkv_execute(kv, ops, count, &r);
     for (size_t i = 0; status == GKV_OK && i < count; i++)
         readings[i].result = *gkv_request_result(r, i);
-    if (status == GKV_OK && !a->process.killed)
+    if (status == GKV_OK && !process_self()->killed)
         judge_observation(a->attempt, readings, count);
     gkv_request_free(r);
     while (count > 0)
         free(readings[--count].tensor.data);
     return status;
+}
+
+/* Even a push that nobody waited for counts. */
+void observe_outcome(actor *a, gkv *kv)
+{
+    attempt *t = a->attempt;
+    const plan *p = &t->world->plan;
+    for (actor *rank = t->actors; rank < t->actors + p->ranks; rank++)
+        for (uint32_t k = 0; k < p->key_count; k++)
+            rank->acked[k] = p->step_count;
+    t->furthest_step = p->step_count - 1;
+    EACH_BIT (k, plan_keys(p, KEY_EXACT)) {
+        REQUIRE(observe(a, kv, 1U << k) == GKV_OK, "%s", gkv_error());
+        census_note("judged", "a key after its ranks have closed");
+    }
 }
 
 void *observer_main(void *arg)

@@ -58,6 +58,35 @@ void batch_read(batch *b)
     r->tensor = op->out;
 }
 
+void batch_read_blocks(batch *b, gkv_tensor all)
+{
+    actor *a = b->actor;
+    const plan *p = &a->attempt->world->plan;
+    gkv_op *op = &b->ops[b->count - 1];
+    reading *r = &b->readings[b->count - 1];
+    op->in = all;
+    batch_read(b);
+    b->wholes[b->count - 1][0] = op->in.data;
+    b->wholes[b->count - 1][1] = op->out.data;
+    if (op->kind == GKV_ALLGATHER) {
+        op->in = block_of(all, a->index, p->ranks);
+        return;
+    }
+    r->tensor = op->out = block_of(op->out, a->index, p->ranks);
+    r->first = a->index * op->out.len;
+}
+
+/* Whether it gathers blocks while a rank drains, and so must fail. */
+static bool lacks_a_block(const batch *b)
+{
+    const plan *p = &b->actor->attempt->world->plan;
+    for (size_t i = 0; i < b->count; i++)
+        if (b->ops[i].kind == GKV_ALLGATHER && b->ops[i].in.len > 0 &&
+            p->steps[b->readings[i].step].drained)
+            return true;
+    return false;
+}
+
 static void judge(batch *b, gkv_request *request)
 {
     actor *a = b->actor;
@@ -73,11 +102,14 @@ static void judge(batch *b, gkv_request *request)
 }
 
 /* Without a sanitizer, the junk shows if the library reads the tensor later. */
-static void take_back(gkv_tensor t)
+static void take_back(const gkv_op *op, void *const wholes[2])
 {
-    if (t.data)
-        explicit_bzero(t.data, t.len * dtype_size(t.dtype));
-    free(t.data);
+    void *in = wholes[0] ? wholes[0] : op->in.data, *out = wholes[1] ? wholes[1] : op->out.data;
+    if (op->in.data)
+        explicit_bzero(op->in.data, op->in.len * dtype_size(op->in.dtype));
+    if (out != in)
+        free(out);
+    free(in);
 }
 
 static void on_complete(void *arg, gkv_request *request, gkv_status status)
@@ -88,15 +120,14 @@ static void on_complete(void *arg, gkv_request *request, gkv_status status)
     const attempt *t = b->actor->attempt;
     if (status == GKV_E_LOST && strstr(gkv_error(), "without its root"))
         REQUIRE(t->world->plan.elastic && attempt_is_harmed(t), "%s", gkv_error());
+    else if (status == GKV_OK ? lacks_a_block(b) : strstr(gkv_error(), "lacks the block") != NULL)
+        REQUIRE(status == GKV_E_LOST && lacks_a_block(b), "an allgather is wrong about a drain");
     else if (status != GKV_OK)
         judge_failure(b->actor, status, gkv_error(), b->submitted_us);
     else if (!b->actor->process.killed)
         judge(b, request);
-    for (gkv_op *op = b->ops; op < b->ops + b->count; op++) {
-        if (op->out.data != op->in.data)
-            free(op->out.data);
-        take_back(op->in);
-    }
+    for (size_t i = 0; i < b->count; i++)
+        take_back(&b->ops[i], b->wholes[i]);
     fibers_wake(b);
 }
 

@@ -14,6 +14,7 @@ typedef struct batch {
     gkv_op ops[MAX_BATCH_OPS];
     reading readings[MAX_BATCH_OPS];
     size_t count;
+    void *wholes[MAX_BATCH_OPS][2]; /* of the operations with blocks: what these are part of */
 
     gkv_request *request;
     uint64_t submitted_us;
@@ -27,6 +28,9 @@ gkv_op *batch_add(batch *b, gkv_op_kind kind, uint32_t k);
 
 /* Gives the last operation an output: a new tensor, or sometimes its input. */
 void batch_read(batch *b);
+
+/* The same for a collective of blocks, given a tensor with all of them. */
+void batch_read_blocks(batch *b, gkv_tensor all);
 
 /* Puts it on `pending`. The oracle judges it when it completes. */
 void batch_submit(batch *b, gkv *kv, list *pending);

@@ -2,6 +2,7 @@
 #include "tests/sim/launcher.h"
 
 #include "tests/sim/os/disk.h"
+#include "tests/sim/shadow.h"
 #include "tests/sim/world.h"
 
 #include <stdio.h>
@@ -13,6 +14,8 @@
 static void cast(attempt *t, actor *a, uint32_t index, const char *role)
 {
     *a = (actor){.attempt = t, .index = index, .dice = {roll(&t->world->dice)}, .rank = -1};
+    a->process.machine = t->world->housing.machines[index];
+    a->process.obstacle = t->world->housing.obstacles[index];
     snprintf(a->process.name, sizeof a->process.name, "%s%u-%u", role, index, t->index);
 }
 
@@ -60,6 +63,8 @@ static void run_attempt(attempt *t)
     sim_say("ATTEMPT %u%s", t->index, t->replaces ? ", afresh" : "");
     if (t->index > 0)
         census_note("membership", "the ranks are started again");
+    if (t->index == 0 || one_in(&w->dice, 2))
+        w->housing = plan_housing(&w->plan, &w->dice);
     for (uint32_t i = 0; i < w->plan.servers; i++)
         server_start(&w->cluster, i);
     cast(t, &t->observer, 0, "obs");
@@ -73,6 +78,7 @@ static void run_attempt(attempt *t)
     while (has_work(t))
         fiber_wait(t, sim_now_us + WATCH_US);
     t->over = true;
+    shadows_forget_promises();
     fibers_wake(t);
 
     /* One that is left over, or its request to join, would pass for a rank of the next attempt. */
@@ -115,6 +121,8 @@ static void drop_job(attempt *t)
         server_start(&w->cluster, i);
     gkv *kv;
     REQUIRE(actor_open(&t->observer, "role=observer", &kv) == GKV_OK, "%s", gkv_error());
+    if (!w->plan.elastic && !attempt_is_harmed(t))
+        observe_outcome(&t->observer, kv);
     for (int tries = 0; gkv_drop(kv) == GKV_E_BUSY; tries++) {
         REQUIRE(tries < 2, "the run outlives its ranks");
         fiber_sleep(TIMEOUT_US);
@@ -159,15 +167,17 @@ static void *launcher_main(void *arg)
     return NULL;
 }
 
-void simulate_training(uint64_t seed)
+void simulate_training(uint64_t seed, bool for_relays)
 {
     static world w;
     memset(&w, 0, sizeof w);
     w.dice = dice_for(seed, 2);
-    plan_make(&w.plan, seed);
+    plan_make(&w.plan, seed, for_relays);
     w.cluster = (cluster){w.plan.servers, w.plan.durable, &w.dice};
     memcpy(w.cluster.lanes, w.plan.lanes, sizeof w.plan.lanes);
+    memcpy(w.cluster.machines, w.plan.server_machines, sizeof w.cluster.machines);
     census_note("mode", w.plan.ring           ? "allreduce, ring"
+                        : w.plan.hybrid       ? (w.plan.rooted ? "hybrid, with a root" : "hybrid")
                         : w.plan.servers == 0 ? "allreduce, direct"
                         : w.plan.elastic      ? "servers, on_loss=continue"
                                               : "servers, on_loss=fail");

@@ -1,6 +1,7 @@
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Runs one seed. If a promise is broken, it says which and ends the process. */
-void simulate_training(uint64_t seed);
+void simulate_training(uint64_t seed, bool for_relays);

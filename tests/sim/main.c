@@ -18,11 +18,12 @@
 #define SEED_LIMIT_S 300
 #define MOST_FAILURES 20
 
-static bool only_life;
+static bool only_life, only_relays;
 
 static _Noreturn void usage(const char *program)
 {
-    fprintf(stderr, "usage: %s [--seed FIRST] [--count SEEDS] [--life] [--verbose] [--census]\n",
+    fprintf(stderr,
+            "usage: %s [--seed FIRST] [--count SEEDS] [--life | --relays] [--verbose] [--census]\n",
             program);
     exit(2);
 }
@@ -44,7 +45,10 @@ static bool run_seeds(uint64_t *seed, uint64_t end)
         for (; *seed < end; ++*seed) {
             alarm(SEED_LIMIT_S);
             census_next_seed();
-            (only_life || *seed % 3 == 0 ? simulate_life : simulate_training)(*seed);
+            if (only_life || (!only_relays && *seed % 3 == 0))
+                simulate_life(*seed);
+            else
+                simulate_training(*seed, only_relays);
         }
         exit(EXIT_SUCCESS);
     }
@@ -55,17 +59,23 @@ static bool run_seeds(uint64_t *seed, uint64_t end)
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"seed", required_argument, NULL, 's'}, {"count", required_argument, NULL, 'n'},
-        {"life", no_argument, NULL, 'l'},       {"verbose", no_argument, NULL, 'v'},
-        {"census", no_argument, NULL, 'c'},     {0},
+        {"seed", required_argument, NULL, 's'},
+        {"count", required_argument, NULL, 'n'},
+        {"life", no_argument, NULL, 'l'},
+        {"verbose", no_argument, NULL, 'v'},
+        {"census", no_argument, NULL, 'c'},
+        {"relays", no_argument, NULL, 'r'},
+        {0},
     };
     uint64_t first = 1, count = 1, failed = 0;
     bool wants_census = false;
-    for (int c; (c = getopt_long(argc, argv, "s:n:lvc", options, NULL)) != -1;) {
+    for (int c; (c = getopt_long(argc, argv, "s:n:lrvc", options, NULL)) != -1;) {
         if (c == 's' || c == 'n')
             *(c == 's' ? &first : &count) = number(*argv, optarg);
         else if (c == 'l')
             only_life = true;
+        else if (c == 'r')
+            only_relays = true;
         else if (c == 'v')
             sim_verbose = true;
         else if (c == 'c')
@@ -88,7 +98,7 @@ int main(int argc, char **argv)
         if (run_seeds(seed, end))
             continue;
         failed++;
-        printf("FAILED: %s%s", *argv, only_life ? " --life" : "");
+        printf("FAILED: %s%s", *argv, only_life ? " --life" : only_relays ? " --relays" : "");
         if (*seed == end)
             printf(" --seed %" PRIu64 " --count %" PRIu64 "\n", from, end - from);
         else

@@ -56,7 +56,11 @@ static void choose_victim(mishap *m, dice *d)
     while (!m->actor->fiber);
     m->victim = &m->actor->process;
     if (m->kind == MISHAP_CUT && one_in(d, 2))
-        m->other = server ? server : &t->actors[below(d, p->ranks)].process;
+        m->other = server && (p->elastic || one_in(d, 2)) ? server
+                                                          : &t->actors[below(d, p->ranks)].process;
+    if (m->other && m->other != m->victim && m->other->machine && m->other != server &&
+        m->other->machine == m->victim->machine)
+        census_note("a rank", "is to be cut off from one of its machine");
 }
 
 /* Lasts for a moment, for about as long as the timeout, or for the rest of the attempt. */

@@ -27,13 +27,21 @@ gkv_tensor tensor_new(const key_plan *k, const pattern *values)
     return gkv_tensor_of(k->spec.dtype, data, k->len);
 }
 
-bool unit_matches(const key_plan *k, gkv_tensor t, uint64_t unit, const pattern *values)
+gkv_tensor block_of(gkv_tensor all, uint32_t rank, uint32_t ranks)
+{
+    uint64_t len = all.len / ranks;
+    return gkv_tensor_of(all.dtype, (uint8_t *)all.data + rank * len * dtype_size(all.dtype), len);
+}
+
+bool unit_matches(const key_plan *k, gkv_tensor t, uint64_t unit, const pattern *values,
+                  uint64_t origin)
 {
     size_t size = dtype_size(t.dtype), first = unit * k->unit;
     size_t len = min_u64(t.len - first, k->unit);
     const uint8_t *data = (const uint8_t *)t.data + first * size;
     for (size_t i = 0; i < min_u64(len, PERIOD); i++)
-        if (memcmp(data + i * size, values->bytes + (first + i) % PERIOD * size, size) != 0)
+        if (memcmp(data + i * size, values->bytes + (origin + first + i) % PERIOD * size, size) !=
+            0)
             return false;
     return len <= PERIOD || memcmp(data, data + PERIOD * size, (len - PERIOD) * size) == 0;
 }
@@ -111,8 +119,8 @@ static void optimize(model *m, const key_plan *k, double *values)
 static void apply_round(model *m, const key_plan *k, const deed **deeds, size_t count)
 {
     double values[PERIOD] = {0};
-    if (k->role == KEY_ALLREDUCE || k->role == KEY_BROADCAST)
-        *m = (model){.exists = k->role == KEY_ALLREDUCE};
+    if (k->role >= KEY_ALLREDUCE)
+        *m = (model){.exists = k->role != KEY_BROADCAST};
     if (!reduce(k, deeds, count, values))
         return;
     m->exists |= k->role == KEY_BROADCAST;

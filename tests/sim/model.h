@@ -34,8 +34,11 @@ void pattern_make(const key_plan *k, uint32_t name, pattern *out);
 /* A new tensor for the key, which repeats `values`. */
 gkv_tensor tensor_new(const key_plan *k, const pattern *values);
 
-/* Whether the tensor's chunk or row repeats `values`. */
-bool unit_matches(const key_plan *k, gkv_tensor t, uint64_t unit, const pattern *values);
+gkv_tensor block_of(gkv_tensor all, uint32_t rank, uint32_t ranks);
+
+/* Whether the tensor's chunk or row repeats `values`, if it begins at that element of the key. */
+bool unit_matches(const key_plan *k, gkv_tensor t, uint64_t unit, const pattern *values,
+                  uint64_t origin);
 
 /* Takes a step, with these deeds in rank order. */
 void model_apply(model *m, const key_plan *k, const step *s, const deed **deeds, size_t count);

@@ -55,12 +55,26 @@ void judge_opening(actor *a, bool resumed)
         w->cluster.wiped = 0;
 }
 
+void judge_arrival(const actor *a)
+{
+    attempt *t = a->attempt;
+    const plan *p = &t->world->plan;
+    for (uint32_t k = 0; k < p->key_count; k++) {
+        uint32_t at = a->acked[k], *queued = &t->queued[a->step][k];
+        while (at < a->step && !(p->steps[at].kind == STEP_ROUND && t->deeds[at][k][a->index].made))
+            at++;
+        if (at < a->step)
+            *queued = (uint32_t)max_u64(*queued, a->step - 1 - at);
+    }
+}
+
 void judge_barrier(const actor *a)
 {
     const attempt *t = a->attempt;
     for (const actor *other = t->actors; other < t->actors + t->world->plan.ranks; other++)
         REQUIRE(other->step >= a->step || may_be_left_out(other),
                 "it passes the barrier of step %u without %s", a->step, other->process.name);
+    judge_rounds_before_barrier(a);
 }
 
 static bool names(const attempt *t, const process *p, const char *message)

@@ -21,9 +21,19 @@ uint32_t plan_keys(const plan *p, key_role role)
     return mask;
 }
 
-/* Keys span servers from 4 chunks on, pages from 16, and lanes from 32 for each server. */
+static bool may_relay(const plan *p)
+{
+    return p->host_reduce && !p->deterministic && !p->elastic;
+}
+
+/* Keys span servers from 4 chunks on, pages from 16, and lanes from 32 for each server. Two strands
+ * have stripes of more than a chunk from 128. */
 static uint64_t choose_len(const plan *p, dice *d)
 {
+    if (p->hybrid && may_relay(p) && one_in(d, 100))
+        return between(d, 128 * CHUNK, MAX_UNITS * CHUNK);
+    if (p->hybrid && may_relay(p) && one_in(d, 6))
+        return between(d, 2 * CHUNK, 10 * CHUNK);
     if (one_in(d, 50))
         return between(d, 16, 70) * CHUNK + below(d, 2) * below(d, CHUNK);
     if (p->elastic && one_in(d, 4)) /* several frames, between which a rank may be lost */
@@ -44,7 +54,9 @@ static void choose_update(const plan *p, key_plan *k, gkv_dtype dtype, dice *d)
     static const char *const updates[] = {"reduce=mean", "optimizer=add", "optimizer=sgd lr=0.25",
                                           "optimizer=sgd lr=0.25 momentum=0.5", "optimizer=adam"};
     bool stored = k->role == KEY_EXACT || k->role == KEY_LOSSY;
-    if (!dtypes[dtype].is_float || one_in(d, 4))
+    if (k->balanced)
+        add_option(k, "reduce=sum optimizer=add");
+    else if (!dtypes[dtype].is_float || one_in(d, 4))
         add_option(k, PICK(d, reductions));
     else /* Adam counts its steps by part, which the oracle cannot follow through a rank's loss. */
         add_option(k, updates[stored ? below(d, COUNT_OF(updates) - p->elastic) : 0]);
@@ -54,10 +66,15 @@ static void choose_codecs(const plan *p, key_plan *k, gkv_dtype dtype, dice *d)
 {
     static const char *const codecs[] = {"none", "fp16", "bf16", "int8", "2bit", "1bit", "topk"};
     static const char *const harmless[] = {"codec=fp16", "codec=bf16"}; /* to small integers */
-    if (k->role == KEY_LOSSY) {
+    /* A relay encodes the mean of what it sums, which is no integer. */
+    bool stays_whole = !may_relay(p) || strstr(k->options, "=min") || strstr(k->options, "=max");
+    if (k->balanced) {
+        text_append(k->options, sizeof k->options, " codec=%s", codecs[between(d, 3, 6)]);
+    } else if (k->lossy) {
         text_append(k->options, sizeof k->options, " codec=%s", PICK(d, codecs));
         text_append(k->options, sizeof k->options, " pull_codec=%s", PICK(d, codecs));
-    } else if (dtypes[dtype].accumulator == GKV_DTYPE_F32 && !p->ring && one_in(d, 6)) {
+    } else if (dtypes[dtype].accumulator == GKV_DTYPE_F32 && !p->ring && stays_whole &&
+               one_in(d, 6)) {
         add_option(k, PICK(d, harmless));
     } else {
         k->fractions = p->deterministic && dtypes[dtype].is_float;
@@ -76,15 +93,28 @@ static void choose_rows(key_plan *k, dice *d)
     text_append(k->options, sizeof k->options, " dim=%zu init=zeros", (size_t)k->unit);
 }
 
+static uint32_t balanced_keys(const plan *p)
+{
+    uint32_t mask = 0;
+    for (uint32_t k = 0; k < p->key_count; k++)
+        mask |= (uint32_t)p->keys[k].balanced << k;
+    return mask;
+}
+
 static void make_key(plan *p, uint32_t index, dice *d)
 {
-    static const key_role roles[] = {KEY_EXACT, KEY_EXACT, KEY_EXACT,     KEY_EXACT,
-                                     KEY_LOSSY, KEY_TALLY, KEY_ALLREDUCE, KEY_BROADCAST};
+    static const key_role roles[] = {KEY_EXACT,     KEY_EXACT,     KEY_EXACT,   KEY_EXACT,
+                                     KEY_EXACT,     KEY_LOSSY,     KEY_LOSSY,   KEY_TALLY,
+                                     KEY_ALLREDUCE, KEY_BROADCAST, KEY_SCATTER, KEY_GATHER};
     static const gkv_dtype narrow[] = {GKV_DTYPE_F32, GKV_DTYPE_F16, GKV_DTYPE_BF16};
     key_plan *k = &p->keys[index];
     *k = (key_plan){.name = {(char)('a' + 4 * index + below(d, 4))}, .role = PICK(d, roles)};
     if ((p->twins && index < 2) || (k->role == KEY_TALLY && p->deterministic))
         k->role = KEY_EXACT;
+    if (k->role >= KEY_SCATTER && p->elastic) /* whose size may change */
+        k->role = KEY_ALLREDUCE;
+    k->lossy = k->role == KEY_LOSSY || (k->role == KEY_ALLREDUCE && !p->ring && one_in(d, 4));
+    k->balanced = k->role == KEY_LOSSY && !p->elastic && !balanced_keys(p) && !one_in(d, 3);
 
     gkv_dtype dtype = one_in(d, 2) ? GKV_DTYPE_F32 : between(d, GKV_DTYPE_F32, GKV_DTYPE_BOOL);
     if (k->role == KEY_TALLY) {
@@ -92,13 +122,15 @@ static void make_key(plan *p, uint32_t index, dice *d)
         add_option(k, "optimizer=add consistency=async");
         if (!one_in(d, 3))
             text_append(k->options, sizeof k->options, " staleness=%u", below(d, 3));
-    } else if (k->role != KEY_BROADCAST) {
-        dtype = k->role == KEY_LOSSY ? PICK(d, narrow) : dtype;
+    } else if (k->role != KEY_BROADCAST && k->role != KEY_GATHER) {
+        dtype = k->balanced ? GKV_DTYPE_F32 : k->lossy ? PICK(d, narrow) : dtype;
         choose_update(p, k, dtype, d);
         choose_codecs(p, k, dtype, d);
     }
     k->unit = CHUNK;
-    k->len = choose_len(p, d);
+    k->len = k->balanced ? any_scale(d, 256, MAX_BALANCED_ELEMS) : choose_len(p, d);
+    if (k->role >= KEY_SCATTER)
+        k->len -= k->len % p->ranks;
     bool table = k->role == KEY_EXACT && dtype == GKV_DTYPE_F32 && one_in(d, 3);
     if (table)
         choose_rows(k, d);
@@ -147,7 +179,7 @@ static void add_steps(plan *p, dice *d)
     } else if (choice == 0) {
         add_step(p, STEP_CONFIGURE, tunable, d);
     } else if (choice == 1) {
-        add_step(p, STEP_SET, some, d);
+        add_step(p, STEP_SET, some & ~balanced_keys(p), d);
     } else if (choice == 2) {
         some &= p->twins ? ~TWIN_KEYS : ~0U;
         add_step(p, STEP_DELETE, some, d);
@@ -162,20 +194,54 @@ static void add_steps(plan *p, dice *d)
     }
 }
 
-void plan_make(plan *p, uint64_t seed)
+/* Ranks are on machines 1 to 4. A server is beside some, has its own, or cannot tell. */
+static void choose_servers(plan *p, dice *d)
+{
+    p->servers = below(d, MAX_SIM_SERVERS + 1);
+    p->hybrid = p->servers > 0 && one_in(d, 3);
+    p->rooted = p->servers == 0 || (p->hybrid && one_in(d, 2));
+    if (p->hybrid && one_in(d, 2))
+        p->servers = 1;
+    for (uint32_t i = 0; i < p->servers; i++) {
+        p->lanes[i] = one_in(d, 2) ? 1 : between(d, 1, MAX_SIM_LANES);
+        p->server_machines[i] = one_in(d, 3) ? below(d, 4) : 10 + i;
+    }
+}
+
+housing plan_housing(const plan *p, dice *d)
+{
+    housing h = {0};
+    uint32_t machines = one_in(d, 2) ? 2 : between(d, 1, 4);
+    bool in_turn = one_in(d, 2), troubled = one_in(d, 6);
+    for (uint32_t i = 0; i < MAX_ACTORS; i++) {
+        h.machines[i] = one_in(d, 16) ? 0 : 1 + (in_turn ? i % machines : below(d, machines));
+        if (troubled && one_in(d, 3))
+            h.obstacles[i] = between(d, CANNOT_LISTEN, CANNOT_ACCEPT);
+        if (i < p->ranks)
+            sim_say("rank %u is on machine %u, with obstacle %u", i, (unsigned)h.machines[i],
+                    h.obstacles[i]);
+    }
+    return h;
+}
+
+void plan_make(plan *p, uint64_t seed, bool for_relays)
 {
     dice d = dice_for(seed, 1);
     *p = (plan){.seed = seed};
     p->weather.latency_us = any_scale(&d, 16, 5000);
     p->weather.bytes_per_us = any_scale(&d, 64, 10000);
     p->weather.small_frames = one_in(&d, 2);
-    p->servers = below(&d, MAX_SIM_SERVERS + 1);
-    for (uint32_t i = 0; i < p->servers; i++)
-        p->lanes[i] = one_in(&d, 2) ? 1 : between(&d, 1, MAX_SIM_LANES);
+    choose_servers(p, &d);
     p->ranks = one_in(&d, 2) ? between(&d, 2, 3) : between(&d, 1, MAX_FOUNDERS);
-    p->deterministic = one_in(&d, 3);
+    p->deterministic = one_in(&d, p->hybrid ? 8 : 4);
+    p->host_reduce = !one_in(&d, 8);
     p->ring = p->servers == 0 && !p->deterministic && one_in(&d, 3);
-    p->elastic = p->servers > 0 && one_in(&d, 2);
+    p->elastic = p->servers > 0 && !p->hybrid && one_in(&d, 2);
+    if (for_relays) {
+        p->ranks = between(&d, 3, MAX_FOUNDERS);
+        p->deterministic = p->elastic = false;
+        p->host_reduce = true;
+    }
     p->durable = one_in(&d, 2);
     p->replica_sets = p->elastic ? 1 : between(&d, 1, 3);
     p->keep_checkpoints = between(&d, 1, 2);
@@ -185,8 +251,8 @@ void plan_make(plan *p, uint64_t seed)
     for (uint32_t k = 0; k < p->key_count; k++)
         make_key(p, k, &d);
 
-    uint32_t collectives = plan_keys(p, KEY_ALLREDUCE) | plan_keys(p, KEY_BROADCAST);
-    add_step(p, STEP_INIT, ((1U << p->key_count) - 1) & ~collectives, &d);
+    add_step(p, STEP_INIT,
+             plan_keys(p, KEY_EXACT) | plan_keys(p, KEY_LOSSY) | plan_keys(p, KEY_TALLY), &d);
     for (uint32_t goal = between(&d, 3, 10); p->step_count < goal;)
         add_steps(p, &d);
     for (const step *s = p->steps; s < p->steps + p->step_count; s++)

@@ -10,7 +10,8 @@
 #define MAX_ACTORS (MAX_FOUNDERS + 2) /* with newcomers */
 #define MAX_KEYS 6
 #define MAX_STEPS 20
-#define MAX_UNITS 128 /* of one key */
+#define MAX_UNITS 136 /* of one key */
+#define MAX_BALANCED_ELEMS (8 * CODEC_CHUNK_ELEMS)
 
 typedef enum key_role {
     KEY_EXACT,     /* the oracle knows its bytes */
@@ -18,6 +19,8 @@ typedef enum key_role {
     KEY_TALLY,     /* async: it counts each rank's pushes */
     KEY_ALLREDUCE, /* the name of a collective */
     KEY_BROADCAST,
+    KEY_SCATTER, /* of a reduce-scatter */
+    KEY_GATHER,
 } key_role;
 
 typedef struct key_plan {
@@ -27,6 +30,8 @@ typedef struct key_plan {
     uint64_t len;  /* of its tensors, which for a table have all the rows that are used */
     uint64_t unit; /* the elements that share their fate in a failure: a chunk, or a row */
     uint64_t ids[MAX_UNITS];
+    bool lossy;     /* by its codecs */
+    bool balanced;  /* what its codec has sent and what it still owes add up to what was pushed */
     bool fractions; /* its gradients round differently in every order of summing */
 } key_plan;
 
@@ -55,8 +60,11 @@ typedef struct plan {
     weather weather;
     uint32_t servers; /* 0 in allreduce mode */
     uint32_t lanes[MAX_SIM_SERVERS];
+    uint64_t server_machines[MAX_SIM_SERVERS];
     uint32_t ranks;
     bool deterministic, ring;
+    bool hybrid, rooted; /* a hybrid run may do without a root */
+    bool host_reduce;
     bool elastic; /* on_loss=continue */
     bool twins;   /* the first two keys are always written together, in a batch of their own */
     bool drains;  /* or regroups */
@@ -69,13 +77,21 @@ typedef struct plan {
     step steps[MAX_STEPS];
 } plan;
 
+/* Which processes share a machine. It may change from one attempt to the next. */
+typedef struct housing {
+    uint64_t machines[MAX_ACTORS];
+    obstacle obstacles[MAX_ACTORS];
+} housing;
+
 #define TWIN_KEYS 3U
 
 #define EACH_BIT(i, mask)                                                                          \
     for (uint32_t i = 0; (mask) >> i; i++)                                                         \
         if ((mask) >> i & 1)
 
-void plan_make(plan *p, uint64_t seed);
+/* With `for_relays`, it has the ranks and the options that they need. */
+void plan_make(plan *p, uint64_t seed, bool for_relays);
+housing plan_housing(const plan *p, dice *d);
 
 /* A bit for each key of that role. */
 uint32_t plan_keys(const plan *p, key_role role);

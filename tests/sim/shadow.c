@@ -142,6 +142,30 @@ static stored *copy_part(pool *from, const stored *original)
     return copy;
 }
 
+/* ---- Promises ---- */
+
+static struct promise {
+    uint64_t key, version;
+} promises[16];
+
+static struct promise *promise_for(uint64_t key)
+{
+    struct promise *p = promises;
+    while (p->key && p->key != key)
+        p++;
+    return p;
+}
+
+void shadows_promise(uint64_t key, uint64_t version)
+{
+    *promise_for(key) = (struct promise){key, version};
+}
+
+void shadows_forget_promises(void)
+{
+    memset(promises, 0, sizeof promises);
+}
+
 /* ---- Following ---- */
 
 static void apply(shadow *s, const change *c)
@@ -154,6 +178,9 @@ static void apply_update(shadow *s, change c)
 {
     const update *real = c.update;
     const stored *p = slot_find(&s->slot, c.key);
+    uint64_t promised = promise_for(c.key)->version;
+    REQUIRE(promised == 0 || p->version > promised,
+            "a round of '%s' closes after a barrier that all ranks pushed it before", p->name);
     update u = {real->at, real->len, .step = real->step, .new_states = real->new_states};
     if (u.len > 0)
         u.gradient = copy_bytes(s->tools.pool, real->gradient.data,

@@ -2,9 +2,11 @@
 #include "base/text.h"
 #include "tests/sim/batch.h"
 #include "tests/sim/checkpoints.h"
+#include "tests/sim/relays.h"
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 typedef struct trainer {
     actor *actor;
@@ -74,7 +76,8 @@ static void vary(trainer *t, uint32_t k, deed *mine)
     const key_plan *key = &t->plan->keys[k];
     bool stored = key->role <= KEY_LOSSY;
     dice d = dice_for_deed(t, t->actor->index, k);
-    if (!stored && (key->role != KEY_ALLREDUCE || t->plan->ring))
+    if (key->balanced || key->role == KEY_TALLY || key->role == KEY_GATHER ||
+        (key->role == KEY_ALLREDUCE && t->plan->ring))
         return;
     mine->weight = one_in(&d, 3) ? below(&d, 4) : 1;
     mine->weight = dtypes[key->spec.dtype].is_float ? mine->weight : mine->weight > 0;
@@ -124,6 +127,18 @@ static void add_broadcast(trainer *t, batch *b, uint32_t k, uint32_t root)
     batch_read(b);
 }
 
+static void add_blocks(trainer *t, batch *b, uint32_t k)
+{
+    const key_plan *key = &t->plan->keys[k];
+    deed *mine = record(t, k, t->actor->index);
+    vary(t, k, mine);
+    gkv_op *op = batch_add(b, key->role == KEY_SCATTER ? GKV_REDUCE_SCATTER : GKV_ALLGATHER, k);
+    op->options = key->role == KEY_SCATTER ? key->options : NULL;
+    op->flags = mine->weight != 1 ? GKV_WEIGHTED : 0;
+    op->weight = mine->weight;
+    batch_read_blocks(b, tensor_for(t, k, mine->values[0]));
+}
+
 static void add_pulls(batch *b, uint32_t keys)
 {
     EACH_BIT (k, keys) {
@@ -147,6 +162,8 @@ static void do_round(trainer *t, const step *s)
         EACH_BIT (k, keys) {
             if (t->plan->keys[k].role == KEY_BROADCAST)
                 add_broadcast(t, b, k, s->actor % (uint32_t)gkv_size(t->kv));
+            else if (t->plan->keys[k].role >= KEY_SCATTER)
+                add_blocks(t, b, k);
             else
                 unread |= (uint32_t)add_push(t, b, k, keys == 1U << k) << k;
         }
@@ -166,12 +183,19 @@ static void do_round(trainer *t, const step *s)
 
 /* ---- Other steps ---- */
 
-static bool meet(trainer *t)
+static void pass_barrier(trainer *t)
 {
     uint64_t began_us;
-    batches_finish(&t->pending);
-    if (goes_on(t) && CALL(t, gkv_barrier(t->kv)))
+    judge_arrival(t->actor);
+    if (CALL(t, gkv_barrier(t->kv)))
         judge_barrier(t->actor);
+}
+
+static bool meet(trainer *t)
+{
+    batches_finish(&t->pending);
+    if (goes_on(t))
+        pass_barrier(t);
     return goes_on(t);
 }
 
@@ -250,8 +274,7 @@ static void do_step(trainer *t, const step *s)
         meet(t);
         break;
     case STEP_BARRIER:
-        if (CALL(t, gkv_barrier(t->kv)))
-            judge_barrier(t->actor);
+        pass_barrier(t);
         break;
     case STEP_DRAIN:
         CALL(t, gkv_drain(t->kv));
@@ -282,6 +305,8 @@ static bool join(trainer *t)
                 p->keep_checkpoints, p->deterministic ? " deterministic=on" : "",
                 p->ring ? " algorithm=ring" : "", p->elastic ? " on_loss=continue" : "",
                 t->attempt->replaces ? " if_exists=replace" : "");
+    text_append(options, sizeof options, "%s%s", p->hybrid ? " mode=hybrid" : "",
+                p->host_reduce ? "" : " host_reduce=off");
     uint64_t began_us;
     fiber_sleep(any_scale(t->dice, 1, 1000));
     if (!CALL(t, actor_open(a, options, &t->kv)))
@@ -338,6 +363,21 @@ static bool follow_script(trainer *t)
     return goes_on(t);
 }
 
+/* A relay's residual counts for its whole group, so a drain upsets the balance. */
+static void show_balance(trainer *t, uint32_t k)
+{
+    const plan *p = t->plan;
+    for (const step *s = p->steps; s < p->steps + p->step_count; s++)
+        if (s->drained && s->keys >> k & 1)
+            return;
+    uint64_t began_us;
+    reading r = {k, p->step_count - 1, tensor_new(&p->keys[k], &(pattern){.bytes = {0}}),
+                 .with_residuals = true};
+    if (CALL(t, gkv_pull(t->kv, p->keys[k].name, r.tensor)))
+        judge_balance(t->attempt, &r, residual_of(t->kv, p->keys[k].name));
+    free(r.tensor.data);
+}
+
 void *trainer_main(void *arg)
 {
     actor *a = arg;
@@ -345,6 +385,9 @@ void *trainer_main(void *arg)
     list_init(&t.pending);
     t.checkpoints.actor = a;
     bool through = join(&t) && follow_script(&t);
+    for (uint32_t k = 0; through && k < t.plan->key_count; k++)
+        if (t.plan->keys[k].balanced)
+            show_balance(&t, k);
     if (through && one_in(t.dice, 2))
         batches_finish(&t.pending);
     sim_say("closes");

@@ -3,9 +3,12 @@
  * The oracle replays a key's record. Where a failure leaves it open whether something took effect,
  * it follows both ways, and each chunk or row that was read must match one of the outcomes. */
 #include "base/hash.h"
+#include "schema/placement.h"
 #include "tests/sim/oracle.h"
+#include "tests/sim/shadow.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 /* With many ranks lost at once, the ways multiply at each step. Such a read goes unjudged. */
@@ -15,6 +18,8 @@ typedef struct search {
     const plan *plan;
     uint32_t key;
     gkv_tensor tensor;
+    uint64_t first;
+    bool any_bytes;
 
     /* The attempts that led here, oldest first, and the step before which each one's part ends. */
     const attempt *line[MAX_ATTEMPTS];
@@ -29,9 +34,9 @@ typedef struct search {
     bool matched[MAX_UNITS];
 } search;
 
-static uint64_t count_units(const key_plan *k)
+static uint64_t count_units(const key_plan *k, gkv_tensor t)
 {
-    return ceil_div(k->len, k->unit);
+    return ceil_div(t.len, k->unit);
 }
 
 static void compare(search *s, const model *m)
@@ -40,8 +45,9 @@ static void compare(search *s, const model *m)
     s->ways++;
     s->exists |= m->exists;
     s->version = m->version;
-    for (uint64_t u = 0; m->exists && u < count_units(k); u++) {
-        if (!s->matched[u] && (k->role == KEY_LOSSY || unit_matches(k, s->tensor, u, &m->value))) {
+    for (uint64_t u = 0; m->exists && u < count_units(k, s->tensor); u++) {
+        if (!s->matched[u] &&
+            (s->any_bytes || unit_matches(k, s->tensor, u, &m->value, s->first))) {
             s->matched[u] = true;
             s->unmatched--;
         }
@@ -130,8 +136,9 @@ static void follow(search *s, size_t level, uint32_t at, uint32_t dropped, model
 /* Returns the first unit that cannot have come about by the end of the step, or -1. */
 static int64_t search_history(search *s, const attempt *t, const reading *r, uint32_t at)
 {
-    *s = (search){&t->world->plan, r->key, r->tensor};
-    uint64_t units = s->unmatched = count_units(&s->plan->keys[r->key]);
+    *s = (search){&t->world->plan, r->key, r->tensor, r->first};
+    s->any_bytes = s->plan->keys[r->key].lossy && !r->with_residuals;
+    uint64_t units = s->unmatched = count_units(&s->plan->keys[r->key], r->tensor);
     for (const attempt *each = t; each; each = each->parent)
         s->depth++;
     uint32_t end = at + 1;
@@ -181,12 +188,12 @@ static void judge_tally(const actor *a, const reading *r)
     const key_plan *k = &p->keys[r->key];
     int64_t own = count_pushes(t, r->key, a->index, r->step + 1);
     bool bounded = k->spec.staleness != STALENESS_UNBOUNDED && !p->drains && !attempt_is_harmed(t);
-    for (uint64_t c = 0; c < count_units(k); c++) {
+    for (uint64_t c = 0; c < count_units(k, r->tensor); c++) {
         const uint8_t *counts = (const uint8_t *)r->tensor.data + c * CODEC_CHUNK_ELEMS * 8;
         pattern alike;
         for (size_t i = 0; i < PERIOD; i++)
             memcpy(&alike.f64[i], counts, 8);
-        REQUIRE(unit_matches(k, r->tensor, c, &alike), "chunk %" PRIu64 " of '%s' is torn", c,
+        REQUIRE(unit_matches(k, r->tensor, c, &alike, 0), "chunk %" PRIu64 " of '%s' is torn", c,
                 k->name);
         for (uint32_t i = 0; i < MAX_ACTORS; i++) {
             int64_t least = r->floor.pushes[i], most = count_pushes(t, r->key, i, p->step_count);
@@ -243,28 +250,89 @@ static void judge_skips(const attempt *t, const reading *r)
             expected, r->step, t->world->plan.keys[r->key].name, told);
 }
 
+static void judge_blocks(const attempt *t, const reading *r)
+{
+    const plan *p = &t->world->plan;
+    const key_plan *k = &p->keys[r->key];
+    for (uint32_t rank = 0; rank < p->ranks; rank++) {
+        gkv_tensor block = block_of(r->tensor, rank, p->ranks);
+        pattern given;
+        pattern_make(k, t->deeds[r->step][r->key][rank].values[0], &given);
+        for (uint64_t u = 0; u < count_units(k, block); u++)
+            REQUIRE(unit_matches(k, block, u, &given, rank * block.len),
+                    "block %u of '%s' is wrong after step %u", rank, k->name, r->step);
+    }
+}
+
 void judge_reading(actor *a, const reading *r)
 {
     const key_plan *k = &a->attempt->world->plan.keys[r->key];
-    static const char *const kinds[] = {"a read of an exact key", "a read of a lossy key",
-                                        "a read of an async key", "an allreduce", "a broadcast"};
+    static const char *const kinds[] = {"a read of an exact key",
+                                        "a read of a lossy key",
+                                        "a read of an async key",
+                                        "an allreduce",
+                                        "a broadcast",
+                                        "a reduce-scatter",
+                                        "an allgather"};
     census_note("judged", k->spec.dim ? "a read of a table" : kinds[k->role]);
     if (k->role == KEY_TALLY) {
         judge_tally(a, r);
         return;
     }
-    judge_agreement(a->attempt, r);
+    if (k->role == KEY_GATHER) {
+        judge_blocks(a->attempt, r);
+        return;
+    }
+    if (k->role != KEY_SCATTER)
+        judge_agreement(a->attempt, r);
     search s;
     int64_t unit = search_history(&s, a->attempt, r, r->step);
     REQUIRE(unit < 0, "%s %" PRId64 " of '%s' is wrong after step %u",
             k->spec.dim ? "row" : "chunk", unit, k->name, r->step);
-    if (s.forked || k->role == KEY_ALLREDUCE || k->role == KEY_BROADCAST)
+    if (s.forked || k->role >= KEY_ALLREDUCE)
         return;
     REQUIRE(r->result.version == s.version,
             "'%s' is at version %" PRIu64 " after step %u, and not %" PRIu64, k->name,
             r->result.version, r->step, s.version);
     if (r->of_round)
         judge_skips(a->attempt, r);
+}
+
+/* Slots of an earlier attempt may live on in its ranks, so only the first is held to it. */
+void judge_rounds_before_barrier(const actor *a)
+{
+    const attempt *t = a->attempt;
+    const plan *p = &t->world->plan;
+    const step *now = &p->steps[a->step];
+    if (t->index > 0 || t->over || p->elastic)
+        return;
+    EACH_BIT (k, plan_keys(p, KEY_EXACT) | plan_keys(p, KEY_LOSSY)) {
+        search s = {0};
+        if (now->kind != STEP_DELETE || !(now->keys >> k & 1))
+            search_history(&s, t, &(reading){k}, a->step - 1 - t->queued[a->step][k]);
+        shadows_promise(key_id(p->keys[k].name), s.version);
+    }
+}
+
+void judge_balance(attempt *t, const reading *r, const float *residual)
+{
+    const plan *p = &t->world->plan;
+    for (size_t i = 0; residual && i < r->tensor.len; i++)
+        t->owed[i] += residual[i];
+    if (++t->debtors < p->ranks)
+        return;
+    /* Residuals outlast a run only in a checkpoint. */
+    for (const attempt *each = t; each->parent; each = each->parent)
+        if (each->parent_step == MAX_STEPS)
+            return;
+    float *values = r->tensor.data;
+    for (size_t i = 0; i < r->tensor.len; i++)
+        values[i] = fabsf(roundf(values[i] + t->owed[i]));
+    search s;
+    int64_t unit = search_history(&s, t, r, r->step);
+    census_note("judged", t->parent ? "a codec's balance after a restore" : "a codec's balance");
+    REQUIRE(unit < 0, "chunk %" PRId64 " of '%s' and its residuals are not what was pushed", unit,
+            p->keys[r->key].name);
 }
 
 /* A set of rows may race with a round, so there the library can go only by versions. */

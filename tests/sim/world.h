@@ -74,6 +74,13 @@ struct attempt {
 
     deed deeds[MAX_STEPS][MAX_KEYS][MAX_ACTORS];
     uint64_t digests[MAX_STEPS][MAX_KEYS]; /* of what ranks have read after the step, or 0 */
+
+    /* By the step of a barrier: so many steps before it may wait behind an open round of the key.
+     */
+    uint32_t queued[MAX_STEPS][MAX_KEYS];
+
+    float owed[MAX_BALANCED_ELEMS]; /* of the balanced key, by the ranks that have told */
+    uint32_t debtors;
 };
 
 /* A point in the script at which a checkpoint was asked for. */
@@ -85,6 +92,7 @@ struct world {
     plan plan;
     dice dice;
     cluster cluster;
+    housing housing;
     const attempt *last_opened;
     bookmark acked; /* the newest checkpoint that a rank was told of */
     attempt attempts[MAX_ATTEMPTS];
@@ -101,6 +109,8 @@ bool may_be_left_out(const actor *a); /* of the rounds that the others go on wit
 gkv_status actor_open(actor *a, const char *options, gkv **kv);
 void actor_kill(actor *a);
 void *observer_main(void *arg);
+
+void observe_outcome(actor *a, gkv *kv); /* of an attempt in which every rank has closed well */
 
 /* trainer.c */
 void *trainer_main(void *arg);

@@ -17,12 +17,15 @@ static const char *const type_names[FRAME_TYPE_LIMIT] = {
     TYPE(SKIPPED),   TYPE(RECEIPT),   TYPE(NOTICE),   TYPE(CUT),         TYPE(AWAIT),
     TYPE(CATALOG),   TYPE(VERIFY),    TYPE(LOAD),     TYPE(INSTALL),     TYPE(PRUNE),
     TYPE(PUSH_ROWS), TYPE(PULL_ROWS), TYPE(SET_ROWS), TYPE(DELETE_ROWS), TYPE(SCAN),
+    TYPE(BUNDLE),    TYPE(DESCRIBE),  TYPE(OFFER),    TYPE(SHARE),       TYPE(EXCUSE),
+    TYPE(GOODBYE),   TYPE(RETURN),
 };
 
 static const char *const flag_names[] = {
-    "first", "last",     "zstd",      "receipt", "empty",  "skip",     "want",  "base",
-    "delta", "overflow", "torn",      "not-yet", "home",   "lookup",   "claim", "new",
-    "adopt", "everyone", "all-parts", "failed",  "orphan", "unsigned",
+    "first",    "last",      "zstd",     "receipt",  "empty",     "skip",    "want",
+    "base",     "delta",     "overflow", "torn",     "not-yet",   "home",    "lookup",
+    "claim",    "new",       "adopt",    "everyone", "all-parts", "failed",  "orphan",
+    "unsigned", "exclusive", "keep",     "pin",      "fresh",     "relayed", "carried",
 };
 
 /* The simulator's keys and collectives have names of one letter. */

@@ -2,6 +2,7 @@
  */
 #include "base/list.h"
 #include "net/sharing.h"
+#include "tests/sim/census.h"
 #include "tests/sim/os/network.h"
 
 #include <stdlib.h>
@@ -31,6 +32,15 @@ static listener *find_listener(uint64_t id)
     return NULL;
 }
 
+static bool meets(obstacle o)
+{
+    static const char *const names[] = {"", "cannot listen", "cannot share memory", "cannot call",
+                                        "cannot accept"};
+    if (process_self()->obstacle == o)
+        census_note("a sibling", names[o]);
+    return process_self()->obstacle == o;
+}
+
 STAND_IN(uint64_t, sharing_machine, void)
 {
     return process_self()->machine;
@@ -38,7 +48,7 @@ STAND_IN(uint64_t, sharing_machine, void)
 
 STAND_IN(int, sharing_listen, memory_offer *out, fault *why)
 {
-    if (process_self()->obstacle == CANNOT_LISTEN) {
+    if (meets(CANNOT_LISTEN)) {
         fault_format(why, GKV_E_SYSTEM, "cannot listen on a Unix socket");
         return -1;
     }
@@ -69,9 +79,9 @@ STAND_IN(gkv_status, sharing_call, const memory_offer *offer, uint32_t ring_byte
     process *self = process_self();
     listener *l = find_listener(offer->socket_id);
     *out = (stream){.fd = -1, .within_host = true};
-    if (ring_bytes && self->obstacle == CANNOT_SHARE)
+    if (ring_bytes && meets(CANNOT_SHARE))
         return fault_set(err, GKV_E_SYSTEM, "it cannot make shared memory");
-    if (!l || l->owner->killed || self->killed || self->obstacle == CANNOT_CALL)
+    if (!l || l->owner->killed || self->killed || meets(CANNOT_CALL))
         return fault_set(err, GKV_E_SYSTEM, "it cannot reach this process by a Unix socket");
     REQUIRE(self->machine && self->machine == l->owner->machine, "it calls another machine");
     int fds[2];
@@ -91,7 +101,7 @@ STAND_IN(gkv_status, sharing_accept, int fd, const memory_offer *offer, stream *
 {
     (void)offer;
     listener *l = find_listener((uint64_t)fd);
-    call *c = l->owner->obstacle == CANNOT_ACCEPT ? NULL : LIST_POP(&l->calls, call, link);
+    call *c = meets(CANNOT_ACCEPT) ? NULL : LIST_POP(&l->calls, call, link);
     if (!c)
         return fault_set(err, GKV_E_SYSTEM, "this process could not receive or map its memory");
     *out = c->stream;
