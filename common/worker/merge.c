@@ -57,6 +57,8 @@ static void merge_free(merge *m)
 
 void merges_free(relay *r)
 {
+    if (!r)
+        return;
     LIST_EACH (merge, m, &r->waiting, link)
         merge_free(m);
     LIST_EACH (merge, m, &r->under_way, link)

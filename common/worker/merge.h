@@ -12,4 +12,4 @@ gkv_status merge_take_share(worker_link *c, const frame *f, slice payload, fault
 
 /* After a rank has been excused. */
 gkv_status merges_reconsider(worker *w, fault *err);
-void merges_free(relay *r);
+void merges_free(relay *r); /* accepts NULL */

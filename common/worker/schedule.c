@@ -4,6 +4,7 @@
 #include "worker/consistency.h"
 #include "worker/finish.h"
 #include "worker/keys.h"
+#include "worker/merge.h"
 #include "worker/pull.h"
 #include "worker/push.h"
 #include "worker/rows.h"
@@ -224,8 +225,10 @@ void worker_settle(worker *w)
     w->settling = true;
     for (key *k; !worker_failure(w) && (k = LIST_POP(&w->ready, key, in_ready));)
         advance(w, k);
-    if (worker_failure(w))
+    if (worker_failure(w)) {
         requests_fail(w);
+        merges_free(w->relay); /* whose sums may be in pages of this rank's shard */
+    }
     w->settling = false;
 }
 
