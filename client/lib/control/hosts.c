@@ -140,7 +140,7 @@ gkv_status arrange_hosts(gkv *kv, reader machines, bool checkpoints, fault *err)
     gkv_status status = take_survey(kv, machines, &s, err);
     if (status == GKV_OK)
         status = arrange(kv, &s, &near, checkpoints, err);
-    siblings_fini(&near);
+    siblings_fini(&near, status == GKV_OK ? NULL : err);
     topology_fini(&s.hosts);
     free(s.machines);
     return status;

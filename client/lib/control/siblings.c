@@ -133,7 +133,7 @@ static gkv_status break_up_failed(meeting *m, topology *t, uint64_t *machines, f
             "rank %d sends for itself, as the ranks of its host cannot all reach each other%s%s",
             m->kv->rank, m->failure.status ? ": " : "",
             m->failure.status ? m->failure.message : "");
-        siblings_fini(m->found);
+        siblings_fini(m->found, NULL);
     }
     uint32_t size = t->size;
     topology_fini(t);
@@ -154,6 +154,7 @@ gkv_status siblings_meet(gkv *kv, topology *hosts, uint64_t *machines, siblings 
 
 gkv_status siblings_link(gkv *kv, siblings *s, fault *err)
 {
+    TRY(client_health(kv, err));
     while (s->count > 0) {
         const sibling *next = &s->all[--s->count];
         char label[sizeof next->name + 32];
@@ -166,8 +167,24 @@ gkv_status siblings_link(gkv *kv, siblings *s, fault *err)
     return GKV_OK;
 }
 
-void siblings_fini(siblings *s)
+/* A sibling that has got further would otherwise blame this rank. The stream is empty, so it fits.
+ */
+static void bid_farewell(stream *s, const fault *why)
 {
-    while (s->count > 0)
-        stream_close(&s->all[--s->count].stream);
+    uint8_t header[FRAME_HEADER_BYTES], room[sizeof *why + 16];
+    writer body = WRITER_ON(room);
+    put_fault(&body, why);
+    frame_encode(&(frame){FRAME_FAIL, .len_bytes = (uint32_t)body.len}, header);
+    fault ignored;
+    stream_write(s, (struct iovec[]){{header, sizeof header}, {body.data, body.len}}, 2, &ignored);
+}
+
+void siblings_fini(siblings *s, const fault *why)
+{
+    while (s->count > 0) {
+        stream *last = &s->all[--s->count].stream;
+        if (why)
+            bid_farewell(last, why);
+        stream_close(last);
+    }
 }

@@ -23,4 +23,6 @@ gkv_status siblings_meet(gkv *kv, topology *hosts, uint64_t *machines, siblings 
 
 /* With the loop held. Gives their streams to the worker. */
 gkv_status siblings_link(gkv *kv, siblings *s, fault *err);
-void siblings_fini(siblings *s);
+
+/* Closes the streams that are left. If there is a reason, the other ends are told. */
+void siblings_fini(siblings *s, const fault *why);
