@@ -164,6 +164,8 @@ static void add_rounds(plan *p, dice *d)
     }
     if (drains)
         add_step(p, STEP_DRAIN, 0, d);
+    else if (may_relay(p) && one_in(d, 3))
+        add_step(p, STEP_BARRIER, 0, d);
     p->drains |= drains;
 }
 

@@ -15,6 +15,7 @@ typedef struct trainer {
     dice *dice;
     gkv *kv;
     list pending;
+    bool hasty; /* it waits for no round of its own accord */
     checkpointer checkpoints;
 } trainer;
 
@@ -177,7 +178,7 @@ static void do_round(trainer *t, const step *s)
     }
     if (unread && !one_in(t->dice, 4))
         pull(t, unread);
-    if (!one_in(t->dice, 3))
+    if (!one_in(t->dice, t->hasty ? 1 : 3))
         batches_finish(&t->pending);
 }
 
@@ -383,6 +384,7 @@ void *trainer_main(void *arg)
     actor *a = arg;
     trainer t = {a, a->attempt, &a->attempt->world->plan, &a->dice};
     list_init(&t.pending);
+    t.hasty = one_in(t.dice, 5);
     t.checkpoints.actor = a;
     bool through = join(&t) && follow_script(&t);
     for (uint32_t k = 0; through && k < t.plan->key_count; k++)
