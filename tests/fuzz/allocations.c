@@ -141,6 +141,9 @@ TEST_SCRIPT(tables)
 TEST_SCRIPT(checkpoints)
 TEST_SCRIPT(regrouping)
 TEST_SCRIPT(observer)
+TEST_SCRIPT(relays)
+TEST_SCRIPT(blocks)
+TEST_SCRIPT(strands)
 
 Test(allocations, may_fail_in_the_library)
 {

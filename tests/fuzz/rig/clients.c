@@ -177,9 +177,66 @@ static void make_application(const client *c, uint32_t index, const step *s, op 
     put_application(&call->call.body, &form);
 }
 
+static void make_description(const client *c, uint32_t index, const step *s, op *call)
+{
+    (void)index, (void)s;
+    call->call.frame.type = FRAME_DESCRIBE;
+    call->call.one_way = true;
+    put_u32(&call->call.body, c->place.rank / 2 * 2);
+    put_text(&call->call.body, "1 by a wire");
+}
+
+static bool use_relays(client *c, client *const *ranks, bool sums_first)
+{
+    static const uint64_t machines[CLIENTS] = {1, 1, 2, 2};
+    uint64_t own = machines[c->place.rank];
+    bool ok = true;
+    for (uint32_t i = 0; i < c->place.size; i++)
+        ok = ok && (machines[i] == own || !sums_first || wire_to_rank(c, ranks[i], TO_RANK));
+    for (uint32_t i = 0; i < c->place.size; i++)
+        ok = ok && (machines[i] != own || wire_to_rank(c, ranks[i], TO_SIBLING));
+    topology hosts = {0};
+    ok = ok && topology_init(&hosts, machines, c->place.size) &&
+         worker_use_relays(c->worker, &hosts, own, sums_first);
+    topology_fini(&hosts);
+    return ok;
+}
+
+/* The last rank of a run to enter links them all. */
+static void form_hosts(const client *last)
+{
+    rig *r = last->rig;
+    client *ranks[CLIENTS] = {0};
+    uint32_t size = last->place.size, found = 0;
+    for (client *c = r->clients; c < r->clients + CLIENTS && size <= CLIENTS; c++) {
+        if (c->entered && c->place.run == last->place.run && c->place.size == size &&
+            c->place.rank < size && !worker_failure(c->worker)) {
+            ranks[c->place.rank] = c;
+            found |= 1U << c->place.rank;
+        }
+    }
+    if (size > CLIENTS || found != (1U << size) - 1)
+        return;
+    bool ok = true;
+    for (uint32_t i = 0; i < size; i++)
+        ok = ok && use_relays(ranks[i], ranks, last->join_flags & JOIN_SUMS_FIRST);
+    for (uint32_t i = 0; i < size; i++) {
+        ranks[i]->entered = false;
+        ranks[i]->seated = ok;
+        if (ok)
+            call_shards(ranks[i], rig_shards(r), make_description, NULL, NULL);
+        else
+            give_up(ranks[i], &(fault){GKV_E_MEMORY, "no memory for a relay"});
+    }
+}
+
 static void on_entered(order *o)
 {
-    o->client->seated = true;
+    client *c = o->client;
+    c->entered = c->join_flags & JOIN_HOSTED && c->place.run;
+    c->seated = !c->entered;
+    if (c->entered)
+        form_hosts(c);
 }
 
 static void on_admitted(order *o)
@@ -209,6 +266,11 @@ static void on_failure(void *arg, const fault *why, uint32_t flags)
     c->farewell_flags = flags;
 }
 
+static void on_parting(void *arg, uint32_t link)
+{
+    ((client *)arg)->links[link]->parting = true;
+}
+
 void client_join(client *c, const char *job, uint32_t rank, uint32_t size, uint32_t flags)
 {
     rig *r = c->rig;
@@ -220,7 +282,7 @@ void client_join(client *c, const char *job, uint32_t rank, uint32_t size, uint3
         kernels_best(), &checking_log, 1000000, 20000000, .observer = observer,
         .deterministic = flags & JOIN_DETERMINISTIC, .survives_loss = flags & JOIN_CONTINUE,
         .ring = flags & JOIN_RING, .seed = r->now_us << 8 | (uint64_t)(c - r->clients) << 4 | 1,
-        .failed = on_failure, .arg = c});
+        .failed = on_failure, .parted = on_parting, .arg = c});
     bool connected = c->worker;
     for (uint32_t i = 0; connected && i < rig_shards(r); i++)
         connected = wire_connect(c, i);
@@ -246,12 +308,14 @@ void client_end(client *c, ending how)
         worker_cancel_all(c->worker);
     else if (how != END_DIE)
         worker_fail(c->worker, &why, how == END_ABORT ? FLAG_EVERYONE : 0);
-    for (uint32_t i = 0; how == END_DIE && i < SHARDS; i++)
-        wire_close(c->rig, &c->wires[i], TO_WORKER, &why, NULL);
+    if (how == END_DIE)
+        wires_close(c, &why, NULL);
 }
 
 void client_dismantle(client *c)
 {
+    c->join_flags &= ~(uint32_t)JOIN_HOSTED;
+    c->entered = false;
     client_end(c, END_DIE);
     client_end(c, END_ABANDON);
     while (clients_follow_up(c->rig))
@@ -259,6 +323,7 @@ void client_dismantle(client *c)
     REQUIRE(!c->worker || worker_idle(c->worker));
     worker_free(c->worker);
     free_loans(&c->tensors);
+    memset(c->wires + SHARDS, 0, CLIENTS * sizeof(wire));
     c->worker = NULL;
     c->seated = c->failing = false;
     c->batch_count = 0;
@@ -325,11 +390,20 @@ static uint32_t kinds(const gkv_op_kind *kind)
     return *kind ? 1U << *kind | kinds(kind + 1) : 0;
 }
 
+static void add_blocks(client *c, gkv_op *o, gkv_dtype dtype, uint64_t len, const step *s)
+{
+    uint64_t ranks = max_u64(c->place.size, 1), block = len / ranks;
+    bool scatters = o->kind == GKV_REDUCE_SCATTER;
+    uint64_t out_len = scatters ? block : block * ranks;
+    o->in = make_input(c, dtype, scatters ? block * ranks : block, s);
+    o->out = gkv_tensor_of(dtype, lend(c, out_len * dtype_size(dtype)), out_len);
+}
+
 static void add_tensors(client *c, gkv_op *o, const sample *like, const step *s)
 {
     uint32_t kind = 1U << o->kind;
     gkv_dtype dtype = o->array ? dtypes[like->dtype].accumulator : like->dtype;
-    uint64_t len = like->len;
+    uint64_t len = like->len * (s->flags & OP_LONG && like->len < KIB ? 128 : 1);
     if (kind & KINDS(GKV_PUSH_ROWS, GKV_PULL_ROWS, GKV_SET_ROWS, GKV_DELETE_ROWS)) {
         o->id_count = len > KIB ? 1 : s->value % 32;
         uint64_t *ids = lend(c, o->id_count * sizeof *ids);
@@ -341,6 +415,10 @@ static void add_tensors(client *c, gkv_op *o, const sample *like, const step *s)
     if (o->flags & GKV_RANGE) {
         o->first = s->value % (len + 1);
         len = (len - o->first) / 2;
+    }
+    if (kind & KINDS(GKV_REDUCE_SCATTER, GKV_ALLGATHER)) {
+        add_blocks(c, o, dtype, len, s);
+        return;
     }
     bool sends = kind & KINDS(GKV_INIT, GKV_PUSH, GKV_PUSHPULL, GKV_SET, GKV_ALLREDUCE,
                               GKV_PUSH_ROWS, GKV_SET_ROWS) ||
@@ -370,9 +448,12 @@ static gkv_op make_op(client *c, const step *s)
         .root = (int32_t)(s->value % CLIENTS),
         .array = s->flags & OP_ARRAY ? s->value % (GKV_ARRAY_STATE_2 + 1) : 0,
     };
+    if (s->flags & OP_BLOCKS && 1U << o.kind & KINDS(GKV_ALLREDUCE, GKV_BROADCAST))
+        o.kind = o.kind == GKV_ALLREDUCE ? GKV_REDUCE_SCATTER : GKV_ALLGATHER;
     if (o.kind == GKV_CONFIGURE)
         o.options = changes[s->value % COUNT_OF(changes)];
-    else if (1U << o.kind & KINDS(GKV_INIT, GKV_SET, GKV_ALLREDUCE, GKV_INIT_TABLE))
+    else if (1U << o.kind &
+             KINDS(GKV_INIT, GKV_SET, GKV_ALLREDUCE, GKV_REDUCE_SCATTER, GKV_INIT_TABLE))
         o.options = (s->flags & OP_OTHER_OPTIONS ? other : key)->options;
     add_tensors(c, &o, s->flags & OP_OTHER_TENSOR ? other : key, s);
     return o;
@@ -495,9 +576,18 @@ static void rewind_worker(client *c)
     writer_fini(&saved);
 }
 
+static void on_left(order *o)
+{
+    worker *w = o->client->worker;
+    if (worker_relay_idle(w))
+        worker_say_goodbye(w);
+}
+
 void client_call(client *c, const step *s)
 {
     call_kind kind = s->what % CALL_COUNT;
+    if (kind == CALL_REGROUP && c->join_flags & JOIN_HOSTED)
+        return; /* a run with hosts keeps its ranks */
     bool needs_rest = kind == CALL_LEAVE || kind == CALL_REGROUP || kind == CALL_REWIND;
     if (!c->seated || (needs_rest && (!c->place.run || !worker_idle(c->worker))))
         return;
@@ -508,5 +598,5 @@ void client_call(client *c, const step *s)
     else if (kind == CALL_REGROUP)
         call_shards(c, 1, make_application, s, on_admitted);
     else
-        call_shards(c, rig_shards(c->rig), make_call, s, NULL);
+        call_shards(c, rig_shards(c->rig), make_call, s, kind == CALL_LEAVE ? on_left : NULL);
 }

@@ -49,7 +49,7 @@ static void alter(step *s, uint64_t *state, byte_mutator *mutate_bytes)
     else if (field == 2)
         s->with = (uint8_t)below(state, 32);
     else if (field == 3)
-        s->flags ^= 1U << below(state, 16);
+        s->flags ^= 1U << below(state, 18);
     else if (field == 4)
         s->flags ^= AT_ONCE;
     else if (field == 5)

@@ -48,10 +48,10 @@ static bool take_turn(client *c)
 {
     rig *r = c->rig;
     bool moved = c->failing;
-    for (uint32_t i = 0; c->failing && i < SHARDS; i++)
-        wire_close(r, &c->wires[i], TO_WORKER, worker_failure(c->worker), &c->farewell_flags);
+    if (c->failing)
+        wires_close(c, worker_failure(c->worker), &c->farewell_flags);
     c->failing = false;
-    for (uint32_t i = 0; i < SHARDS; i++)
+    for (uint32_t i = 0; i < WIRES; i++)
         for (direction to = TO_SHARD; to <= TO_WORKER; to++)
             moved |= wire_pass(r, c, i, to);
     return moved;
@@ -95,7 +95,7 @@ static void act(client *c, uint32_t index, const step *s)
     else if (v == DO_END)
         client_end(c, s->what % ENDING_COUNT);
     else
-        c->wires[s->with % SHARDS].stalled[s->what % 2] ^= true;
+        c->wires[s->with % WIRES].stalled[s->what % 2] ^= true;
 }
 
 static void take_step(rig *r, const step *s)

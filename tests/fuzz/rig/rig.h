@@ -12,23 +12,28 @@
 #include "worker/worker.h"
 
 #define SHARDS 2
+#define WIRES (SHARDS + CLIENTS)
 #define MOST_TAMPERINGS 8
 #define JOB_NAME "fuzz"
 
 typedef enum direction { TO_SHARD, TO_WORKER } direction;
 
 typedef struct wire {
-    endpoint ends[2]; /* by the direction that leads to each */
+    endpoint ends[2];   /* by the direction that leads to each */
+    struct client *far; /* if it leads to a worker, which then has the place of the shard */
     bool open, stalled[2];
+    bool parting; /* one of the two workers has let go of it */
 } wire;
 
 typedef struct client {
     struct rig *rig;
     worker *worker;
-    wire wires[SHARDS];
+    wire wires[WIRES];  /* to the shards, and then to the ranks from its own on */
+    wire *links[WIRES]; /* by the worker's numbers, those that lead to ranks */
     const char *job;
     uint32_t join_flags;
     admission place;
+    bool entered; /* and waits for the other ranks of a run with hosts */
     bool seated;  /* it may make requests */
     bool failing; /* its wires are yet to be closed, with these flags: */
     uint32_t farewell_flags;
@@ -95,6 +100,8 @@ extern const logger checking_log;
 
 /* wires.c */
 bool wire_connect(client *c, uint32_t index);
+bool wire_to_rank(client *c, client *other, link_role role);                   /* one of its ends */
+void wires_close(client *c, const fault *why, const uint32_t *farewell_flags); /* all that it has */
 bool wire_pass(rig *r, client *c, uint32_t index, direction to); /* false if it was idle */
 void wire_close(rig *r, wire *w, direction near, const fault *why, const uint32_t *farewell_flags);
 

@@ -161,9 +161,52 @@ static const step regrouping[] = {
     OP(A | C, PUSHPULL, ADAM),
 };
 
+static const step relays[] = {
+    JOIN(A | B | C, 3, JOIN_HOSTED),
+    OP(A | B | C, INIT, ADAM, OP_LONG | OP_BATCHED),
+    OP(A | B | C, INIT, DELTAS, OP_LONG),
+    OP(A | C, PUSHPULL, ADAM, OP_LONG),
+    OP(B, PUSH, ADAM, OP_LONG | GKV_WEIGHTED, 2),
+    OP(A | B | C, PUSHPULL, DELTAS, OP_LONG),
+    CALL(A | B | C, REWIND, 0),
+    OP(A | B | C, PUSHPULL, DELTAS, OP_LONG),
+    OP(A | B | C, BARRIER, 0),
+    OP(B, DRAIN, 0),
+    OP(A | C, ALLREDUCE, WIDE),
+    OP(A | C, DRAIN, 0),
+    CALL(A | B | C, LEAVE, 0),
+};
+
+static const step blocks[] = {
+    JOIN(A | B, 2, JOIN_HOSTED | JOIN_TEMPORARY), OP(A | B, ALLREDUCE, COUNTS, OP_LONG | OP_BLOCKS),
+    OP(A | B, ALLREDUCE, PLAIN, OP_BLOCKS),       OP(A | B, BROADCAST, WIDE, OP_BLOCKS),
+    OP(A | B, BROADCAST, COUNTS, OP_LONG, 1),     CALL(A | B, LEAVE, 0),
+};
+
+static const step strands[] = {
+    JOIN(A | B | C, 3, JOIN_HOSTED | JOIN_SUMS_FIRST),
+    OP(A | B | C, INIT, WIDE, OP_BATCHED),
+    OP(A | B | C, INIT, HALF, OP_LONG),
+    OP(A | B | C, PUSHPULL, WIDE),
+    OP(A | C, PUSHPULL, HALF, OP_LONG),
+    OP(B, PUSH, HALF, OP_LONG | OP_NO_INPUT),
+    CALL(A | B | C, LEAVE, 0),
+};
+
 const script calm_scripts[] = {
-    SCRIPT(rounds), SCRIPT(codecs),      SCRIPT(large),      SCRIPT(collectives), SCRIPT(ring),
-    SCRIPT(tables), SCRIPT(checkpoints), SCRIPT(regrouping), SCRIPT(observer),    {0},
+    SCRIPT(rounds),
+    SCRIPT(codecs),
+    SCRIPT(large),
+    SCRIPT(collectives),
+    SCRIPT(ring),
+    SCRIPT(tables),
+    SCRIPT(checkpoints),
+    SCRIPT(regrouping),
+    SCRIPT(observer),
+    SCRIPT(relays),
+    SCRIPT(blocks),
+    SCRIPT(strands),
+    {0},
 };
 
 static const step torn[] = {
@@ -237,7 +280,21 @@ static const step saves[] = {
     OP(A, PUSHPULL, DELTAS),
 };
 
+static const step late_relays[] = {
+    JOIN(A | B | C | D, 4, JOIN_HOSTED),
+    OP(A | B | C | D, INIT, SPARSE, OP_LONG),
+    STALL(A, 0, 3),
+    STALL(A, 1, 3),
+    OP(A | B | C | D, PUSH, SPARSE, OP_LONG | GKV_DETACH),
+    OP(A | B | C | D, BARRIER, 0),
+    WAIT(1500),
+    STALL(A, 0, 3),
+    STALL(A, 1, 3),
+    OP(A | C, PUSHPULL, SPARSE, OP_LONG),
+    END(B, DIE),
+};
+
 const script rough_scripts[] = {
-    SCRIPT(torn),  SCRIPT(pages), SCRIPT(losses), SCRIPT(stalls), SCRIPT(mismatches),
-    SCRIPT(saves), {0},
+    SCRIPT(torn),       SCRIPT(pages), SCRIPT(losses),      SCRIPT(stalls),
+    SCRIPT(mismatches), SCRIPT(saves), SCRIPT(late_relays), {0},
 };

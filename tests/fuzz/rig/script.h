@@ -24,7 +24,7 @@ typedef enum verb {
     DO_TAMPER,  /* with the who-th frame from now on; what: a tampering */
     DO_WAIT,    /* value: milliseconds */
     DO_END,     /* what: an ending */
-    DO_STALL,   /* stops or restarts one direction (what) of the links to one shard (with) */
+    DO_STALL,   /* stops or restarts one direction (what) of the wires at one index (with) */
     DO_RESTART, /* the servers save their jobs, and load them again; what: an arrangement */
     VERB_COUNT,
 } verb;
@@ -45,6 +45,8 @@ enum {
     JOIN_SCRATCH = 1 << 7,
     JOIN_OTHER_JOB = 1 << 8,
     JOIN_READ_ONLY = 1 << 9,
+    JOIN_HOSTED = 1 << 10,     /* ranks 0 and 1 share a host, and so do 2 and 3 */
+    JOIN_SUMS_FIRST = 1 << 11, /* and the hosts sum their pushes among them */
 };
 
 enum {
@@ -56,6 +58,8 @@ enum {
     OP_OTHER_TENSOR = 1 << 13,
     OP_ARRAY = 1 << 14,
     OP_STREAM = 1 << 15,
+    OP_LONG = 1 << 16,   /* a short sample becomes long enough for relays */
+    OP_BLOCKS = 1 << 17, /* an allreduce becomes a reduce-scatter, and a broadcast an allgather */
 };
 
 /* What the library asks of shards directly. */

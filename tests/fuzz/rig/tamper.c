@@ -67,7 +67,7 @@ void tamper(packet *p, const step *how)
         change(p->header + fields[field].offset, fields[field].width, kind == TAMPER_ADD_TO_FIELD,
                how->value);
     } else if (kind == TAMPER_TOGGLE_FLAG) {
-        p->header[AT_FLAGS + how->with / 8 % 3] ^= 1 << how->with % 8;
+        p->header[AT_FLAGS + how->with / 8 % 4] ^= 1 << how->with % 8;
     } else if (kind == TAMPER_AIM_AT_KEY) {
         const char *name = samples[how->with % SAMPLE_COUNT].name;
         change(p->header + AT_KEY, 8, false, how->value % 2 ? collective_id(name) : key_id(name));

@@ -26,6 +26,23 @@ bool wire_connect(client *c, uint32_t index)
     return w->open;
 }
 
+bool wire_to_rank(client *c, client *other, link_role role)
+{
+    bool is_near = c->place.rank <= other->place.rank;
+    client *far = is_near ? other : c;
+    wire *w = &(is_near ? c : other)->wires[SHARDS + far->place.rank];
+    c->links[worker_link_count(c->worker)] = w;
+    link_config config = {"a rank",         role, {.unpaced = true}, wake, .version = WIRE_VERSION,
+                          other->place.rank};
+    if (!worker_add_link(c->worker, &config, &w->ends[is_near ? TO_WORKER : TO_SHARD]))
+        return false;
+    if (other == c)
+        w->ends[TO_SHARD] = w->ends[TO_WORKER];
+    w->far = far;
+    w->open = w->ends[TO_SHARD].ops && w->ends[TO_WORKER].ops;
+    return true;
+}
+
 void wire_close(rig *r, wire *w, direction near, const fault *why, const uint32_t *farewell_flags)
 {
     if (!w->open)
@@ -42,6 +59,17 @@ void wire_close(rig *r, wire *w, direction near, const fault *why, const uint32_
                           &(slice){.data = body.data, .len = body.len}, r->now_us, &ignored);
     }
     far->ops->closed(far->self, &(fault){GKV_E_LOST, "it hung up"}, r->now_us);
+}
+
+void wires_close(client *c, const fault *why, const uint32_t *farewell_flags)
+{
+    rig *r = c->rig;
+    for (wire *w = c->wires; w < c->wires + WIRES; w++)
+        wire_close(r, w, TO_WORKER, why, farewell_flags);
+    for (client *other = r->clients; other < r->clients + CLIENTS; other++)
+        for (wire *w = other->wires + SHARDS; w < other->wires + WIRES; w++)
+            if (w->far == c)
+                wire_close(r, w, TO_SHARD, why, farewell_flags);
 }
 
 /* A payload is read where it lies, into a place that the receiver names, or into a pooled buffer.
@@ -68,10 +96,14 @@ static gkv_status receive(rig *r, const endpoint *end, pool *buffers, const pack
 static void deliver(rig *r, client *c, uint32_t index, direction to, packet p)
 {
     wire *w = &c->wires[index];
-    pool *buffers = to == TO_SHARD ? shard_pool(r->shards[index]) : worker_pool(c->worker);
     fault err;
-    if (w->open && !accepted(receive(r, &w->ends[to], buffers, &p, &err), &err))
-        wire_close(r, w, to, &err, &(uint32_t){0});
+    if (w->open && !w->parting) {
+        pool *buffers = to == TO_WORKER ? worker_pool(c->worker)
+                        : w->far        ? worker_pool(w->far->worker)
+                                        : shard_pool(r->shards[index]);
+        if (!accepted(receive(r, &w->ends[to], buffers, &p, &err), &err))
+            wire_close(r, w, to, &err, &(uint32_t){0});
+    }
     free(p.payload);
 }
 
@@ -82,7 +114,7 @@ static void keep(rig *r, const packet *p)
 }
 
 /* Applies the tamperings that are due, and returns how many times to deliver the frame. */
-static int intercept(rig *r, client *c, uint32_t index, packet *p)
+static int intercept(rig *r, client *c, uint32_t index, direction to, packet *p)
 {
     int copies = 1;
     size_t left = 0;
@@ -94,7 +126,7 @@ static int intercept(rig *r, client *c, uint32_t index, packet *p)
             continue;
         }
         if (kind == TAMPER_REPLAY && r->kept.payload)
-            deliver(r, c, index, r->tampered, packet_copy(&r->kept));
+            deliver(r, c, index, to, packet_copy(&r->kept));
         if (kind == TAMPER_REPEAT || kind == TAMPER_DELAY)
             keep(r, p);
         copies += (kind == TAMPER_REPEAT) - (kind == TAMPER_DROP || kind == TAMPER_DELAY);
@@ -107,8 +139,12 @@ static int intercept(rig *r, client *c, uint32_t index, packet *p)
 bool wire_pass(rig *r, client *c, uint32_t index, direction to)
 {
     wire *w = &c->wires[index];
-    if (!w->open || w->stalled[to] || c->failing)
+    if (!w->open || w->stalled[to] || c->failing || (w->far && w->far->failing))
         return false;
+    if (w->parting) {
+        wire_close(r, w, to, &(fault){GKV_E_LOST, "it has closed"}, NULL);
+        return true;
+    }
     const endpoint *source = &w->ends[!to];
     frame f = {0};
     slice payload = {0};
@@ -118,7 +154,7 @@ bool wire_pass(rig *r, client *c, uint32_t index, direction to)
         return true;
     }
     if (f.type == 0)
-        return c->failing;
+        return c->failing || (w->far && w->far->failing);
     r->frames_passed++;
     r->now_us++;
     if (f.birth)
@@ -128,8 +164,8 @@ bool wire_pass(rig *r, client *c, uint32_t index, direction to)
     slice_drop(&payload);
     REQUIRE_THAT(frame_decode(p.header, &f, &err) == GKV_OK, "sent %s", err.message);
 
-    bool exposed = to == r->tampered && c != &r->clients[CLIENTS];
-    int copies = exposed ? intercept(r, c, index, &p) : 1;
+    bool exposed = (w->far ? TO_WORKER : to) == r->tampered && c != &r->clients[CLIENTS];
+    int copies = exposed ? intercept(r, c, index, to, &p) : 1;
     for (; copies > 1; copies--)
         deliver(r, c, index, to, packet_copy(&p));
     if (copies == 1)
