@@ -92,6 +92,15 @@ static gkv_status release_fences(job *j, fault *err)
     return GKV_OK;
 }
 
+gkv_status bundles_advance_after(open_round *r, contribution *s, fault *err)
+{
+    job *j = r->part->job;
+    const run *team = round_run(r);
+    size_t before = team->relayed_rounds;
+    TRY(round_advance_after(r, s, err));
+    return team->relayed_rounds < before ? release_fences(j, err) : GKV_OK;
+}
+
 gkv_status handle_bundle(message *m, fault *err)
 {
     const frame *f = m->frame;
@@ -109,9 +118,7 @@ gkv_status handle_bundle(message *m, fault *err)
     if (!(f->flags & FLAG_EMPTY))
         TRY(take_stripe(r, b, m, err));
 
-    size_t before = m->from->run->relayed_rounds;
-    TRY(round_advance_after(r, &b->values, err));
-    return m->from->run->relayed_rounds < before ? release_fences(m->job, err) : GKV_OK;
+    return bundles_advance_after(r, &b->values, err);
 }
 
 /* Results may still be on their way when the run is over here. */

@@ -104,6 +104,6 @@ gkv_status handle_push(message *m, fault *err)
         TRY(p->kind->take(r, s, m, err));
     }
     if (part_is_sync(p))
-        return round_advance_after(r, s, err);
+        return bundles_advance_after(r, s, err);
     return s->done ? async_finish(r, m->from->rank, err) : GKV_OK;
 }

@@ -144,6 +144,7 @@ TEST_SCRIPT(observer)
 TEST_SCRIPT(relays)
 TEST_SCRIPT(blocks)
 TEST_SCRIPT(strands)
+TEST_SCRIPT(overtaking)
 
 Test(allocations, may_fail_in_the_library)
 {

@@ -193,20 +193,22 @@ static const step strands[] = {
     CALL(A | B | C, LEAVE, 0),
 };
 
+/* The barrier waits for a relayed round, whose last values come straight from a rank. */
+static const step overtaking[] = {
+    RESTART(ONE_SHARD),         JOIN(A | B | C, 3, JOIN_HOSTED | JOIN_TEMPORARY),
+    OP(A | B | C, INIT, PAGED), OP(A | B, PUSH, PAGED),
+    OP(A | C, BARRIER, 0),      OP(C, PUSH, PAGED, AT_ONCE),
+    OP(B, BARRIER, 0),
+};
+
 const script calm_scripts[] = {
-    SCRIPT(rounds),
-    SCRIPT(codecs),
-    SCRIPT(large),
-    SCRIPT(collectives),
-    SCRIPT(ring),
-    SCRIPT(tables),
-    SCRIPT(checkpoints),
-    SCRIPT(regrouping),
-    SCRIPT(observer),
-    SCRIPT(relays),
-    SCRIPT(blocks),
-    SCRIPT(strands),
-    {0},
+    SCRIPT(rounds),      SCRIPT(codecs),
+    SCRIPT(large),       SCRIPT(collectives),
+    SCRIPT(ring),        SCRIPT(tables),
+    SCRIPT(checkpoints), SCRIPT(regrouping),
+    SCRIPT(observer),    SCRIPT(relays),
+    SCRIPT(blocks),      SCRIPT(strands),
+    SCRIPT(overtaking),  {0},
 };
 
 static const step torn[] = {
