@@ -244,6 +244,7 @@ void plan_make(plan *p, uint64_t seed, bool for_relays)
         p->deterministic = p->elastic = false;
         p->host_reduce = true;
     }
+    p->hasty = one_in(&d, 5);
     p->durable = one_in(&d, 2);
     p->replica_sets = p->elastic ? 1 : between(&d, 1, 3);
     p->keep_checkpoints = between(&d, 1, 2);
@@ -257,6 +258,8 @@ void plan_make(plan *p, uint64_t seed, bool for_relays)
              plan_keys(p, KEY_EXACT) | plan_keys(p, KEY_LOSSY) | plan_keys(p, KEY_TALLY), &d);
     for (uint32_t goal = between(&d, 3, 10); p->step_count < goal;)
         add_steps(p, &d);
+    if (may_relay(p) && one_in(&d, 4)) /* right before the ranks close */
+        add_step(p, STEP_ROUND, plan_keys(p, KEY_EXACT), &d);
     for (const step *s = p->steps; s < p->steps + p->step_count; s++)
         sim_say("step %td: %s of keys 0x%x; actor %u, drained 0x%x", s - p->steps,
                 step_name(s->kind), s->keys, s->actor, s->drained);

@@ -65,6 +65,7 @@ typedef struct plan {
     bool deterministic, ring;
     bool hybrid, rooted; /* a hybrid run may do without a root */
     bool host_reduce;
+    bool hasty;   /* no rank waits for a round of its own accord */
     bool elastic; /* on_loss=continue */
     bool twins;   /* the first two keys are always written together, in a batch of their own */
     bool drains;  /* or regroups */

@@ -384,13 +384,13 @@ void *trainer_main(void *arg)
     actor *a = arg;
     trainer t = {a, a->attempt, &a->attempt->world->plan, &a->dice};
     list_init(&t.pending);
-    t.hasty = one_in(t.dice, 5);
+    t.hasty = t.plan->hasty || one_in(t.dice, 8);
     t.checkpoints.actor = a;
     bool through = join(&t) && follow_script(&t);
     for (uint32_t k = 0; through && k < t.plan->key_count; k++)
         if (t.plan->keys[k].balanced)
             show_balance(&t, k);
-    if (through && one_in(t.dice, 2))
+    if (through && !t.hasty && one_in(t.dice, 2))
         batches_finish(&t.pending);
     sim_say("closes");
     a->closing = t.kv && goes_on(&t);

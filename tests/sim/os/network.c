@@ -86,6 +86,11 @@ void network_connect(process *from, process *to, int fds[2])
     }
 }
 
+void network_slow_down(int fd)
+{
+    descriptor_of(fd)->latency_us = (uint32_t)min_u64(16 * (uint64_t)climate.latency_us, 15000);
+}
+
 void network_expect_frames(int fd)
 {
     descriptor_of(fd)->tracer.on = sim_verbose;

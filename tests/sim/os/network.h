@@ -15,6 +15,9 @@ void network_finish(void); /* fails if a descriptor is still open */
 /* Gives the two ends of a new connection. */
 void network_connect(process *from, process *to, int fds[2]);
 
+/* What is written to `fd` takes far longer than over any other connection. */
+void network_slow_down(int fd);
+
 /* What is written to `fd` from here on is frames, which the trace shows. */
 void network_expect_frames(int fd);
 

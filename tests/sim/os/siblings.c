@@ -88,6 +88,8 @@ STAND_IN(gkv_status, sharing_call, const memory_offer *offer, uint32_t ring_byte
     network_connect(self, l->owner, fds);
     network_expect_frames(fds[0]);
     network_expect_frames(fds[1]);
+    if (one_in(&sim_dice, 3)) /* so that barriers and goodbyes overtake a relay's sums */
+        network_slow_down(fds[below(&sim_dice, 2)]);
     call *c = malloc(sizeof *c);
     REQUIRE(c, "out of memory");
     *c = (call){.stream = {fds[1], .within_host = true}, sender};
