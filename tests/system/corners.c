@@ -144,7 +144,7 @@ static void make_half_a_key(int port, const char *name, uint64_t len, const char
     hello_encode(&w, &(hello){WIRE_VERSION, at.lane, 60000000});
     CHECK(socket_send(fd, w.data, w.len));
     w.len = 0;
-    welcome_encode(&w, &(welcome){0});
+    welcome_encode(&w, &(welcome){WIRE_VERSION});
     CHECK(socket_receive(fd, w.data, w.len));
     w.len = 0;
     put_entry(&w, &(entry){"j", .seat = at});
