@@ -284,9 +284,13 @@ gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t 
 /* These store nothing and need no init. Calls are matched by name, apart from the names of keys: a
  * rank's n-th call with a name meets every other rank's n-th. They work in every mode. */
 
-/* Reduces `data` in place over all ranks. `options` is NULL or sets reduce, codecs, zstd and
- * priority; the connection's defaults for keys do not apply. */
+/* Reduces `data` in place over all ranks. `options` is NULL or sets reduce, codecs, zstd, priority
+ * and a shape for the ranks to compare; the connection's defaults for keys do not apply. Beside the
+ * reductions of keys there are product, and for integers and bools and, or and xor. */
 gkv_status gkv_allreduce(gkv *kv, const char *name, gkv_tensor data, const char *options);
+
+/* The same, but only the root's `data` is overwritten. */
+gkv_status gkv_reduce(gkv *kv, const char *name, gkv_tensor data, int root, const char *options);
 
 /* Copies the root's `data` over everybody else's. Under on_loss=continue, if the root goes before
  * it has sent it all, the call fails on every rank with GKV_E_LOST and the run goes on. */
@@ -301,6 +305,16 @@ gkv_status gkv_broadcast(gkv *kv, const char *name, gkv_tensor data, int root);
 gkv_status gkv_reduce_scatter(gkv *kv, const char *name, gkv_tensor all, gkv_tensor own,
                               const char *options);
 gkv_status gkv_allgather_into(gkv *kv, const char *name, gkv_tensor own, gkv_tensor all);
+
+/* A rank's n-th send with a name to another meets that one's n-th receive from it, of the same
+ * dtype and length. Both return once it has arrived. Without servers, and in hybrid mode, it goes
+ * straight there. */
+gkv_status gkv_send(gkv *kv, const char *name, gkv_tensor data, int to);
+gkv_status gkv_receive(gkv *kv, const char *name, gkv_tensor out, int from);
+
+/* Sends in[r] to each rank r, and receives out[r] from it. GKV_NO_TENSOR leaves a transfer out,
+ * which both its ranks must do. So it also scatters, and gathers into the caller's tensors. */
+gkv_status gkv_all_to_all(gkv *kv, const char *name, const gkv_tensor *in, const gkv_tensor *out);
 
 /* A list that a call made for you; see "Inspection" below. */
 typedef struct gkv_list gkv_list;
@@ -334,8 +348,8 @@ typedef enum gkv_op_kind {
     GKV_SET = 5,      /* in; options, used only if it creates the key */
     GKV_DELETE = 6,
     GKV_CONFIGURE = 7, /* options */
-    GKV_ALLREDUCE = 8, /* in, out, options */
-    GKV_BROADCAST = 9, /* root; in at the root, out elsewhere */
+    GKV_ALLREDUCE = 8, /* in, options; out unless this rank does not want the result */
+    GKV_BROADCAST = 9, /* root; in at the root, out elsewhere; options: shape, zstd, priority */
     GKV_BARRIER = 10,  /* no key */
     GKV_DRAIN = 11,    /* no key */
 
@@ -349,6 +363,8 @@ typedef enum gkv_op_kind {
 
     GKV_REDUCE_SCATTER = 17, /* in, out, options */
     GKV_ALLGATHER = 18,      /* in, out; as gkv_allgather_into() */
+    GKV_SEND = 19,           /* root, which is the receiver; in; out if that is this rank */
+    GKV_RECEIVE = 20,        /* root, which is the sender; out */
 } gkv_op_kind;
 
 enum {

@@ -7,7 +7,17 @@
 
 #include "math/dtype.h"
 
-typedef enum reduce_op { REDUCE_SUM, REDUCE_MEAN, REDUCE_MIN, REDUCE_MAX } reduce_op;
+typedef enum reduce_op {
+    REDUCE_SUM,
+    REDUCE_MEAN,
+    REDUCE_MIN,
+    REDUCE_MAX,
+    /* Only for collectives. */
+    REDUCE_PRODUCT,
+    REDUCE_AND, /* these three by bits, and not of floats */
+    REDUCE_OR,
+    REDUCE_XOR,
+} reduce_op;
 
 typedef struct reduce_input {
     const void *data;
@@ -20,8 +30,9 @@ typedef struct kernels {
     int isa;          /* picks the optimizers' and codecs' loops of the same set */
 
     /* out = ((in[0] op in[1]) op in[2]) ..., in one pass over memory, for any count from 1 up. A
-     * mean is a sum here. Integers wrap, a sum of bools is their `or`, and min and max keep a NaN.
-     * `out`, of type `accumulator`, may be in[0].data if that has the same type. */
+     * mean is a sum here. Integers wrap, a sum of bools is their `or` and a product their `and`,
+     * and min and max keep a NaN. `out`, of type `accumulator`, may be in[0].data if that has the
+     * same type. */
     void (*reduce)(reduce_op op, gkv_dtype accumulator, void *out, const reduce_input *in,
                    size_t count, size_t len);
 

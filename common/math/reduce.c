@@ -39,7 +39,11 @@ static void fold_f32(reduce_op op, void *out, const reduce_input *a, const reduc
         return;
     }
     const reduce_input q = *b;
-    if (!is_sum(op)) {
+    if (op == REDUCE_PRODUCT) {
+        FOR_VECTORS(at, n, len,
+                    v_store(out, at, n,
+                            v_load_as(p.dtype, p.data, at, n) * v_load_as(q.dtype, q.data, at, n)));
+    } else if (!is_sum(op)) {
         FOR_VECTORS(at, n, len, {
             vf32 x = v_load_as(p.dtype, p.data, at, n), y = v_load_as(q.dtype, q.data, at, n);
             vi32 take = BEATS(op, y, x) | IS_NAN(y);
@@ -62,6 +66,8 @@ static void fold_f64(reduce_op op, void *out, const reduce_input *a, const reduc
         V_READ(y, double, q.data, at, n);
         if (is_sum(op)) {
             x = b ? x * p.weight + y * q.weight : x * p.weight;
+        } else if (op == REDUCE_PRODUCT) {
+            x *= y;
         } else {
             vi64 take = (vi64)(BEATS(op, y, x) | IS_NAN(y));
             x = V_SELECT(vf64, take, y, x);
@@ -70,7 +76,7 @@ static void fold_f64(reduce_op op, void *out, const reduce_input *a, const reduc
     });
 }
 
-/* Sums go through the unsigned type, where they may wrap. */
+/* Sums and products go through the unsigned type, where they may wrap. */
 #define DEFINE_INTEGER_FOLD(name, type, unsigned_type)                                             \
     static void name(reduce_op op, void *out, const reduce_input *a, const reduce_input *b,        \
                      size_t len)                                                                   \
@@ -84,6 +90,10 @@ static void fold_f64(reduce_op op, void *out, const reduce_input *a, const reduc
             V_READ(y, type, q, at, n);                                                             \
             if (is_sum(op)) {                                                                      \
                 x = (vector)((wrapping)x + (wrapping)y);                                           \
+            } else if (op == REDUCE_PRODUCT) {                                                     \
+                x = (vector)((wrapping)x * (wrapping)y);                                           \
+            } else if (op >= REDUCE_AND) {                                                         \
+                x = op == REDUCE_AND ? x & y : op == REDUCE_OR ? x | y : x ^ y;                    \
             } else {                                                                               \
                 vector take = (vector)BEATS(op, y, x);                                             \
                 x = V_SELECT(vector, take, y, x);                                                  \

@@ -36,7 +36,7 @@ enum {
 
 const char *reduce_name(int op)
 {
-    static const char *const names[] = {"sum", "mean", "min", "max"};
+    static const char *const names[] = {"sum", "mean", "min", "max", "product", "and", "or", "xor"};
     return NAME_AT(names, op);
 }
 
@@ -160,8 +160,9 @@ static const char *why_unused(const key_spec *s, int row)
                    ? NULL
                    : "it needs a float dtype";
     case ROW_REDUCE:
-        return dtypes[s->dtype].is_float || s->reduce != REDUCE_MEAN ? NULL
-                                                                     : "it needs a float dtype";
+        if (dtypes[s->dtype].is_float)
+            return s->reduce >= REDUCE_AND ? "it needs an integer dtype, or bool" : NULL;
+        return s->reduce == REDUCE_MEAN ? "it needs a float dtype" : NULL;
     case ROW_CODEC:
     case ROW_PULL_CODEC:
         return dtypes[s->dtype].accumulator == GKV_DTYPE_F32 ||
@@ -201,7 +202,7 @@ static gkv_status take_row(key_spec *s, int row, const spec_draft *own, const sp
     return GKV_OK;
 }
 
-static gkv_status check_shape(const key_spec *s, fault *err)
+gkv_status spec_check_shape(const key_spec *s, fault *err)
 {
     uint64_t len = 1;
     bool wrapped = false, empty = false;
@@ -270,7 +271,7 @@ gkv_status spec_resolve(key_spec *spec, gkv_dtype dtype, uint64_t len, const spe
         spec->pull_threshold = spec->threshold;
     if (!(given & BIT(ROW_PULL_RATIO)))
         spec->pull_ratio = spec->ratio;
-    TRY(check_shape(spec, err));
+    TRY(spec_check_shape(spec, err));
     return check_combination(spec, err);
 }
 

@@ -51,6 +51,8 @@ gkv_status spec_draft_parse(spec_draft *draft, const char *text, fault *err);
 gkv_status spec_resolve(key_spec *spec, gkv_dtype dtype, uint64_t len, const spec_draft *own,
                         const spec_draft *defaults, fault *err);
 
+gkv_status spec_check_shape(const key_spec *spec, fault *err); /* that it has `len` elements */
+
 /* The options that apply, but for the shape: "reduce=mean optimizer=sgd lr=0.05 ...". */
 void spec_format_options(const key_spec *spec, char out[SPEC_TEXT_BYTES]);
 

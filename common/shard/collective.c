@@ -6,6 +6,7 @@
 #include "shard/sum.h"
 
 #include <stdio.h>
+#include <string.h>
 
 /* A broadcast's one input is its result, uncopied. */
 static bool pass_on(open_round *r, range *next)
@@ -37,6 +38,8 @@ const part_kind *collective_part_kind(collective_kind kind)
                                .closes_by_pages = true},
         [COLLECTIVE_REDUCE_SCATTER] = {"reduce_scatter", FRAME_PUSH, false, take_values,
                                        close_ranges, sum_reduce, sink_into_slot},
+        [COLLECTIVE_TRANSFER] = {"transfer", FRAME_PUSH, true, take_values, close_ranges, pass_on,
+                                 sink_nowhere},
     };
     return &kinds[kind];
 }
@@ -63,6 +66,26 @@ static bool same_call(const part *p, const collective *c, const key_spec *spec)
            spec->dtype == s->dtype && spec->len == s->len && spec->reduce == s->reduce &&
            spec->pull_codec == s->pull_codec && spec->pull_threshold == s->pull_threshold &&
            spec->pull_ratio == s->pull_ratio;
+}
+
+static shape squeeze(shape s)
+{
+    shape out = {0};
+    for (uint32_t i = 0; i < s.ndim; i++)
+        if (s.dims[i] != 1)
+            out.dims[out.ndim++] = s.dims[i];
+    return out;
+}
+
+/* Of as many elements. A flat tensor goes with any shape. */
+static bool shapes_clash(shape a, shape b)
+{
+    if (a.ndim < 2 || b.ndim < 2)
+        return false;
+    a = squeeze(a);
+    b = squeeze(b);
+    return a.ndim > 1 && b.ndim > 1 &&
+           (a.ndim != b.ndim || memcmp(a.dims, b.dims, sizeof a.dims) != 0);
 }
 
 static gkv_status refuse_call(const message *m, const part *p, const collective *c,
@@ -105,7 +128,9 @@ gkv_status handle_open(message *m, fault *err)
         (c->kind >= COLLECTIVE_GATHER && m->from->version < 2) ||
         (c->kind == COLLECTIVE_REDUCE_SCATTER && d.info.spec.len % m->from->run->size != 0))
         return fault_protocol(err, "collective '%s' does not fit the run", c->name);
-    if (p && !same_call(p, c, &d.info.spec)) {
+    bool shapes_matter = p && p->round && !(m->frame->flags & FLAG_RELAYED);
+    if (p && (!same_call(p, c, &d.info.spec) ||
+              (shapes_matter && shapes_clash(p->data->spec.shape, d.info.spec.shape)))) {
         if (p->round)
             return refuse_call(m, p, c, &d.info.spec, err);
         part_remove(p, NULL); /* it was kept for a residual that no longer fits */

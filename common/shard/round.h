@@ -113,7 +113,7 @@ static inline bool part_in_flux(const part *p)
 /* Whether a rank that has not been lost has pushed to it. Accepts NULL. */
 bool round_under_way(const open_round *r);
 
-/* A step of the ring is between two ranks alone. */
+/* A transfer, or a step of the ring, is between two ranks alone. */
 bool round_is_pairwise(const open_round *r);
 bool round_includes(const open_round *r, uint32_t rank);
 

@@ -97,7 +97,8 @@ void stored_move(stored *p, pool *to)
 
 gkv_dtype stored_accumulator(const stored *p)
 {
-    return p->collective.kind == COLLECTIVE_BROADCAST || p->collective.kind == COLLECTIVE_GATHER
+    collective_kind kind = p->collective.kind;
+    return kind == COLLECTIVE_BROADCAST || kind == COLLECTIVE_GATHER || kind == COLLECTIVE_TRANSFER
                ? p->spec.dtype
                : dtypes[p->spec.dtype].accumulator;
 }

@@ -244,6 +244,8 @@ void put_collective(writer *w, const collective *c, const key_spec *spec)
     put_u32(w, c->pair[1]);
     put_f64(w, spec->pull_threshold);
     put_f64(w, spec->pull_ratio);
+    for (uint32_t i = 0; spec->shape.ndim > 1 && i < spec->shape.ndim; i++)
+        put_u64(w, spec->shape.dims[i]);
 }
 
 static bool is_sound(const key_spec *s)
@@ -251,7 +253,7 @@ static bool is_sound(const key_spec *s)
     if (!dtype_valid(s->dtype) || s->len > MAX_KEY_ELEMS || !reduce_name(s->reduce) ||
         s->pull_codec >= CODEC_COUNT)
         return false;
-    if (s->reduce == REDUCE_MEAN && !dtypes[s->dtype].is_float)
+    if (dtypes[s->dtype].is_float ? s->reduce >= REDUCE_AND : s->reduce == REDUCE_MEAN)
         return false;
     return s->pull_codec == CODEC_NONE ||
            (dtypes[s->dtype].accumulator == GKV_DTYPE_F32 && s->pull_threshold >= 1e-30 &&
@@ -275,8 +277,11 @@ gkv_status get_collective(reader *r, collective *c, key_spec *spec, fault *err)
     c->pair[1] = get_u32(r);
     spec->pull_threshold = get_f64(r);
     spec->pull_ratio = get_f64(r);
-    spec->shape = (shape){1, {spec->len}};
-    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_REDUCE_SCATTER ||
+    spec->shape = (shape){r->len == 0, {spec->len}};
+    while (r->len > 0 && !r->failed && spec->shape.ndim < COUNT_OF(spec->shape.dims))
+        spec->shape.dims[spec->shape.ndim++] = get_u64(r);
+    r->failed |= spec_check_shape(spec, err) != GKV_OK;
+    r->failed |= c->kind < COLLECTIVE_ALLREDUCE || c->kind > COLLECTIVE_TRANSFER ||
                  !is_sound(spec) || !is_part_of(c->first, c->len, spec->len) ||
                  (c->kind != COLLECTIVE_ALLREDUCE && spec->pull_codec != CODEC_NONE) ||
                  (c->kind != COLLECTIVE_ALLREDUCE && c->kind != COLLECTIVE_REDUCE_SCATTER &&

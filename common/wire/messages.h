@@ -146,6 +146,7 @@ typedef enum collective_kind {
     COLLECTIVE_BARRIER,
     COLLECTIVE_GATHER, /* each rank brings a run of the elements, and the others are zeros */
     COLLECTIVE_REDUCE_SCATTER, /* each rank gets its block of the result */
+    COLLECTIVE_TRANSFER,       /* a broadcast to one rank */
 } collective_kind;
 
 /* OPEN: one part of a collective, ahead of the sender's contribution to it. It is sent with every
@@ -155,8 +156,11 @@ typedef struct collective {
     uint64_t first, len;
     uint8_t kind;
     uint32_t root;
-    uint32_t pair[2]; /* the only ranks in a step of the ring; otherwise both RANK_ANY */
+    uint32_t
+        pair[2]; /* the only ranks in a transfer or a step of the ring; otherwise both RANK_ANY */
 } collective;
+
+#define MOST_OPENING_BYTES (GKV_MAX_KEY_BYTES + 256)
 
 void put_collective(writer *w, const collective *c, const key_spec *spec);
 gkv_status get_collective(reader *r, collective *c, key_spec *spec, fault *err);

@@ -22,6 +22,17 @@ static gkv_status check_root(const worker *w, const op *o, fault *err)
     return GKV_OK;
 }
 
+static gkv_status check_peer(const worker *w, const op *o, fault *err)
+{
+    if (o->args.root < 0 || (uint32_t)o->args.root >= w->size)
+        return fault_set(err, GKV_E_INVALID, "rank %d is not one of the %u", o->args.root, w->size);
+    if (((uint32_t)o->args.root == w->rank) != (o->args.in.dtype && o->args.out.dtype))
+        return fault_set(err, GKV_E_INVALID,
+                         "a send has an output if, and only if, it is to the same rank, which then "
+                         "does not receive");
+    return GKV_OK;
+}
+
 static gkv_status check_blocks(const worker *w, const op *o, fault *err)
 {
     bool scatters = o->kind == GKV_REDUCE_SCATTER;
@@ -44,9 +55,11 @@ static gkv_status check_blocks(const worker *w, const op *o, fault *err)
 
 gkv_status collective_check(const worker *w, const op *o, fault *err)
 {
-    return o->kind == GKV_BROADCAST ? check_root(w, o, err)
-           : op_has_blocks(o)       ? check_blocks(w, o, err)
-                                    : GKV_OK;
+    if (o->kind == GKV_BROADCAST)
+        return check_root(w, o, err);
+    if (op_is_transfer(o))
+        return check_peer(w, o, err);
+    return op_has_blocks(o) ? check_blocks(w, o, err) : GKV_OK;
 }
 
 uint64_t collective_digest(const op *o)
@@ -62,10 +75,13 @@ void collective_put_opening(writer *w, const piece *p)
     static const uint8_t kinds[] = {
         [GKV_ALLREDUCE] = COLLECTIVE_ALLREDUCE, [GKV_BROADCAST] = COLLECTIVE_BROADCAST,
         [GKV_BARRIER] = COLLECTIVE_BARRIER,     [GKV_REDUCE_SCATTER] = COLLECTIVE_REDUCE_SCATTER,
-        [GKV_ALLGATHER] = COLLECTIVE_GATHER,    [OP_GATHER] = COLLECTIVE_GATHER,
+        [GKV_ALLGATHER] = COLLECTIVE_GATHER,    [GKV_SEND] = COLLECTIVE_TRANSFER,
+        [GKV_RECEIVE] = COLLECTIVE_TRANSFER,    [OP_GATHER] = COLLECTIVE_GATHER,
     };
     const op *o = p->op;
-    uint32_t root = o->kind == GKV_BROADCAST ? (uint32_t)o->args.root : 0;
+    uint32_t root = o->kind == GKV_BROADCAST ? (uint32_t)o->args.root
+                    : op_is_transfer(o)      ? o->pair[0]
+                                             : 0;
     collective c = {o->args.key,    p->span.first, p->span.len,
                     kinds[o->kind], root,          {o->pair[0], o->pair[1]}};
     put_collective(w, &c, &o->key->spec);
@@ -74,7 +90,7 @@ void collective_put_opening(writer *w, const piece *p)
 static void open_collective(piece *p, frame *f, slice *payload)
 {
     op *o = p->op;
-    uint8_t room[GKV_MAX_KEY_BYTES + 128];
+    uint8_t room[MOST_OPENING_BYTES];
     writer body = WRITER_ON(room);
     collective_put_opening(&body, p);
     *f = (frame){FRAME_OPEN, .flags = p == o->step.pieces ? FLAG_HOME : 0, .key = o->id};
@@ -119,6 +135,10 @@ static bool place(op *o)
     /* A barrier goes to every slot, so that it comes after whatever was sent to any. */
     if (o->kind == GKV_BARRIER)
         return op_place_on_first(o, layout_shards(&w->layout));
+    if (op_is_transfer(o) && s->ranks_have_shards) {
+        w->spans[0] = (span){s->first_rank + o->pair[1], 0, spec->len};
+        return op_place_on(o, 1);
+    }
     if (op_has_blocks(o) && s->ranks_have_shards && spec->len / w->size >= CODEC_CHUNK_ELEMS)
         return place_blocks(o);
     /* A checkpoint finds a result's residual where a key would be. */
@@ -192,6 +212,25 @@ void gather_start(op *o)
         FRAME_PUSH, NULL, tensor_values, place, gather_next_frame, tensor_destination, tensor_take};
     o->cargo = &gather_cargo;
     collective_start(o);
+}
+
+void transfer_address(op *o)
+{
+    bool receives = o->kind == GKV_RECEIVE;
+    o->pair[receives] = worker_of(o)->rank;
+    o->pair[!receives] = (uint32_t)o->args.root;
+    o->id = hash_u64((uint64_t)o->pair[0] << 32 | o->pair[1], ~o->id);
+}
+
+void transfer_start(op *o)
+{
+    if (o->pair[0] != o->pair[1]) {
+        collective_start(o);
+        return;
+    }
+    if (o->source.len > 0 && o->args.out.data != o->args.in.data)
+        memcpy(o->args.out.data, o->args.in.data, o->source.len);
+    op_finish(o);
 }
 
 void allgather_start(op *o)

@@ -16,6 +16,10 @@ uint64_t collective_digest(const op *o); /* a consignment's `call` */
 /* The payload of a piece's OPEN. */
 void collective_put_opening(writer *w, const piece *p);
 
+/* Gives a send or a receive the id of its pair of ranks, so that each pair has its own order. */
+void transfer_address(op *o);
+
+void transfer_start(op *o);
 void allreduce_start(op *o);
 void reduce_scatter_start(op *o);
 void allgather_start(op *o);

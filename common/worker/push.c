@@ -51,6 +51,9 @@ static void after_round(op *o)
         if (o->kind == GKV_BROADCAST)
             fault_format(&why, GKV_E_LOST, "the run goes on without its root, rank %d",
                          o->args.root);
+        else if (op_is_transfer(o))
+            fault_format(&why, GKV_E_LOST, "the run goes on without its sender, rank %u",
+                         o->pair[0]);
         else
             fault_format(&why, GKV_E_LOST,
                          "it lacks the block of a rank that drains or has been lost");

@@ -22,8 +22,8 @@ static const form forms[] = {
     [GKV_SET] = {"set", ALWAYS, NEVER, true, true, true},
     [GKV_DELETE] = {"delete", NEVER, NEVER, true},
     [GKV_CONFIGURE] = {"configure", NEVER, NEVER, true, true},
-    [GKV_ALLREDUCE] = {"allreduce", MAYBE, ALWAYS, true, true, .flags = GKV_WEIGHTED},
-    [GKV_BROADCAST] = {"broadcast", MAYBE, MAYBE, true},
+    [GKV_ALLREDUCE] = {"allreduce", MAYBE, MAYBE, true, true, .flags = GKV_WEIGHTED},
+    [GKV_BROADCAST] = {"broadcast", MAYBE, MAYBE, true, true},
     [GKV_BARRIER] = {"barrier"},
     [GKV_DRAIN] = {"drain"},
     [GKV_INIT_TABLE] = {"init", NEVER, NEVER, true, true, .like = GKV_INIT},
@@ -35,6 +35,8 @@ static const form forms[] = {
     [GKV_DELETE_ROWS] = {"delete", NEVER, NEVER, true, .like = GKV_SET},
     [GKV_REDUCE_SCATTER] = {"reduce_scatter", ALWAYS, ALWAYS, true, true, .flags = GKV_WEIGHTED},
     [GKV_ALLGATHER] = {"allgather", ALWAYS, ALWAYS, true},
+    [GKV_SEND] = {"send", ALWAYS, MAYBE, true},
+    [GKV_RECEIVE] = {"receive", NEVER, ALWAYS, true},
 };
 
 static gkv_op_kind plain_kind(gkv_op_kind kind)
@@ -138,6 +140,25 @@ static gkv_status check_arguments(op *o, fault *err)
     return op_has_blocks(o) ? GKV_OK : check_pair(a, err); /* blocks depend on the run */
 }
 
+/* Whether its options suit its kind. */
+static gkv_status check_options(const op *o, fault *err)
+{
+    const key_spec *s = o->spec;
+    if (!op_is_collective(o) && s->reduce > REDUCE_MAX)
+        return fault_set(err, GKV_E_UNSUPPORTED, "reduce=%s is only for collectives",
+                         reduce_name(s->reduce));
+    if (op_is_collective(o) && s->optimizer != OPTIMIZER_NONE)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "a collective stores nothing, so it has no optimizer");
+    if (o->kind == GKV_REDUCE_SCATTER && s->pull_codec != CODEC_NONE)
+        return fault_set(err, GKV_E_UNSUPPORTED,
+                         "it has no pull_codec, since each result goes to one rank");
+    if (o->kind == GKV_BROADCAST &&
+        (s->reduce != REDUCE_SUM || s->codec != CODEC_NONE || s->pull_codec != CODEC_NONE))
+        return fault_set(err, GKV_E_INVALID, "its only options are shape, zstd and priority");
+    return GKV_OK;
+}
+
 static gkv_status prepare_spec(op *o, const spec_draft *defaults, fault *err)
 {
     const gkv_tensor *t = o->args.in.dtype && o->kind != GKV_ALLGATHER ? &o->args.in : &o->args.out;
@@ -157,19 +178,13 @@ static gkv_status prepare_spec(op *o, const spec_draft *defaults, fault *err)
     /* Most sets are of keys that exist, which defaults that do not suit them must not stop. */
     if (status != GKV_OK && o->kind == GKV_SET)
         status = spec_resolve(o->spec, t->dtype, t->len, &own, NULL, err);
-    if (status == GKV_OK && op_is_collective(o) && o->spec->optimizer != OPTIMIZER_NONE)
-        return fault_set(err, GKV_E_UNSUPPORTED,
-                         "a collective stores nothing, so it has no optimizer");
-    if (status == GKV_OK && o->kind == GKV_REDUCE_SCATTER && o->spec->pull_codec != CODEC_NONE)
-        return fault_set(err, GKV_E_UNSUPPORTED,
-                         "it has no pull_codec, since each result goes to one rank");
-    return status;
+    return status == GKV_OK ? check_options(o, err) : status;
 }
 
 static size_t extra_bytes(int kind)
 {
     if (kind == GKV_INIT || kind == GKV_INIT_TABLE || kind == GKV_SET || kind == GKV_ALLREDUCE ||
-        kind == GKV_BROADCAST || kind == GKV_REDUCE_SCATTER || kind == GKV_ALLGATHER)
+        kind == GKV_BROADCAST || (kind >= GKV_REDUCE_SCATTER && kind <= GKV_RECEIVE))
         return sizeof(key_spec);
     return kind == GKV_CONFIGURE ? sizeof(hyper_change) : 0;
 }

@@ -90,7 +90,7 @@ struct op {
         bool one_way; /* there is no reply */
     } call;
 
-    uint32_t pair[2]; /* of a step of the ring: the sender, and the receiver that sums it */
+    uint32_t pair[2]; /* of a transfer or a step of the ring: the sender and the receiver */
 
     /* The rest is the worker's. */
     op_state state;
@@ -184,10 +184,15 @@ static inline bool op_has_blocks(const op *o)
     return o->kind == GKV_REDUCE_SCATTER || o->kind == GKV_ALLGATHER;
 }
 
+static inline bool op_is_transfer(const op *o)
+{
+    return o->kind == GKV_SEND || o->kind == GKV_RECEIVE;
+}
+
 static inline bool op_is_collective(const op *o)
 {
     return o->kind == GKV_ALLREDUCE || o->kind == GKV_BROADCAST || o->kind == GKV_BARRIER ||
-           o->kind == GKV_REDUCE_SCATTER || op_gathers(o);
+           o->kind == GKV_REDUCE_SCATTER || op_gathers(o) || op_is_transfer(o);
 }
 
 /* Whether the ranks' values are reduced, and not only passed on. */

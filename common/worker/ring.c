@@ -118,6 +118,8 @@ static gkv_status check_supported(const op *o, fault *err)
         what = "codecs";
     else if (o->args.weight != 1 || !o->args.in.dtype)
         what = "weights";
+    else if (!o->args.out.dtype)
+        what = "a reduce to some of the ranks";
     if (!what)
         return GKV_OK;
     fault_format(err, GKV_E_UNSUPPORTED, "algorithm=ring cannot do %s: use algorithm=direct", what);

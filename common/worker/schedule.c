@@ -175,6 +175,8 @@ static void start(op *o)
         [GKV_DRAIN] = drain_start,
         [GKV_REDUCE_SCATTER] = reduce_scatter_start,
         [GKV_ALLGATHER] = allgather_start,
+        [GKV_SEND] = transfer_start,
+        [GKV_RECEIVE] = transfer_start,
         [OP_GATHER] = gather_start,
     };
     o->state = OP_RUNNING;
@@ -259,6 +261,8 @@ static bool merge_push(op *o, key *k)
 
 static bool enqueue(worker *w, op *o)
 {
+    if (op_is_transfer(o))
+        transfer_address(o);
     key *k = o->kind == OP_CALL ? NULL : key_obtain(w, o->id);
     if (!k)
         return o->kind == OP_CALL;

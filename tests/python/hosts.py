@@ -251,6 +251,12 @@ class Processes:
             pytest.fail("\n".join(failures), pytrace=False)
         return [results[index] for index in sorted(results)]
 
+    def statuses(self):
+        """Waits until they have all exited."""
+        for process in self._processes:
+            process.join(PATIENCE_S)
+        return [process.exitcode for process in self._processes]
+
     def __enter__(self):
         return self
 

@@ -18,10 +18,11 @@ INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIE
     1, 12
 )
 INIT_TABLE, PUSH_ROWS, PULL_ROWS, SET_ROWS, DELETE_ROWS = range(12, 17)
-REDUCE_SCATTER, ALLGATHER = range(17, 19)
+REDUCE_SCATTER, ALLGATHER, SEND, RECEIVE = range(17, 21)
 WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN = (1 << bit for bit in range(6))
 ARRAYS = ("value", "master", "residual", "state_0", "state_1", "state_2")  # as in gkv_array
 
+MOST_DIMENSIONS = 16
 LISTS = (list, tuple, range)
 
 
@@ -67,6 +68,14 @@ def array_number(array: str) -> int:
     if array not in ARRAYS:
         raise InvalidError(f"array={array!r}: expected one of {', '.join(ARRAYS)}")
     return ARRAYS.index(array)
+
+
+def with_shape(options: str | None, tensor: Any) -> str | None:
+    """Adds a tensor's shape to a collective's options, for the ranks to compare."""
+    shape = getattr(tensor, "shape", ())
+    if not 1 < len(shape) <= MOST_DIMENSIONS:
+        return options
+    return f"shape={'x'.join(map(str, shape))} {options or ''}"
 
 
 def spell_value(value: Any) -> str:

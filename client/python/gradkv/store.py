@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, overload
 
 from gradkv import _core, _ops, _process, _tensors, info
@@ -60,7 +60,7 @@ class Store:
     size: int
     """How many workers the run has; 0 for an observer."""
     mode: str
-    """Either "ps" or "allreduce"."""
+    """One of "ps", "allreduce" and "hybrid"."""
     job: str
     resumed: bool
     """Whether the job held keys when it was opened."""
@@ -349,24 +349,71 @@ class Store:
         wait: bool,
         options: dict[str, Any],
     ) -> Any:
-        rest = (
-            _ops.spell(options) if options else None,
-            _ops.push_flags(weight, False),
-            weight or 0,
-        )
+        spelled = _ops.spell(options) if options else None
+        rest = (_ops.push_flags(weight, False), weight or 0)
         if type(name) is str:
-            return self._run([(kind, name, data, out, *rest)], wait, out)
+            op = (kind, name, data, out, _ops.with_shape(spelled, data), *rest)
+            return self._run([op], wait, out)
         pairs = zip(_ops.pairs(name, data), _ops.pairs(name, out), strict=True)
-        return self._run([(kind, n, i, o, *rest) for (n, i), (_, o) in pairs], wait, out)
+        ops = [(kind, n, i, o, _ops.with_shape(spelled, i), *rest) for (n, i), (_, o) in pairs]
+        return self._run(ops, wait, out)
+
+    def reduce(
+        self,
+        name: Keys,
+        data: Tensor,
+        root: int = 0,
+        *,
+        weight: float | None = None,
+        wait: bool = True,
+        **options: Any,
+    ) -> Any:
+        """As `allreduce` in place, but only the root gets the result. The others get None."""
+        if not 0 <= root < self.size:
+            raise InvalidError(f"root {root} is not one of the {self.size} ranks")
+        out = data if root == self.rank else None
+        return self._reduce(_ops.ALLREDUCE, name, data, out, weight, wait, options)
 
     def broadcast(self, name: Keys, data: Tensor, root: int = 0, *, wait: bool = True) -> Any:
         """Copies the root's `data` over everybody else's, and returns it."""
-        sends = root == self.rank
-        ops: list[Op] = [
-            (_ops.BROADCAST, n, *((one, None) if sends else (None, one)), None, 0, 0, 0, root)
-            for n, one in _ops.pairs(name, data)
-        ]
+        ops: list[Op] = []
+        for key, one in _ops.pairs(name, data):
+            ends = (one, None) if root == self.rank else (None, one)
+            ops.append((_ops.BROADCAST, key, *ends, _ops.with_shape(None, one), 0, 0, 0, root))
         return self._run(ops, wait, data)
+
+    def send(self, name: Keys, data: Tensor, to: int, *, wait: bool = True) -> Any:
+        """Meets that rank's `receive` of the same name, and returns when it has arrived."""
+        pairs = _ops.pairs(name, data)
+        return self._run([(_ops.SEND, n, one, None, None, 0, 0, 0, to) for n, one in pairs], wait)
+
+    def receive(self, name: Keys, out: Tensor, sender: int, *, wait: bool = True) -> Any:
+        """Fills `out` with what that rank sends, which has its dtype and size, and returns it."""
+        pairs = _ops.pairs(name, out)
+        ops = [(_ops.RECEIVE, n, None, one, None, 0, 0, 0, sender) for n, one in pairs]
+        return self._run(ops, wait, out)
+
+    def all_to_all(
+        self, name: Key, data: Sequence[Tensor], out: Sequence[Tensor], *, wait: bool = True
+    ) -> Any:
+        """Sends `data[r]` to each rank r, receives `out[r]` from it, and returns `out`.
+
+        None leaves a transfer out, which both its ranks must do. So it also scatters and gathers.
+        """
+        if len(data) != self.size or len(out) != self.size:
+            raise InvalidError(
+                f"all_to_all '{name}' takes {self.size} inputs and outputs, one for each rank, "
+                f"and not {len(data)} and {len(out)}"
+            )
+        key = _ops.name(name)
+        ops: list[Op] = []
+        for rank, (given, taken) in enumerate(zip(data, out, strict=True)):
+            own = taken if rank == self.rank else None
+            if given is not None or own is not None:
+                ops.append((_ops.SEND, key, given, own, None, 0, 0, 0, rank))
+            if taken is not None and rank != self.rank:
+                ops.append((_ops.RECEIVE, key, None, taken, None, 0, 0, 0, rank))
+        return self._run(ops, wait, out)
 
     def gather(self, name: Key, data: Tensor, root: int = 0) -> list[Any] | None:
         """Collects every rank's `data`, of any length: a list in rank order at the root, else None.

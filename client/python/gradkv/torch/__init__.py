@@ -1,14 +1,27 @@
 """gradkv for PyTorch.
 
+- `init_process_group("gradkv")` runs any torch.distributed program, once this is imported.
+- `compress` then compresses the gradients of a DDP or FSDP2 model.
 - `ddp_hook` sends the gradients of a DistributedDataParallel model through gradkv.
 - `Optimizer` is a torch.optim.Optimizer whose update runs in gradkv. It needs no process group.
 - `DiLoCo` trains locally and exchanges only every so many steps, for slow links.
 - `Embedding` and `EmbeddingBag` keep their rows in a table, which may be larger than any worker.
 """
 
+from gradkv.torch.backend import ProcessGroup
+from gradkv.torch.compression import compress
 from gradkv.torch.ddp import HookState, ddp_hook
 from gradkv.torch.diloco import DiLoCo
 from gradkv.torch.embedding import Embedding, EmbeddingBag
 from gradkv.torch.optimizer import Optimizer
 
-__all__ = ["DiLoCo", "Embedding", "EmbeddingBag", "HookState", "Optimizer", "ddp_hook"]
+__all__ = [
+    "DiLoCo",
+    "Embedding",
+    "EmbeddingBag",
+    "HookState",
+    "Optimizer",
+    "ProcessGroup",
+    "compress",
+    "ddp_hook",
+]

@@ -1,0 +1,123 @@
+"""The connection behind a process group: its options, its opening and its end."""
+
+import contextlib
+import datetime
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+
+from gradkv.errors import Error, InvalidError
+from gradkv.store import Store
+from gradkv.torch._meeting import meet
+
+# The group decides these. It keeps nothing, so it leaves a named job to `gradkv.open`.
+FIXED = {"job": "", "role": "worker", "on_loss": "fail", "if_exists": "resume", "checkpoint": ""}
+LONGEST_WAIT_S = 1e8
+
+
+def _setting(options: Mapping[str, Any], name: str) -> str:
+    value = options.get(name)
+    return os.environ.get(f"GRADKV_{name.upper()}", "") if value is None else str(value)
+
+
+def _warn_of_codecs(options: Mapping[str, Any]) -> None:
+    for name in "codec", "pull_codec":
+        if _setting(options, name).lower() not in ("", "none"):
+            warnings.warn(
+                f"the gradkv process group is always exact, so it ignores {name}="
+                f"{_setting(options, name)}: use gradkv.torch.compress(model, codec=...)",
+                stacklevel=2,
+            )
+
+
+def _check_security(options: Mapping[str, Any]) -> None:
+    insecure = _setting(options, "insecure").lower() not in ("", "false", "0", "no", "off")
+    if not (insecure or _setting(options, "key_file") or _setting(options, "tls_cert")):
+        raise InvalidError(
+            "the ranks are on several hosts, so they must listen beyond loopback: on every host, "
+            "set GRADKV_KEY_FILE to a copy of one key from 'gradkv keygen', or on a trusted "
+            "network set GRADKV_INSECURE=true"
+        )
+
+
+def _mode(options: Mapping[str, Any], is_world: bool) -> dict[str, str]:
+    has_servers = _setting(options, "servers") and _setting(options, "mode") != "allreduce"
+    return {"mode": "hybrid"} if is_world and has_servers else {"mode": "allreduce", "servers": ""}
+
+
+def _subgroup_trace(path: str, group: str) -> str:
+    """A subgroup numbers its ranks for itself, so its files are told apart by process."""
+    file = Path(path)
+    return str(file.with_stem(f"{file.stem}.group-{group}.pid-{os.getpid()}")) if path else ""
+
+
+def connect(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: datetime.timedelta,
+    options: Mapping[str, Any],
+    subgroup: str | None,
+) -> Store:
+    if decided := sorted(options.keys() & {*FIXED, "rank", "size", "run_id"}):
+        raise InvalidError(f"pg_options cannot have {', '.join(decided)}: the group decides that")
+    if subgroup is None:
+        _warn_of_codecs(options)
+    wait_s = min(max(timeout.total_seconds(), 0.01), LONGEST_WAIT_S)
+    chosen: dict[str, Any] = {**options, **FIXED, **_mode(options, subgroup is None)}
+    for name in "stall_timeout", "connect_timeout":
+        chosen[name] = _setting(options, name) or wait_s
+    if subgroup is not None:
+        chosen["trace"] = _subgroup_trace(_setting(options, "trace"), subgroup)
+
+    with meet(store, rank, size) as venue:
+        if not venue.one_host:
+            _check_security(options)
+        chosen["root"] = options.get("root") if subgroup is None else None
+        chosen["root"] = chosen["root"] or venue.root
+        return Store(**chosen, rank=rank, size=size, run_id=venue.run_id)
+
+
+class Closer:
+    """Closes a connection when told to or when the program ends, on a thread of its own.
+
+    A rank serves the others until they close too. PyTorch's programs expect not to wait for that,
+    and may end their groups in any order. The process waits for the thread before it exits.
+    """
+
+    _all: ClassVar["weakref.WeakSet[Closer]"] = weakref.WeakSet()
+    _watched_pid = 0
+
+    def __init__(self, kv: Store) -> None:
+        self._kv = kv
+        self._told = threading.Event()
+        Closer._all.add(self)
+        threading.Thread(target=self._run, name="gradkv closer", daemon=False).start()
+        if Closer._watched_pid != os.getpid():
+            Closer._watched_pid = os.getpid()
+            threading.Thread(target=Closer._watch, name="gradkv watcher", daemon=True).start()
+
+    def close(self) -> None:
+        self._told.set()
+
+    @staticmethod
+    def _watch() -> None:
+        threading.main_thread().join()
+        for closer in list(Closer._all):
+            closer.close()
+
+    def _run(self) -> None:
+        self._told.wait()
+        crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if crash and not threading.main_thread().is_alive():
+            self._kv._give_up(crash)
+        # Whatever a failure of the run has cost this rank was raised by the call that it cost.
+        with contextlib.suppress(Error):
+            self._kv.close()
