@@ -277,10 +277,10 @@ static launch find_launch(void)
     return *id ? (launch){hash_text(id) | 1, strtoll(restarts, NULL, 10)} : (launch){0};
 }
 
-gkv_status launcher_detect(launcher *out, fault *err)
+gkv_status launcher_detect(launcher *out, const char *run_id, fault *err)
 {
     *out = (launcher){.rank = -1, .size = -1, .launch = find_launch()};
-    set_run_id(out, "", variable("GRADKV_RUN_ID"));
+    set_run_id(out, "", run_id ? run_id : "");
     const convention *found = find_convention();
     if (!found)
         return GKV_OK;

@@ -18,5 +18,6 @@ typedef struct launcher {
     launch launch;
 } launcher;
 
-/* Reads the environment. Fails, naming the variable, if one is set to nonsense. */
-gkv_status launcher_detect(launcher *out, fault *err);
+/* Reads the environment. Fails, naming the variable, if one is set to nonsense. A `run_id` that is
+ * not NULL beats the launcher's own. */
+gkv_status launcher_detect(launcher *out, const char *run_id, fault *err);

@@ -58,6 +58,8 @@ static const option rows[] = {
     {"algorithm", OPTION_CHOICE, AT(algorithm), "direct",
      "direct or ring, for the allreduce call in allreduce mode", .choice = algorithm_name},
     {"job", OPTION_TEXT, AT(job), NULL, "the job's name; without one it is temporary"},
+    {"run_id", OPTION_TEXT, AT(run_id), NULL,
+     "what the ranks of one launch share, and no others; by default from the launcher"},
     {"if_exists", OPTION_CHOICE, AT(if_exists), "resume",
      "resume, replace or fail, if the job already has keys", .choice = if_exists_name},
     {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
@@ -250,7 +252,7 @@ static gkv_status settle(settings *s, const option_set *set, fault *err)
         return GKV_OK;
 
     launcher from;
-    TRY(launcher_detect(&from, err));
+    TRY(launcher_detect(&from, s->run_id, err));
     s->launcher = from.name;
     s->launch = from.launch;
     TRY(settle_rank(s, set, &from, err));

@@ -12,7 +12,7 @@ typedef enum role { ROLE_WORKER, ROLE_OBSERVER } role;
 
 typedef struct settings {
     /* As given. */
-    char *servers, *root, *job, *rank_text, *name;
+    char *servers, *root, *job, *run_id, *rank_text, *name;
     int mode, algorithm, if_exists, role, on_loss, log;
     int64_t size, min_workers;
     bool deterministic, insecure;

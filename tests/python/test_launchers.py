@@ -7,8 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from conftest import ROOT, free_port
+from conftest import ROOT, free_port, in_threads
 from launch import launch
+
+import gradkv
 
 EXAMPLES = ROOT / "client/examples"
 SCRIPT = """
@@ -61,6 +63,19 @@ def test_a_launcher_by_its_variables(launcher, mode, servers, python):
     outputs = [process.communicate(timeout=60)[0] for process in ranks]
     assert [process.returncode for process in ranks] == [0, 0], outputs
     assert result(outputs[0]) == [mode, [0, 1], [1 - 11]]
+
+
+def test_the_option_run_id_beats_the_variable(servers, monkeypatch):
+    def job_of_two(**options):
+        def one_rank(rank):
+            with gradkv.open(servers=str(servers[0]), rank=rank, size=2, **options) as kv:
+                return kv.job
+
+        return in_threads(2, one_rank)[0]
+
+    monkeypatch.setenv("GRADKV_RUN_ID", "variable")
+    assert job_of_two() == "unnamed-variable"
+    assert job_of_two(run_id="option") == "unnamed-option"
 
 
 def test_the_evaluation_example_scores_uneven_shards_as_one_set(monkeypatch):

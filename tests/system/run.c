@@ -197,6 +197,12 @@ Test(run, restarts_workers_with_a_new_run_id_up_to_the_limit)
     cr_assert(p->status == 1 && occurrences(p->out, "\n") == 2);
 }
 
+Test(run, passes_on_a_run_id_that_is_given)
+{
+    cr_assert_str_eq(
+        RUN_OK(GRADKV, "run", "-n1", "-o", "run_id=mine", SHELL, "echo $GRADKV_RUN_ID"), "mine\n");
+}
+
 Test(run, restarts_a_dead_server_on_its_port)
 {
     process *p = START_MARKED(

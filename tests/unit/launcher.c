@@ -22,7 +22,7 @@ static gkv_status detect_in(const char *variables, launcher *out)
     for (size_t i = 0; rest; i++)
         made[i] = strsep(&rest, " ");
     environ = made;
-    gkv_status status = launcher_detect(out, &err);
+    gkv_status status = launcher_detect(out, getenv("GRADKV_RUN_ID"), &err);
     environ = original;
     return status;
 }

@@ -203,7 +203,7 @@ gkv_status plan_export_attempt(const plan *p, const int *server_ports, int attem
         setenv("GRADKV_LAUNCH_ID", run_id, true);
     uint64_t id = p->spread ? p->table.hash : fresh;
     snprintf(run_id, sizeof run_id, "run-%016" PRIx64, id);
-    setenv("GRADKV_RUN_ID", run_id, true);
+    setenv("GRADKV_RUN_ID", run_id, !invocation_option(p->call, "run_id"));
     export_number("GRADKV_RESTART_COUNT", attempt, true);
     export_topology(p, server_ports, id);
     export_number("GRADKV_SIZE", p->size, true);
