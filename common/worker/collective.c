@@ -222,7 +222,7 @@ void transfer_address(op *o)
     o->id = hash_u64((uint64_t)o->pair[0] << 32 | o->pair[1], ~o->id);
 }
 
-void transfer_start(op *o)
+void send_or_receive_start(op *o)
 {
     if (o->pair[0] != o->pair[1]) {
         collective_start(o);

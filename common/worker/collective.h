@@ -19,7 +19,7 @@ void collective_put_opening(writer *w, const piece *p);
 /* Gives a send or a receive the id of its pair of ranks, so that each pair has its own order. */
 void transfer_address(op *o);
 
-void transfer_start(op *o);
+void send_or_receive_start(op *o);
 void allreduce_start(op *o);
 void reduce_scatter_start(op *o);
 void allgather_start(op *o);

@@ -175,8 +175,8 @@ static void start(op *o)
         [GKV_DRAIN] = drain_start,
         [GKV_REDUCE_SCATTER] = reduce_scatter_start,
         [GKV_ALLGATHER] = allgather_start,
-        [GKV_SEND] = transfer_start,
-        [GKV_RECEIVE] = transfer_start,
+        [GKV_SEND] = send_or_receive_start,
+        [GKV_RECEIVE] = send_or_receive_start,
         [OP_GATHER] = gather_start,
     };
     o->state = OP_RUNNING;
