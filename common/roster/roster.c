@@ -48,7 +48,7 @@ static void conclude(roster *t, const fault *why)
 {
     t->failure.status = GKV_OK;
     if (why)
-        t->failure = *why;
+        t->failure = t->run->failure = *why;
     if (roster_speaks(t) && why)
         log_warn(t->config.log, "job '%s' failed: %s", t->config.job, why->message);
     else if (roster_speaks(t))
@@ -117,8 +117,8 @@ gkv_status roster_enter(roster *t, peer *p, const entry *e, uint64_t now_us, fau
     if (e->run > t->last_run_id)
         TRY(begin_run(t, e, p->timeout_us, now_us, err));
     run *r = roster_live_run(t);
-    if (!r && e->run == t->last_run_id && t->failure.status != GKV_OK)
-        return (*err = t->failure).status;
+    if (!r && t->run && e->run == t->run->id && t->run->failure.status != GKV_OK)
+        return (*err = t->run->failure).status;
     if (!r || r->id != e->run)
         return fault_set(err, GKV_E_LOST, "this run of job '%s' is over", t->config.job);
     if (r->size != e->size || (p->run && p->rank != e->rank))

@@ -36,6 +36,7 @@ typedef struct run {
     uint32_t counts[MEMBER_STATE_COUNT];
     size_t relayed_rounds; /* that are open. Their values may come after their ranks have gone. */
     fault last_loss;       /* if that was the last change of a member */
+    fault failure;         /* that ended it, for ranks that have yet to enter */
     member members[];
 } run;
 
