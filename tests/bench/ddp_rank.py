@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.tensor import DTensor
 
 import gradkv
 import gradkv.torch
@@ -35,7 +36,8 @@ def backward(model: nn.Module, batch: torch.Tensor) -> None:
 
 
 def gradient(model: nn.Module) -> torch.Tensor:
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    grads = [p.grad for p in model.parameters() if p.grad is not None]
+    return torch.cat([(g.full_tensor() if isinstance(g, DTensor) else g).flatten() for g in grads])
 
 
 def median_step_us(model: nn.Module, steps: int, lossy: bool) -> float:
@@ -69,18 +71,21 @@ def measure(hook: Any, steps: int) -> float:
         return median_step_us(model, steps, lossy=hook == "fp16" or "codec" in hook)
 
 
-def main() -> None:
-    turns, steps, hooks = map(json.loads, sys.argv[1:])
+def join_group(backend: str, store: str) -> None:
+    """Gloo's threads inherit the policy that suits them, as in the other sections."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-
-    # Gloo's threads inherit the policy that suits them, as in the other sections.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    dist.init_process_group("gloo", os.environ["STORE"], rank=rank, world_size=size)
+    if backend == "gloo":
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    dist.init_process_group(backend, store, rank=rank, world_size=size)
     os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
+
+def main() -> None:
+    turns, steps, hooks = map(json.loads, sys.argv[1:])
+    join_group("gloo", os.environ["STORE"])
     for row, hook in [*hooks.items()] * turns:
         time_us = measure(hook, steps)
-        if rank == 0:
+        if dist.get_rank() == 0:
             print(json.dumps({"row": row, "p50_us": time_us}), flush=True)
     dist.barrier()
     dist.destroy_process_group()

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Sequence
 
 from . import network
+from .backend import backend
 from .checkpoint import checkpoint
 from .crew import Absent, hire
 from .ddp import ddp
@@ -295,6 +296,7 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "hybrid": (hybrid, "us"),
     "codecs": (codecs, "us"),
     "ddp": (ddp, "us"),
+    "backend": (backend, "us"),
     "tables": (tables, "M rows/s"),
     "bigtable": (bigtable, "M rows/s"),
     "kernels": (kernels, "GB/s"),
