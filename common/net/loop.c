@@ -14,6 +14,12 @@
 /* A yield that takes longer has run another thread. */
 #define IDLE_YIELD_US 3
 
+/* One that takes longer than this has given a whole time slice to a thread that computes. A sleeper
+ * would have been woken at once, so the loop sleeps for its events for many times as long. */
+#define HOGGED_YIELD_US 1000
+#define SHYNESS 20
+#define LONGEST_SHY_US 200000
+
 void loop_init(loop *l, struct event_base *base)
 {
     *l = (loop){.base = base};
@@ -73,7 +79,10 @@ static void give_way(loop *l, uint64_t now_us)
         return;
     sched_yield();
     l->yielded_us = clock_now_us();
-    l->crowded = l->yielded_us - now_us > IDLE_YIELD_US;
+    uint64_t away_us = l->yielded_us - now_us;
+    l->crowded = away_us > IDLE_YIELD_US;
+    if (away_us > HOGGED_YIELD_US)
+        l->shy_until_us = l->yielded_us + min_u64(SHYNESS * away_us, LONGEST_SHY_US);
 }
 
 /* Waking a core that has gone to sleep takes longer than a small round trip. So where the last wait
@@ -82,7 +91,7 @@ static void await_events(loop *l)
 {
     uint64_t now_us = clock_now_us();
     uint64_t since_us = l->waiting_since_us ? l->waiting_since_us : now_us;
-    if (l->brisk && now_us - since_us < POLL_US) {
+    if (l->brisk && now_us - since_us < POLL_US && now_us >= l->shy_until_us) {
         l->waiting_since_us = since_us;
         give_way(l, now_us);
         glance(l);
