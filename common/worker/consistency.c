@@ -42,12 +42,10 @@ uint64_t request_tag(request *r)
 {
     const worker *w = r->worker;
     const op *end = r->ops + r->count;
-    EACH_OP (o, r)
+    for (const op *o = r->ops; r->sets && o < end; o++)
         r->overwrites |= overwrites_value(o);
     uint32_t group = name_group(r, false), count = 0;
-    bool sets_only = true;
-    for (const op *o = r->ops; o < end; o++)
-        sets_only &= o->kind == GKV_SET || !writes(o);
+    bool sets_only = !r->pushes;
     if (group == 0 && !sets_only)
         return 0; /* the shards stamp such a round themselves */
     for (const op *o = r->ops; o < end; o++)

@@ -105,7 +105,7 @@ void op_drop_pieces(op *o)
         const piece *p = &o->step.pieces[i];
         if (p->flow.leg)
             relay_forget_leg(&p->flow);
-        if (p->pin && !worker_failure(w))
+        else if (p->pin && !worker_failure(w))
             outbox_add(&w->links[p->span.shard]->out, &(frame){FRAME_UNPIN, .pin = p->pin}, NULL);
     }
     pool_release(o->step.pieces);

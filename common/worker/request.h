@@ -25,12 +25,18 @@ typedef struct piece {
     op *op;
     span span;
     uint64_t sent, received; /* elements */
-    strand strand;           /* of a leg */
-    uint32_t bundles;        /* that its legs end up in, or 0 */
+
+    uint32_t bundles; /* that its legs end up in, or 0 */
     bool opened, begun, awaited, fresh;
     uint8_t asked; /* the type of the frames that await an answer */
-    uint64_t version, batch;
-    uint64_t pin; /* that its shard keeps for it, or 0 */
+    uint64_t version;
+    union {
+        struct {
+            uint64_t batch;
+            uint64_t pin; /* that its shard keeps for it, or 0 */
+        };
+        strand strand; /* of a leg */
+    };
 } piece;
 
 typedef enum op_state {
@@ -136,6 +142,7 @@ typedef struct request {
     uint64_t serial, batch;
     buffer loan; /* stands for the caller's tensors: every slice of them refers to it */
     size_t unresolved, unfinished, unread;
+    bool pushes, sets; /* any of its operations */
     bool skips;
     bool overwrites; /* the value of some key that was there */
     bool outdated; /* a key was replaced, so what the others have answered may be of an older job */

@@ -56,8 +56,8 @@ static void launch(request *r)
 {
     worker *w = r->worker;
     fault why = {0};
-    EACH_OP (o, r) {
-        if (r->error.status != GKV_OK || !op_pushes(o) || o->state == OP_MERGED)
+    for (op *o = r->ops; r->pushes && r->error.status == GKV_OK && o < r->ops + r->count; o++) {
+        if (!op_pushes(o) || o->state == OP_MERGED)
             continue;
         if (o->cargo->merge(o, &why) != GKV_OK)
             op_note_failure(o, &why);
@@ -68,7 +68,7 @@ static void launch(request *r)
         request_fail_unstarted(r, &r->error);
         return;
     }
-    r->batch = request_tag(r);
+    r->batch = r->pushes || r->sets ? request_tag(r) : 0;
     r->reading = request_first_phase(r);
     EACH_OP (o, r) {
         if (!op_is_pending(o))
@@ -281,6 +281,8 @@ static bool enqueue(worker *w, op *o)
     o->checked = !needs_key(o);
     o->request->unresolved += !o->checked;
     o->request->unread += o->kind == GKV_PULL;
+    o->request->pushes |= op_pushes(o);
+    o->request->sets |= o->kind == GKV_SET;
     if (o->args.in.dtype && !o->args.stream)
         o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
                             o->args.in.len * dtype_size(o->args.in.dtype)};

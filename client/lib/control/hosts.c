@@ -88,8 +88,11 @@ static gkv_status spread_collectives(gkv *kv, const survey *s, bool checkpoints,
         for (uint32_t i = first[0]; i < first[1] && is_spare(s, kv->links[i].machine); i++)
             all[count++] = (portion){i, 1.0 / (first[1] - first[0])};
     }
+    bool as_keys = !has_servers(kv);
+    for (uint32_t i = 1; i < count; i++)
+        as_keys &= all[i].weight == all[0].weight;
     driver_claim(&kv->driver);
-    worker_spread(kv->worker, all, count, checkpoints);
+    worker_spread(kv->worker, all, as_keys ? 0 : count, checkpoints);
     driver_release(&kv->driver);
     return GKV_OK;
 }
