@@ -1,6 +1,6 @@
 /* Shared memory, whose other end is the input: it writes any counters and bytes, at any time. This
  * end is a pair of rings, a link, or a connection over a link. Each gives just the bytes that were
- * there, or a protocol error, and writes nothing but its own. */
+ * there, or a protocol error, and writes nothing but its own. Only plain values are lent. */
 #include "net/conn.h"
 #include "net/ring.h"
 #include "net/shared_link.h"
@@ -14,7 +14,8 @@
 
 #define MAX_STEPS 256
 #define LEAST_RING_BYTES 64
-#define RING_SIZES 12 /* up to twice what a link copies at once */
+#define RING_SIZES 12               /* up to twice what a link copies at once */
+#define LEAST_LENT_BYTES (16 * KIB) /* as in conn.c */
 
 /* As shared_link.c lays it out. */
 typedef struct side {
@@ -26,6 +27,9 @@ enum { RINGS, LINK, CONN, SUBJECTS };
 
 /* The other end's acts come first. */
 enum { SEND, RECEIVE, MOVE_COUNTER, SCRIBBLE, READ, WRITE, LOOK, HANG_UP, ACTS };
+
+/* In the choice of a step that sends a frame, from either end. The last two are the other end's. */
+enum { VALUES = 8, UNPADDED = 16, BUT_ONE_BYTE = 32 };
 
 typedef struct step {
     uint8_t act, choice;
@@ -50,12 +54,14 @@ typedef struct scene {
     bool meddled, hung_up, closed;
 
     shared_link *link;
+    uint8_t *lent_ring; /* where the link has mapped the one that it reads */
+    size_t lent_bytes;  /* that this end has read, but not given back */
     int bell_fd;
     loop loop;
     pool *buffers;
     conn *conn;
     size_t parsed_bytes; /* of in.stream */
-    size_t next_len;     /* of the frame that the connection is to send, plus 1 */
+    frame next;          /* that the connection is to send, if it has a type */
 } scene;
 
 static bool next_step(scene *s, step *out)
@@ -119,13 +125,39 @@ static void pass(direction *d, const uint8_t *in, const uint8_t *bytes, size_t l
     d->ring.position += len;
 }
 
-static void put_frame(writer *w, size_t len)
+static frame frame_of(const scene *s, step t)
 {
-    REQUIRE(w->capacity - w->len >= FRAME_HEADER_BYTES + len ||
-            writer_grow(w, FRAME_HEADER_BYTES + len));
-    frame_encode(&(frame){FRAME_REPLY, .len_bytes = (uint32_t)len}, w->data + w->len);
-    fill(w->data + w->len + FRAME_HEADER_BYTES, len, w->len);
-    w->len += FRAME_HEADER_BYTES + len;
+    static const uint8_t types[] = {FRAME_PUSH, FRAME_SHARE, FRAME_BUNDLE, FRAME_RESULT};
+    uint32_t len = (uint32_t)len_of(s, t.amount);
+    if (!(t.choice & VALUES))
+        return (frame){FRAME_REPLY, .len_bytes = len};
+    len = (uint32_t)min_u64(len, PAGE_ELEMS);
+    return (frame){types[t.choice >> 6], GKV_DTYPE_U8, .len_bytes = len, .len_elems = len};
+}
+
+static bool may_be_lent(const frame *f)
+{
+    return (f->type == FRAME_PUSH || f->type == FRAME_SHARE || f->type == FRAME_BUNDLE) &&
+           f->len_bytes >= LEAST_LENT_BYTES && f->codec == 0 && !(f->flags & FLAG_ZSTD);
+}
+
+/* Returns the place of its payload. */
+static uint8_t *put_header(writer *w, const frame *f)
+{
+    size_t len = FRAME_HEADER_BYTES + f->len_bytes;
+    REQUIRE(w->capacity - w->len >= len || writer_grow(w, len));
+    frame_encode(f, w->data + w->len);
+    w->len += len;
+    return w->data + w->len - f->len_bytes;
+}
+
+static void put_frame(writer *w, const frame *f, bool padded)
+{
+    uint32_t gap = (uint32_t)((0 - w->len - (size_t)2 * FRAME_HEADER_BYTES) % LENT_ALIGNMENT);
+    if (padded && may_be_lent(f))
+        memset(put_header(w, &(frame){FRAME_PING, .len_bytes = gap}), 0, gap);
+    uint8_t *payload = put_header(w, f);
+    fill(payload, f->len_bytes, w->len);
 }
 
 /* ---- The other end ---- */
@@ -137,12 +169,14 @@ static void poke(direction *d, uint64_t position, const uint8_t *bytes, size_t l
 }
 
 /* Sends as an honest peer would: what fits of its last frame, or of a new one. */
-static void send_frame(scene *s, size_t len)
+static void send_frame(scene *s, step t)
 {
+    frame f = frame_of(s, t);
     if (s->sent_bytes == s->sent.len)
-        put_frame(&s->sent, len);
-    size_t free_end = min_u64(s->in.ring.position, s->sent_bytes) + s->in.ring.size_bytes;
-    size_t end = min_u64(s->sent.len, free_end);
+        put_frame(&s->sent, &f, !(t.choice & UNPADDED));
+    size_t free_end =
+        min_u64(s->in.ring.position - s->lent_bytes, s->sent_bytes) + s->in.ring.size_bytes;
+    size_t end = min_u64(s->sent.len - !!(t.choice & BUT_ONE_BYTE), free_end);
     poke(&s->in, s->sent_bytes, s->sent.data + s->sent_bytes, end - s->sent_bytes);
     s->in.ring.counters->written_bytes = s->sent_bytes = end;
 }
@@ -152,7 +186,7 @@ static void meddle(scene *s, step t)
     direction *d = t.choice & 1 ? &s->out : &s->in;
     s->meddled |= t.act == MOVE_COUNTER || t.act == SCRIBBLE;
     if (t.act == SEND) {
-        send_frame(s, len_of(s, t.amount));
+        send_frame(s, t);
     } else if (t.act == RECEIVE) {
         s->out.ring.counters->read_bytes = s->out.ring.position;
     } else if (t.act == MOVE_COUNTER) {
@@ -239,7 +273,7 @@ static void play_copies(scene *s)
             copy(s, t);
         } else if (t.act == LOOK) {
             look(s);
-        } else if (t.act == HANG_UP) {
+        } else if (t.act == HANG_UP && s->link) {
             shared_link_answer(s->link);
             s->hung_up = true;
         } else {
@@ -284,21 +318,51 @@ static const uint8_t *parse_frame(scene *s, frame *f)
     return NULL;
 }
 
+/* Whether it has read just the header of a frame, whose payload it can borrow once it is whole. */
+static bool awaits_loan(const scene *s)
+{
+    frame f;
+    return s->in.stream.len - s->parsed_bytes == FRAME_HEADER_BYTES &&
+           frame_decode(s->in.stream.data + s->parsed_bytes, &f, &(fault){0}) == GKV_OK &&
+           may_be_lent(&f) && held(s) < f.len_bytes && f.len_bytes <= s->in.ring.size_bytes / 2;
+}
+
+static bool is_lent(const scene *s, slice payload)
+{
+    return (uintptr_t)payload.data - (uintptr_t)s->lent_ring < 2 * s->in.ring.size_bytes;
+}
+
+/* What is lent shows all that the other end does to it, and an honest one is kept from it. */
+static void check_loan(const scene *s, const frame *f, slice payload)
+{
+    direction then = s->in;
+    then.ring.position -= payload.len;
+    REQUIRE(may_be_lent(f) && !payload.owner && (uintptr_t)payload.data % LENT_ALIGNMENT == 0);
+    REQUIRE(s->meddled || then.ring.counters->read_bytes == then.ring.position);
+    pass(&then, then.model, payload.data, payload.len);
+}
+
 /* The other end takes a step while this one has the frame in hand. */
 static gkv_status receive(void *self, const frame *f, slice *payload, uint64_t now_us, fault *err)
 {
     (void)now_us, (void)err;
     scene *s = self;
     catch_up(s);
+    bool lent = is_lent(s, *payload);
     step t;
+    s->lent_bytes = lent ? payload->len : 0;
     if (next_step(s, &t))
         meddle(s, t);
+    s->lent_bytes = 0;
     uint8_t header[FRAME_HEADER_BYTES];
     frame_encode(f, header);
     const uint8_t *expected = parse_frame(s, &(frame){0});
     REQUIRE(expected && memcmp(header, expected, sizeof header) == 0);
     REQUIRE(payload->len == f->len_bytes);
-    REQUIRE(!payload->len || memcmp(payload->data, expected + sizeof header, payload->len) == 0);
+    if (lent)
+        check_loan(s, f, *payload);
+    if (payload->len > 0 && !(lent && s->meddled))
+        REQUIRE(memcmp(payload->data, expected + sizeof header, payload->len) == 0);
     return GKV_OK;
 }
 
@@ -306,13 +370,13 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
 {
     (void)now_us, (void)err;
     scene *s = self;
-    if (s->next_len == 0)
+    if (s->next.type == 0)
         return GKV_OK;
-    size_t len = s->next_len - 1;
-    s->next_len = 0;
+    *f = s->next;
+    s->next.type = 0;
+    size_t len = f->len_bytes;
     writer *w = &s->out.stream;
-    put_frame(w, len);
-    *f = (frame){FRAME_REPLY, .len_bytes = (uint32_t)len};
+    put_frame(w, f, true);
     REQUIRE(len == 0 || slice_copy(s->buffers, w->data + w->len - len, len, payload));
     return GKV_OK;
 }
@@ -341,13 +405,14 @@ static void settle(scene *s)
     }
     if (s->closed)
         return;
-    REQUIRE(held(s) == 0 && !s->hung_up && !parse_frame(s, &(frame){0}));
+    REQUIRE(!s->hung_up && !parse_frame(s, &(frame){0}) && (held(s) == 0 || awaits_loan(s)));
+    REQUIRE(s->meddled || s->in.ring.counters->read_bytes == s->in.ring.position);
     REQUIRE(s->out.ring.position == s->out.stream.len || room(s) == 0);
 }
 
-static void write_frame(scene *s, size_t len)
+static void write_frame(scene *s, step t)
 {
-    s->next_len = len + 1;
+    s->next = frame_of(s, t);
     if (!s->closed)
         conn_wake(s->conn);
 }
@@ -358,16 +423,17 @@ static void play_conn(scene *s)
     struct event_base *base = event_base_new();
     REQUIRE(base && (s->buffers = pool_new()));
     loop_init(&s->loop, base);
+    shared_link_borrow(s->link, 0, &s->lent_ring, &(fault){0});
     stream shared = {.fd = s->bell_fd, .within_host = true, .shared = s->link};
     REQUIRE((s->conn = conn_new(&s->loop, shared, s->buffers, UINT32_MAX)));
     conn_attach(s->conn, (endpoint){&ops, s});
 
-    write_frame(s, 0); /* from here on it is awake, and needs no bell */
+    write_frame(s, (step){WRITE}); /* from here on it is awake, and needs no bell */
     settle(s);
     for (step t; next_step(s, &t);) {
         meddle(s, t);
         if (t.act == WRITE)
-            write_frame(s, len_of(s, t.amount));
+            write_frame(s, t);
         if (t.act == HANG_UP && !s->closed) {
             s->hung_up = true;
             REQUIRE(eventfd_write(s->bell_fd, 1) == 0);
@@ -402,6 +468,8 @@ static void run(reader input)
     int subject = get_u8(&input) % SUBJECTS;
     bool is_server = get_u8(&input) & 1;
     size_t ring_bytes = (size_t)LEAST_RING_BYTES << get_u8(&input) % RING_SIZES;
+    if (subject != RINGS)
+        ring_bytes = max_u64(ring_bytes, (size_t)getpagesize());
     size_t bytes = shared_link_bytes(ring_bytes);
     int memory_fd = memfd_create("rings", MFD_CLOEXEC);
     REQUIRE(ftruncate(memory_fd, (off_t)bytes) == 0);
@@ -409,8 +477,9 @@ static void run(reader input)
     /* The bell is no socket, so to answer it is to find that the other end has gone. */
     scene s = {.input = input, .subject = subject, .bell_fd = eventfd(0, EFD_CLOEXEC)};
     s.memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory_fd, 0);
-    s.link = shared_link_new(memory_fd, ring_bytes, s.bell_fd, is_server);
-    REQUIRE(s.memory != MAP_FAILED && s.link && s.bell_fd >= 0);
+    REQUIRE(s.memory != MAP_FAILED && s.bell_fd >= 0);
+    if (subject != RINGS)
+        REQUIRE((s.link = shared_link_new(memory_fd, ring_bytes, s.bell_fd, is_server)));
     direction_init(&s.in, s.memory, ring_bytes, is_server);
     direction_init(&s.out, s.memory, ring_bytes, !is_server);
 
@@ -451,6 +520,23 @@ static void sow_traffic(sow_fn *sow, uint8_t subject, uint8_t size, step ending)
     sow_writer(sow, &w);
 }
 
+/* Values that are lent all round the ring, and an ending while the last are a byte short. */
+static void sow_loans(sow_fn *sow, uint8_t size, step ending)
+{
+    writer w = {0};
+    put_bytes(&w, (uint8_t[]){CONN, size % 2, size}, 3);
+    for (uint32_t round = 0; round < 6; round++) {
+        uint8_t choice = (uint8_t)(VALUES | round % 3 << 6);
+        uint32_t len = ((uint32_t)LEAST_RING_BYTES << size) * 3 / 8 + round;
+        put_step(&w, (step){SEND, choice | BUT_ONE_BYTE, len});
+        put_step(&w, (step){WRITE, choice, len});
+        put_step(&w, round < 5 ? (step){SEND} : ending);
+        put_step(&w, (step){READ});
+        put_step(&w, round == 4 ? (step){SCRIBBLE, 0, UINT32_MAX} : (step){RECEIVE});
+    }
+    sow_writer(sow, &w);
+}
+
 static void seed(sow_fn *sow)
 {
     for (uint8_t size = 1; size < RING_SIZES; size += 5) {
@@ -467,6 +553,8 @@ static void seed(sow_fn *sow)
         for (int subject = 0; subject < SUBJECTS; subject++)
             for (size_t i = 0; i < COUNT_OF(endings); i++)
                 sow_traffic(sow, (uint8_t)subject, size, endings[i]);
+        for (size_t i = 0; size == RING_SIZES - 1 && i < COUNT_OF(endings); i++)
+            sow_loans(sow, size, endings[i]);
     }
 }
 
