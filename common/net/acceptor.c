@@ -21,6 +21,8 @@ enum {
     TICK_US = 50000,
     EVICT_AFTER_US = 1000000, /* when there is no room, an older handshake gives way to a new one */
     WARNINGS_PER_MINUTE = 60,
+    LOOKUPS = 3,
+    LOOKUP_PAUSE_US = 100000,
 };
 
 struct acceptor {
@@ -281,6 +283,16 @@ static void on_connection(evutil_socket_t fd, short events, void *arg)
     keep_ticking(a);
 }
 
+static gkv_status resolve_patiently(const address *a, struct addrinfo **candidates, fault *err)
+{
+    for (int lookups = 1; address_resolve(a, candidates, err) != GKV_OK; lookups++) {
+        if (err->status != GKV_E_LOST || lookups == LOOKUPS)
+            return err->status = GKV_E_SYSTEM;
+        usleep(LOOKUP_PAUSE_US);
+    }
+    return GKV_OK;
+}
+
 /* Resolves once, so that the addresses that are checked are the ones that are bound. */
 static gkv_status resolve_and_check(const acceptor_config *config, struct addrinfo **candidates,
                                     fault *err)
@@ -291,7 +303,7 @@ static gkv_status resolve_and_check(const acceptor_config *config, struct addrin
                          "cannot listen on %s: a certificate authority alone is not enough, TLS "
                          "needs a certificate and its private key too",
                          where.text);
-    if (address_resolve(&config->listen, candidates, err) != GKV_OK)
+    if (resolve_patiently(&config->listen, candidates, err) != GKV_OK)
         return fault_prefix(err, "cannot listen on %s", where.text);
     if (config->insecure || tls_context_checks_clients(config->security))
         return GKV_OK;

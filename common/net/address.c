@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static bool parse_port(const char *text, uint16_t *port)
 {
@@ -106,6 +107,20 @@ bool address_is_loopback(const address *a)
     return strcasecmp(a->host, "localhost") == 0;
 }
 
+address address_anywhere(uint16_t port)
+{
+    int fd = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return (address){"0.0.0.0", port};
+    close(fd);
+    return (address){"::", port};
+}
+
+bool address_is_anywhere(const address *a)
+{
+    return strcmp(a->host, "0.0.0.0") == 0 || strcmp(a->host, "::") == 0;
+}
+
 gkv_status address_resolve(const address *a, struct addrinfo **out, fault *err)
 {
     char port[8];
@@ -115,7 +130,7 @@ gkv_status address_resolve(const address *a, struct addrinfo **out, fault *err)
     if (failure == EAI_SYSTEM)
         return fault_errno(err, "cannot resolve '%s'", a->host);
     if (failure)
-        return fault_set(err, GKV_E_SYSTEM, "cannot resolve '%s': %s", a->host,
-                         gai_strerror(failure));
+        return fault_set(err, failure == EAI_AGAIN ? GKV_E_LOST : GKV_E_SYSTEM,
+                         "cannot resolve '%s': %s", a->host, gai_strerror(failure));
     return GKV_OK;
 }

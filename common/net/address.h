@@ -31,5 +31,10 @@ address address_from_socket(const struct sockaddr *socket_address);
 /* Whether the host is `localhost` or a loopback IP address. Resolves nothing. */
 bool address_is_loopback(const address *a);
 
-/* Asks the system's resolver, which may block. The caller calls freeaddrinfo(). */
+/* Where to listen for all of this host's addresses, of either family; and whether `a` is that. */
+address address_anywhere(uint16_t port);
+bool address_is_anywhere(const address *a);
+
+/* Asks the system's resolver, which may block. The caller calls freeaddrinfo(). Fails with
+ * GKV_E_LOST if the resolver says to ask again, and otherwise with GKV_E_SYSTEM. */
 gkv_status address_resolve(const address *a, struct addrinfo **out, fault *err);

@@ -25,6 +25,7 @@ typedef struct dialler {
     hello greeting;
     const dial_config *config;
     uint64_t ask_at_us;
+    bool resolver_busy; /* it said to ask again */
     stream stream;
     int listener;     /* for shared memory, or -1 */
     fault no_sharing; /* why it is not offered */
@@ -101,9 +102,11 @@ static gkv_status connect_to(dialler *d, const struct addrinfo *candidate, fault
 static gkv_status connect_to_any(dialler *d, fault *err)
 {
     struct addrinfo *candidates;
-    if (address_resolve(d->to, &candidates, err) != GKV_OK)
+    gkv_status status = address_resolve(d->to, &candidates, err);
+    d->resolver_busy = status == GKV_E_LOST;
+    if (status != GKV_OK)
         return GKV_E_LOST; /* a cluster may publish the name once the server has started */
-    gkv_status status = GKV_E_LOST;
+    status = GKV_E_LOST;
     for (const struct addrinfo *c = candidates; c && status == GKV_E_LOST; c = c->ai_next) {
         stream_close(&d->stream);
         status = connect_to(d, c, err);
@@ -156,7 +159,7 @@ static gkv_status greet_until_answered(dialler *d, greeting_buffer *answer, faul
 {
     for (uint64_t pause_us = FIRST_PAUSE_US;; pause_us = min_u64(2 * pause_us, LONGEST_PAUSE_US)) {
         gkv_status status = greet(d, answer, err);
-        if (status != GKV_E_LOST || d->config->once)
+        if (status != GKV_E_LOST || (d->config->once && !d->resolver_busy))
             return status;
         stream_close(&d->stream);
         if (wait_for(d, 0, clock_now_us() + pause_us, err) == GKV_E_INTERRUPTED)
@@ -193,7 +196,8 @@ static gkv_status establish(dialler *d, dialled *out, fault *err)
 gkv_status dial(const address *to, const hello *greeting, const dial_config *config, dialled *out,
                 fault *err)
 {
-    dialler d = {to, *greeting, config, clock_now_us() + ASK_EVERY_US, {.fd = -1}, .listener = -1};
+    dialler d = {
+        to, *greeting, config, clock_now_us() + ASK_EVERY_US, .stream.fd = -1, .listener = -1};
     if (!config->shares_memory)
         fault_format(&d.no_sharing, GKV_E_UNSUPPORTED, "shared_memory=off");
     gkv_status status = to->port == 0

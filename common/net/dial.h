@@ -9,7 +9,7 @@
 typedef struct dial_config {
     tls_context *security; /* NULL for plain text */
     bool any_host_name;    /* accept a trusted certificate whatever host it names */
-    bool once;             /* do not try again */
+    bool once;             /* do not try again, unless the resolver says to */
     bool shares_memory;    /* offer to, if the server is on this host */
     uint64_t deadline_us;  /* by clock_now_us() */
 
