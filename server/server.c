@@ -284,6 +284,17 @@ static gkv_status start_lanes(server *s, fault *err)
     return GKV_OK;
 }
 
+/* Debian and Ubuntu give a host's own name the address 127.0.1.1. */
+static void warn_if_loopback(server *s, const char *flag, const address *given,
+                             const address *bound)
+{
+    if (address_is_loopback(bound) && !address_is_loopback(given))
+        log_warn(&s->log,
+                 "%s: '%s' resolves to the loopback address %s, so no other host can connect: give "
+                 "0.0.0.0:%u, or an address of this host",
+                 flag, given->host, bound->host, bound->port);
+}
+
 static void announce(server *s)
 {
     address bound = acceptor_address(s->acceptor);
@@ -294,10 +305,12 @@ static void announce(server *s)
              text_size(s->settings->max_memory).text);
     if (!address_is_loopback(&bound) && !tls_context_checks_clients(s->security))
         log_warn(&s->log, "anyone who can reach %s can read and change every job", where.text);
+    warn_if_loopback(s, "--listen", &s->settings->listen_address, &bound);
 
     printf("listening on %s\n", where.text);
     if (s->monitor) {
         bound = monitor_address(s->monitor);
+        warn_if_loopback(s, "--metrics", &s->settings->metrics_address, &bound);
         printf("metrics on %s\n", address_format(&bound).text);
     }
     fflush(stdout);
