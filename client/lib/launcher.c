@@ -1,6 +1,8 @@
 #include "launcher.h"
 
 #include "base/text.h"
+#include "net/address.h"
+#include "net/sharing.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -21,7 +23,8 @@
 /* What a launcher reveals beyond rank and size. Each member must come out the same in all ranks. */
 typedef struct clues {
     int64_t size;
-    bool one_host;
+    bool one_host, several_hosts; /* neither, if it does not say */
+    bool in_script;
     char host[256]; /* rank 0's */
     char id[512];
 } clues;
@@ -64,22 +67,49 @@ static void set_host(clues *c, const char *host, size_t len)
     snprintf(c->host, sizeof c->host, "%.*s", (int)len, host);
 }
 
+/* `name` is the variable that counts this host's ranks. */
+static void count_hosts(clues *c, const char *name)
+{
+    c->one_host |= variable_is(name, c->size);
+    c->several_hosts = *variable(name) && !c->one_host;
+}
+
+/* Whether a launcher's ranks can meet at that host only if they are all on this one. */
+static bool is_only_here(const clues *c, const char *host)
+{
+    address a = {0};
+    text_copy(a.host, sizeof a.host, host);
+    return *host ? address_is_loopback(&a) : c->one_host;
+}
+
+/* For an id that launches on other hosts may have too, such as one made of a port on loopback. */
+static void add_this_host(clues *c)
+{
+    char name[256] = "";
+    gethostname(name, sizeof name - 1);
+    text_append(c->id, sizeof c->id, "@%016" PRIx64, hash_text(name) ^ sharing_machine());
+}
+
 static void inspect_torchrun(clues *c)
 {
-    c->one_host = variable_is("LOCAL_WORLD_SIZE", c->size);
+    count_hosts(c, "LOCAL_WORLD_SIZE");
+    const char *run_id = variable("TORCHELASTIC_RUN_ID"), *host = variable("MASTER_ADDR");
+    if (!*run_id && !*variable("MASTER_PORT"))
+        return;
     /* The run id may be "none", and then only the store's address tells launches apart. Each host
      * counts restarts for itself, so several hosts may disagree on the count. */
-    if (*variable("TORCHELASTIC_RUN_ID") || *variable("MASTER_PORT"))
-        text_append(c->id, sizeof c->id, "%s-%s:%s-%s", variable("TORCHELASTIC_RUN_ID"),
-                    variable("MASTER_ADDR"), variable("MASTER_PORT"),
-                    c->one_host ? variable("TORCHELASTIC_RESTART_COUNT") : "");
+    text_append(c->id, sizeof c->id, "%s-%s:%s-%s", run_id, host, variable("MASTER_PORT"),
+                c->one_host ? variable("TORCHELASTIC_RESTART_COUNT") : "");
+    /* Without an agent, the ranks of one host may be in containers that look like several. */
+    if (is_only_here(c, host) || (c->one_host && *run_id))
+        add_this_host(c);
 }
 
 static void inspect_mindspore(clues *c)
 {
-    c->one_host = variable_is("DEVICE_NUM", c->size);
     text_copy(c->host, sizeof c->host, variable("MS_SCHED_HOST"));
-    text_copy(c->id, sizeof c->id, variable("MS_SCHED_PORT"));
+    if (*variable("MS_SCHED_PORT"))
+        text_append(c->id, sizeof c->id, "%s:%s", c->host, variable("MS_SCHED_PORT"));
 
     /* The table is all that such ranks share, and its path differs between hosts. */
     char *table = malloc(MAX_TABLE_BYTES);
@@ -92,11 +122,14 @@ static void inspect_mindspore(clues *c)
         }
     }
     free(table);
+    count_hosts(c, "DEVICE_NUM");
+    if (*c->id && is_only_here(c, c->host))
+        add_this_host(c);
 }
 
 static void inspect_open_mpi(clues *c)
 {
-    c->one_host = variable_is("OMPI_COMM_WORLD_LOCAL_SIZE", c->size);
+    count_hosts(c, "OMPI_COMM_WORLD_LOCAL_SIZE");
     /* Version 4 has only 16 varying bits in its job id, but also a random key, which stays secret.
      */
     const char *job = either(variable("PMIX_NAMESPACE"), variable("OMPI_MCA_ess_base_jobid"));
@@ -105,10 +138,10 @@ static void inspect_open_mpi(clues *c)
                     (uint32_t)hash_text(variable("OMPI_MCA_orte_precondition_transports")));
 
     /* This is where mpirun runs, which is where it puts rank 0 unless told otherwise. */
-    const char *address = strstr(variable("OMPI_MCA_orte_hnp_uri"), "tcp://");
-    if (address) {
-        address += strlen("tcp://");
-        set_host(c, address, strcspn(address, ",:;"));
+    const char *host = strstr(variable("OMPI_MCA_orte_hnp_uri"), "tcp://");
+    if (host) {
+        host += strlen("tcp://");
+        set_host(c, host, strcspn(host, ",:;"));
     }
 }
 
@@ -129,6 +162,15 @@ static void inspect_slurm(clues *c)
     if (*variable("SLURM_JOB_ID"))
         text_append(c->id, sizeof c->id, "%s.%s.%s", variable("SLURM_JOB_ID"),
                     variable("SLURM_STEP_ID"), variable("SLURM_RESTART_COUNT"));
+}
+
+/* A batch script has the variables of a rank 0, but belongs to no step. */
+static void inspect_srun(clues *c)
+{
+    inspect_slurm(c);
+    c->in_script = *variable("SLURM_JOB_ID") && variable_is("SLURM_PROCID", 0) &&
+                   !*variable("SLURM_STEP_NUM_TASKS") && !*variable("SLURM_STEP_NODELIST") &&
+                   !*variable("SLURM_STEP_ID");
 }
 
 static long parent_of(long pid)
@@ -166,7 +208,9 @@ static void inspect_mpich(clues *c)
 {
     if (!find_hydra(c))
         inspect_slurm(c); /* srun --mpi=pmi2 sets the same variables */
-    c->one_host |= variable_is("MPI_LOCALNRANKS", c->size);
+    else if (is_only_here(c, c->host))
+        add_this_host(c);
+    count_hosts(c, "MPI_LOCALNRANKS");
 }
 
 /* A pod of an indexed Job is called JOB-INDEX. The others find it under the Job's subdomain, which
@@ -200,7 +244,8 @@ static const convention conventions[] = {
     {"openmpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", inspect_open_mpi},
     {"mpich", "PMI_RANK", "PMI_SIZE", inspect_mpich},
     {"kubernetes", "JOB_COMPLETION_INDEX", NULL, inspect_kubernetes},
-    {"srun", "SLURM_PROCID", "SLURM_NTASKS", inspect_slurm},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", inspect_srun},
+    {"srun", "SLURM_PROCID", "SLURM_NTASKS", inspect_srun},
 };
 
 /* A rank without its size may be a stray variable, so it counts only if nothing else does. */
@@ -295,6 +340,10 @@ gkv_status launcher_detect(launcher *out, const char *run_id, fault *err)
 
     clues c = {.size = out->size};
     found->inspect(&c);
+    out->several_hosts = c.several_hosts;
+    out->in_script = c.in_script;
+    if (c.in_script)
+        out->name = "sbatch";
     if (!*out->run_id && *c.id) {
         char prefix[32];
         snprintf(prefix, sizeof prefix, "%s-", found->name);

@@ -10,11 +10,13 @@ typedef struct launch {
 } launch;
 
 typedef struct launcher {
-    const char *name; /* "torchrun", "mpirun", ...; NULL if there is none */
-    int64_t rank;     /* -1 if it does not say */
-    int64_t size;     /* -1 if it does not say */
-    char run_id[128]; /* the same in all ranks of one launch and no other; "" if unknown */
-    char root[300];   /* host:port at which rank 0 can host a rendezvous; "" if unknown */
+    const char *name;   /* "torchrun", "mpirun", ...; NULL if there is none */
+    int64_t rank;       /* -1 if it does not say */
+    int64_t size;       /* -1 if it does not say */
+    char run_id[128];   /* the same in all ranks of one launch and no other; "" if unknown */
+    char root[300];     /* host:port at which rank 0 can host a rendezvous; "" if unknown */
+    bool several_hosts; /* it says that not all ranks are on this one */
+    bool in_script;     /* the rank and size are a batch script's, which has started no ranks */
     launch launch;
 } launcher;
 

@@ -41,7 +41,7 @@ static gkv_status open_client(gkv *kv, const char *options, fault *err)
     const settings *s = &kv->settings;
     TRY(settings_init(&kv->settings, options, err));
     kv->log = (logger){s->log, kv->hooks.log, kv->hooks.arg, "gradkv"};
-    settings_warn_of_typos(&kv->log);
+    settings_warn(s, &kv->log);
     introduce(kv);
     TRY(tls_context_new(&kv->security,
                         &(tls_files){s->key_file, s->tls_ca, s->tls_cert, s->tls_key}, err));

@@ -143,8 +143,9 @@ static gkv_status parse_servers(settings *s, fault *err)
 
 static gkv_status settle_rank(settings *s, const option_set *set, const launcher *from, fault *err)
 {
+    bool alone = from->in_script && !s->rank_text;
     if (!option_given(set, "size"))
-        s->size = from->size > 0 ? from->size : 1;
+        s->size = from->size > 0 && !alone ? from->size : 1;
     int64_t rank = from->rank >= 0 ? from->rank : s->on_loss == ON_LOSS_CONTINUE ? -1 : 0;
     if (s->rank_text && strcmp(s->rank_text, "auto") == 0) {
         rank = -1;
@@ -157,7 +158,7 @@ static gkv_status settle_rank(settings *s, const option_set *set, const launcher
     }
     if (s->size > GKV_MAX_RANKS)
         return fault_set(err, GKV_E_INVALID, "a run has at most %d ranks", GKV_MAX_RANKS);
-    if (from->rank >= 0 && from->size < 0 && !option_given(set, "size"))
+    if (from->rank >= 0 && from->size < 0 && !alone && !option_given(set, "size"))
         return fault_set(err, GKV_E_INVALID,
                          "%s gives the rank but not the number of ranks: set GRADKV_SIZE",
                          from->name);
@@ -179,6 +180,8 @@ static gkv_status name_temporary_job(settings *s, const launcher *from, fault *e
                     clock_now_us() ^ (uintptr_t)s << 16 >> 16);
     else if (*from->run_id)
         text_append(name, sizeof name, "-%s", from->run_id);
+    else
+        s->nameless = s->mode != MODE_ALLREDUCE || !s->root;
     return replace_text(&s->job, name, err);
 }
 
@@ -230,6 +233,7 @@ static gkv_status settle_root(settings *s, const launcher *from, fault *err)
                          "for allreduce mode root=host:port of rank 0",
                          s->size);
     const char *root = s->root ? s->root : from->root;
+    s->root_by_run_id = !s->root;
     if (!root[strspn(root, SEPARATORS)])
         return fault_set(err, GKV_E_INVALID, "root names no host");
     return parse_next_address(&s->root_address, "root", &root, err);
@@ -255,6 +259,7 @@ static gkv_status settle(settings *s, const option_set *set, fault *err)
     TRY(launcher_detect(&from, s->run_id, err));
     s->launcher = from.name;
     s->launch = from.launch;
+    s->several_hosts = from.several_hosts && !s->root;
     TRY(settle_rank(s, set, &from, err));
     if (!s->job)
         TRY(name_temporary_job(s, &from, err));
@@ -336,11 +341,16 @@ static void warn_of_typo(const logger *log, const char *name)
                  name, VARIABLE_PREFIX, nearest);
 }
 
-void settings_warn_of_typos(const logger *log)
+void settings_warn(const settings *s, const logger *log)
 {
     for (char **pair = environ; pair && *pair; pair++) {
         char name[64];
         if (sscanf(*pair, VARIABLE_PREFIX "%63[A-Z0-9_]", name) == 1)
             warn_of_typo(log, name);
     }
+    if (s->nameless && (s->rank == 0 || s->rank == RANK_ANY))
+        log_warn(log,
+                 "this run has neither a job nor a run id, so its ranks can be mixed up with those "
+                 "of another such run: set GRADKV_JOB, or GRADKV_RUN_ID to a text of this launch's "
+                 "own");
 }

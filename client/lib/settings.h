@@ -29,6 +29,9 @@ typedef struct settings {
     address *addresses; /* of the servers */
     uint32_t address_count;
     address root_address; /* with no host if there is none */
+    bool root_by_run_id;  /* its port is a hash of that */
+    bool several_hosts;   /* so the launcher says, and no root is given that would know better */
+    bool nameless;        /* nothing tells its ranks from those of another launch */
     const char *launcher;
     launch launch;
 } settings;
@@ -36,8 +39,9 @@ typedef struct settings {
 gkv_status settings_init(settings *s, const char *options, fault *err);
 void settings_fini(settings *s); /* also after a failure */
 
-/* Names each GRADKV_ variable that is nearly an option's. Others may be the user's own. */
-void settings_warn_of_typos(const logger *log);
+/* Names each GRADKV_ variable that is nearly an option's; others may be the user's own. Also warns
+ * if these ranks could be mixed up with another launch's. */
+void settings_warn(const settings *s, const logger *log);
 
 /* Spells one option as "name=value". */
 void settings_format(const settings *s, const char *name, char *out, size_t out_bytes);

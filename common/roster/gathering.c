@@ -193,6 +193,9 @@ static void explain_start(const gathering *g, const application *form, stall *ou
     char subject[GKV_MAX_JOB_BYTES + 64];
     snprintf(subject, sizeof subject, "the %u ranks of job '%s'", quorum(form), form->entry.job);
     stall_word(out, NULL, subject, "joined");
+    if (out->missing_count > 0 && form->entry.temporary)
+        text_append(out->text, sizeof out->text,
+                    " (ranks with no job must have the same run id, which GRADKV_RUN_ID sets)");
     if (out->missing_count > 0 || !g->writer)
         return;
     snprintf(subject, sizeof subject, "job '%s'", form->entry.job);

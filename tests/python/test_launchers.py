@@ -49,7 +49,7 @@ def test_a_launcher_by_its_variables(launcher, mode, servers, python):
     rank, variables = {
         "srun": (
             "SLURM_PROCID",
-            {"SLURM_NTASKS": "2", "SLURM_JOB_ID": run, "SLURM_STEP_NODELIST": "localhost"},
+            {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": run, "SLURM_JOB_NODELIST": "localhost"},
         ),
         "Kubernetes": (
             "JOB_COMPLETION_INDEX",

@@ -54,6 +54,7 @@ Test(launcher, the_more_specific_launcher_wins)
         int rank, size;
     } rows[] = {
         {"SLURM_PROCID=1 SLURM_NTASKS=11", "srun", 1, 11},
+        {"SLURM_STEP_NUM_TASKS=12", "srun", 1, 12},
         {"JOB_COMPLETION_INDEX=2", "kubernetes", 2, -1},
         {"PMI_RANK=3 PMI_SIZE=13", "mpich", 3, 13},
         {"OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=14", "openmpi", 4, 14},
@@ -148,6 +149,7 @@ Test(launcher, ranks_of_one_launch_agree_and_launches_differ)
          "MASTER_PORT=29501"},
         {"RANK", "WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT=1 TORCHELASTIC_RESTART_COUNT=0",
          "TORCHELASTIC_RESTART_COUNT=1"},
+        {"RANK_ID", "RANK_SIZE=2 MS_SCHED_HOST=a MS_SCHED_PORT=8118", "MS_SCHED_HOST=b"},
         {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE=2 MASTER_ADDR=a PMIX_NAMESPACE=13",
          "PMIX_NAMESPACE=14"},
         {"SLURM_PROCID", "SLURM_NTASKS=2 SLURM_NNODES=1 SLURM_JOB_ID=7 SLURM_STEP_ID=0",
