@@ -14,8 +14,8 @@ static bool give_up(void *arg)
     uint64_t now_us = clock_now_us();
     if (now_us >= a->warn_us) {
         const char *why = a->last_try->message;
-        log_warn(&a->kv->log, "waiting %s for %s%s%s", text_duration(now_us - a->began_us).text,
-                 a->label, *why ? ": " : "", why);
+        log_warn(&a->kv->log, "waiting %s for %s%s%s%s", text_duration(now_us - a->began_us).text,
+                 a->label, *why ? ": " : "", why, a->hint ? a->hint : "");
         a->warn_us = now_us + a->kv->settings.stall_warning_us;
     }
     return a->kv->failed || client_interrupted(a->kv);
@@ -102,16 +102,19 @@ gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how
     if (how.once)
         how.deadline_us = a->began_us + max_u64(kv->settings.timeout_us, FIRST_WARNING_US);
     dialled got;
-    if (dial(to, &greeting, &how, &got, err) != GKV_OK) {
+    gkv_status status = dial(to, &greeting, &how, &got, err);
+    if (status != GKV_OK) {
         TRY(client_health(kv, err));
-        return err->status;
+        if (a->hint && status == GKV_E_TIMEOUT)
+            text_append(err->message, sizeof err->message, "%s", a->hint);
+        return status;
     }
     *answer = got.answer;
     a->own = got.own;
     link_config config = {a->label, lane == 0 ? a->role : TO_NEXT_LANE, .version = answer->version,
                           a->rank, answer->machine};
     driver_claim(&kv->driver);
-    gkv_status status = link_by_stream(kv, got.stream, config, answer->declined, err);
+    status = link_by_stream(kv, got.stream, config, answer->declined, err);
     driver_release(&kv->driver);
     return status;
 }

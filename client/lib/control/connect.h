@@ -13,8 +13,9 @@ gkv_status connect_servers(gkv *kv, address *own, fault *err);
 typedef struct attempt {
     gkv *kv;
     char label[sizeof(address_text) + 32];
-    link_role role; /* of its first lane */
-    uint32_t rank;  /* unless it is a server */
+    link_role role;   /* of its first lane */
+    uint32_t rank;    /* unless it is a server */
+    const char *hint; /* ends what is said of a long wait; may be NULL */
     uint64_t began_us, warn_us;
     const fault *last_try; /* with no message until one has failed */
     address own;           /* this end of the connection, once it is made */

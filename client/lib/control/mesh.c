@@ -8,6 +8,8 @@
 #include <arpa/inet.h>
 #include <stdio.h>
 
+#define REMEDY "give key_file (see gradkv keygen), certificates, or insecure=true"
+
 static link_role role_of_ranks(const gkv *kv)
 {
     return has_servers(kv) ? TO_RANK : TO_SLOT;
@@ -89,7 +91,7 @@ static gkv_status start_accepting(gkv *kv, address at, address_text *own, fault 
         .listen = at,
         .security = kv->security,
         .insecure = kv->settings.insecure,
-        .remedy = "give key_file (see gradkv keygen), certificates, or insecure=true",
+        .remedy = REMEDY,
         .log = &kv->log,
         .max_pending = GKV_MAX_RANKS,
         .arrived = on_arrival,
@@ -107,20 +109,46 @@ static gkv_status start_accepting(gkv *kv, address at, address_text *own, fault 
                : fault_prefix(err, "rank %u", kv->settings.rank);
 }
 
-/* A host's own name may resolve to loopback, or to an address that is translated on the way. */
-static address listening_address(const gkv *kv, address root)
-{
-    struct in6_addr room;
-    bool numeric =
-        inet_pton(AF_INET, root.host, &room) == 1 || inet_pton(AF_INET6, root.host, &room) == 1;
-    if (!numeric && !address_is_loopback(&root) && (kv->security || kv->settings.insecure))
-        text_copy(root.host, sizeof root.host, "0.0.0.0");
-    return root;
-}
-
 static bool has_root(const gkv *kv)
 {
     return *kv->settings.root_address.host != '\0';
+}
+
+/* The one host that all ranks can reach, each by its own name for it. */
+static const address *meeting_place(const gkv *kv)
+{
+    return has_root(kv) ? &kv->settings.root_address
+                        : &kv->settings.addresses[kv->map.slots[0].node];
+}
+
+/* Whether other hosts may have to reach a rank of the meeting place. What its name resolves to does
+ * not tell: Debian gives a host's own name a loopback address. */
+static bool expects_other_hosts(const gkv *kv)
+{
+    return kv->settings.several_hosts || !address_is_loopback(meeting_place(kv));
+}
+
+static bool may_listen_anywhere(const gkv *kv)
+{
+    return kv->settings.insecure || tls_context_checks_clients(kv->security);
+}
+
+/* A name may also stand for an address that is translated on the way. */
+static gkv_status accept_as_root(gkv *kv, address_text *own, fault *err)
+{
+    address at = kv->settings.root_address;
+    struct in6_addr room;
+    bool numeric =
+        inet_pton(AF_INET, at.host, &room) == 1 || inet_pton(AF_INET6, at.host, &room) == 1;
+    bool anywhere = (!numeric || address_is_loopback(&at)) && expects_other_hosts(kv);
+    if (anywhere && may_listen_anywhere(kv))
+        return start_accepting(kv, address_anywhere(at.port), own, err);
+    TRY(start_accepting(kv, at, own, err));
+    if (anywhere)
+        log_warn(&kv->log,
+                 "rank 0 listens on %s, which no other host can reach: if one has to, " REMEDY,
+                 own->text);
+    return GKV_OK;
 }
 
 gkv_status connect_root(gkv *kv, address toward_server, address_text *own, fault *err)
@@ -130,11 +158,14 @@ gkv_status connect_root(gkv *kv, address toward_server, address_text *own, fault
         return link_to_self(kv, 0, err);
     if (has_root(kv) && s->rank == 0) {
         TRY(link_to_self(kv, 0, err));
-        return start_accepting(kv, listening_address(kv, s->root_address), own, err);
+        return accept_as_root(kv, own, err);
     }
 
     attempt a = {kv, .role = role_of_ranks(kv), .own = toward_server};
     snprintf(a.label, sizeof a.label, "rank 0 (%s)", address_format(&s->root_address).text);
+    if (s->root_by_run_id)
+        a.hint =
+            " (the port comes from the run id, which GRADKV_RUN_ID makes the same on all hosts)";
     welcome answer;
     dial_config how = {.deadline_us = clock_now_us() + s->connect_timeout_us};
     if (has_root(kv) && link_to(&a, &s->root_address, 0, how, &answer, err) != GKV_OK)
@@ -142,7 +173,21 @@ gkv_status connect_root(gkv *kv, address toward_server, address_text *own, fault
 
     /* The address that reaches the root is the likeliest to be reachable by the other ranks. */
     a.own.port = 0;
+    if (address_is_loopback(&a.own) && expects_other_hosts(kv) && may_listen_anywhere(kv))
+        a.own = address_anywhere(0);
     return start_accepting(kv, a.own, own, err);
+}
+
+static gkv_status connect_rank(gkv *kv, uint32_t rank, const char *text, fault *err)
+{
+    address to;
+    TRY(address_parse(&to, text, err));
+    if (address_is_anywhere(&to))
+        text_copy(to.host, sizeof to.host, meeting_place(kv)->host);
+    attempt a = {kv, .role = role_of_ranks(kv), rank};
+    snprintf(a.label, sizeof a.label, "rank %u (%s)", rank, address_format(&to).text);
+    welcome answer;
+    return link_to(&a, &to, 0, (dial_config){.once = true, .any_host_name = true}, &answer, err);
 }
 
 gkv_status connect_ranks(gkv *kv, uint32_t own_rank, reader addresses, fault *err)
@@ -155,17 +200,9 @@ gkv_status connect_ranks(gkv *kv, uint32_t own_rank, reader addresses, fault *er
         TRY(check_read(&addresses, "list of the ranks' addresses", err));
         if (rank == 0 && (has_root(kv) || kv->settings.size == 1))
             continue;
-        if (rank == own_rank) {
+        if (rank == own_rank)
             TRY(link_to_self(kv, rank, err));
-            continue;
-        }
-        attempt a = {kv, .role = role_of_ranks(kv), rank};
-        snprintf(a.label, sizeof a.label, "rank %u (%s)", rank, text);
-        address to;
-        welcome answer;
-        dial_config how = {.once = true, .any_host_name = true};
-        if (address_parse(&to, text, err) != GKV_OK ||
-            link_to(&a, &to, 0, how, &answer, err) != GKV_OK)
+        else if (connect_rank(kv, rank, text, err) != GKV_OK)
             return kv->failed ? err->status : fault_prefix(err, "rank %u", rank);
     }
     return GKV_OK;
