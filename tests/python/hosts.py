@@ -40,6 +40,7 @@ LARGE = 500_009  # many frames, beside which heartbeats do not count
 forks = multiprocessing.get_context("fork")
 libc = ctypes.CDLL(None, use_errno=True)
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 1 << 17, 1 << 12, 1 << 14, 1 << 18
 
 
 @functools.cache
@@ -76,6 +77,16 @@ def assert_close(actual, expected, rtol=1e-6, atol=0, what=""):
 
 def named_ranks(error):
     return {int(rank) for rank in re.findall(r"rank (\d+)", str(error))}
+
+
+def use_names(file):
+    """Gives this process an /etc/hosts of its own. It must have only one thread."""
+    if (
+        libc.unshare(CLONE_NEWNS)
+        or libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None)
+        or libc.mount(bytes(file), b"/etc/hosts", None, MS_BIND, None)
+    ):
+        raise OSError(ctypes.get_errno(), "cannot mount a private /etc/hosts")
 
 
 class Bfloat16(np.ndarray):
@@ -178,10 +189,10 @@ class Network(contextlib.ExitStack):
         host.ip(f"address add {host.address}/24 dev eth0", "link set eth0 up")
         return host
 
-    def start_server(self, host, tls=False, data_dir=None):
+    def start_server(self, host, tls=False, data_dir=None, listen=None):
         """A daemon with a data directory, and two lanes on a host of even number."""
         host, lanes, port = self.hosts[host], 2 - host % 2, next(self.ports)
-        flags = ["--listen", f"{host.address}:{port}", "--threads", lanes]
+        flags = ["--listen", f"{listen or host.address}:{port}", "--threads", lanes]
         flags += ["--data-dir", data_dir or self.folder / f"server-{port}"]
         flags += ["--keys", self.key_file] if tls else ["--insecure"]
         log = self.folder / f"server-{port}.log"
