@@ -113,10 +113,12 @@ static bool compare(twins *t, const char *name, void (*run)(trial *), int varian
     return true;
 }
 
+#define REDUCE_OPS (REDUCE_XOR + 1)
+
 static void run_reduce(trial *r)
 {
     static const double weights[] = {1, 1, 1, 0.1, -3, 0};
-    const gkv_dtype dtype = (gkv_dtype)(1 + r->variant / 4),
+    const gkv_dtype dtype = (gkv_dtype)(1 + r->variant / REDUCE_OPS),
                     accumulator = dtypes[dtype].accumulator;
     reduce_input in[5];
     const size_t count = 1 + pick(r, COUNT_OF(in));
@@ -127,12 +129,12 @@ static void run_reduce(trial *r)
     }
     bool in_place = pick(r, 2) && in[0].dtype == accumulator;
     void *out = in_place ? (void *)in[0].data : array(r, accumulator);
-    r->k->reduce((reduce_op)(r->variant % 4), accumulator, out, in, count, r->len);
+    r->k->reduce((reduce_op)(r->variant % REDUCE_OPS), accumulator, out, in, count, r->len);
 }
 
 bool twins_reduce(twins *t)
 {
-    return compare(t, "reduce", run_reduce, 4 * (DTYPE_COUNT - 1));
+    return compare(t, "reduce", run_reduce, REDUCE_OPS * (DTYPE_COUNT - 1));
 }
 
 static void run_divide_convert_within(trial *r)
