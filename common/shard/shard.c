@@ -38,11 +38,11 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
 {
     (void)now_us;
     peer *p = self;
-    if (p->out.broken)
-        return fault_set(err, GKV_E_MEMORY, "a server ran out of memory");
     if (p->backlog.ending.status != GKV_OK)
         return (*err = p->backlog.ending).status;
     pins_feed(p);
+    if (p->out.broken)
+        return fault_set(err, GKV_E_MEMORY, "a server ran out of memory");
     if (!outbox_next(&p->out, f, payload) || !p->job)
         return GKV_OK;
     p->job->stats.wire_bytes_out +=

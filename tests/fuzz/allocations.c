@@ -152,6 +152,7 @@ Test(allocations, may_fail_in_the_library)
     for (bool more = true; more; nth++) {
         char directory[DIRECTORY_BYTES];
         directory_make(directory);
+        uint64_t began_us = clock_now_us();
         arm(nth, false);
         gkv *kv = NULL;
         gkv_status status = tour_open(&kv, directory);
@@ -162,6 +163,8 @@ Test(allocations, may_fail_in_the_library)
         gkv_close(kv);
         more = disarm();
         CHECK(more || status == GKV_OK);
+        CHECK_THAT(clock_now_us() - began_us < PATIENCE_S * UINT64_C(1000000),
+                   "allocation %ld: it hung until stall_warning", nth);
         directory_remove(directory);
     }
     CHECK(nth > 50);
