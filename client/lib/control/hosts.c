@@ -41,10 +41,7 @@ static uint64_t machine_of_all_shards(const gkv *kv)
 
 static gkv_status take_survey(gkv *kv, reader machines, survey *s, fault *err)
 {
-    uint32_t size = s->size = (uint32_t)kv->size;
-    if (!(s->machines = calloc(2 * (size_t)size, sizeof *s->machines)))
-        return fault_no_memory(err);
-    s->groupings = s->machines + size;
+    uint32_t size = s->size;
     s->one_machine = true;
     for (uint32_t rank = 0; rank < size; rank++) {
         s->machines[rank] = get_u64(&machines);
@@ -138,14 +135,17 @@ gkv_status arrange_hosts(gkv *kv, reader machines, bool checkpoints, fault *err)
 {
     if (kv->settings.on_loss == ON_LOSS_CONTINUE)
         return GKV_OK;
-    survey s = {0};
+    uint64_t *room = calloc(2 * (size_t)kv->size, sizeof *room);
+    if (!room)
+        return fault_no_memory(err);
+    survey s = {(uint32_t)kv->size, room, room + kv->size};
     siblings near = {0};
     gkv_status status = take_survey(kv, machines, &s, err);
     if (status == GKV_OK)
         status = arrange(kv, &s, &near, checkpoints, err);
     siblings_fini(&near, status == GKV_OK ? NULL : err);
     topology_fini(&s.hosts);
-    free(s.machines);
+    free(room);
     return status;
 }
 
