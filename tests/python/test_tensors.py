@@ -3,6 +3,7 @@
 import array
 import ctypes
 import gc
+import itertools
 import pickle
 import queue
 import threading
@@ -183,6 +184,62 @@ def test_callbacks_run_once_and_may_call_the_store(pair, caplog):
     request.add_done_callback(lambda _: results.put(threading.current_thread()))
     assert results.get_nowait() is threading.current_thread()
     assert results.empty()
+
+
+@pytest.fixture
+def strided_outputs(ps, monkeypatch):
+    """A store, its keys, their outputs, and what the copies back raise, by their number."""
+    raises, copies, copy = {}, itertools.count(), np.copyto
+
+    def copy_or_raise(target, source):
+        if error := raises.get(next(copies)):
+            raise error
+        copy(target, source)
+
+    with ps.open() as kv:
+        keys = list(range(8))
+        kv.init(keys, [np.ones(3) for _ in keys])
+        monkeypatch.setattr(np, "copyto", copy_or_raise)
+        yield kv, keys, np.zeros((3, 8)).T, raises
+
+
+@pytest.mark.parametrize("way", ["wait", "callback", "blocking"])
+def test_copying_back_goes_on_after_ctrl_c(strided_outputs, way):
+    kv, keys, outs, raises = strided_outputs
+    raises[2], seen = KeyboardInterrupt, []
+    if way == "blocking":
+        with pytest.raises(KeyboardInterrupt):
+            kv.pull(keys, list(outs))
+    elif way == "wait":
+        request = kv.pull(keys, list(outs), wait=False)
+        with pytest.raises(KeyboardInterrupt):
+            request.wait()
+        assert outs.sum() == 6
+        request.wait()
+    else:
+        request = kv.pull(keys, list(outs), wait=False)
+        with pytest.raises(KeyboardInterrupt):
+            request.wait()
+        raises[4] = KeyboardInterrupt
+        with pytest.raises(KeyboardInterrupt):
+            request.add_done_callback(lambda _: seen.append(outs.sum()))
+        assert seen == [24]
+    assert outs.all()
+    assert kv._connection.is_idle()
+
+
+def test_a_copy_back_that_cannot_be_made_fails_every_wait_and_callbacks_run(pair):
+    out, called = np.zeros(12, np.float32)[::2], threading.Event()
+    request = pair[0].pushpull("k", np.ones(6, np.float32), out=out, wait=False)
+    request.add_done_callback(lambda _: called.set())
+    out.flags.writeable = False
+    pair[1].push("k", np.ones(6, np.float32))
+    until(called.is_set)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="read-only"):
+            request.wait()
+    out.flags.writeable = True
+    assert_array_equal(request.wait(), [2] * 6)
 
 
 def test_threads_share_a_store(job):

@@ -80,7 +80,8 @@ bool call_end(call *c, gkv_status status);
 typedef struct loan {
     Py_buffer *views;
     size_t view_count;
-    PyObject *adapted; /* a list of what gradkv._tensors.adapt() gave, or NULL */
+    PyObject *adapted;    /* a list of what gradkv._tensors.adapt() gave, or NULL */
+    Py_ssize_t delivered; /* how many of those need no more copying back */
 } loan;
 
 /* Fills `tensor` from `object`, for which the loan must have a view to spare. */
@@ -91,7 +92,11 @@ bool loan_borrow(loan *l, PyObject *object, const char *key, bool reads, bool wr
  * belong to the list. The loan must be ended, whatever the result. */
 gkv_op *loan_begin(loan *l, PyObject *ops, size_t *count);
 
-/* Gives the tensors back. With `deliver`, outputs that went through a copy are filled first. */
+/* Fills the outputs that went through a copy. After a failure, another call goes on from there. */
+bool loan_deliver(loan *l);
+
+/* Gives the tensors back. With `deliver` it fills the outputs first, and one Ctrl-C is raised only
+ * when they are full. */
 bool loan_end(loan *l, bool deliver);
 
 /* ---- request.c ---- */

@@ -102,19 +102,30 @@ gkv_op *loan_begin(loan *l, PyObject *ops, size_t *count)
     return NULL;
 }
 
+bool loan_deliver(loan *l)
+{
+    for (; l->adapted && l->delivered < PyList_Size(l->adapted); l->delivered++) {
+        PyObject *copy_back = PyTuple_GetItem(PyList_GetItem(l->adapted, l->delivered), 4);
+        if (copy_back == Py_None)
+            continue;
+        PyObject *result = PyObject_CallNoArgs(copy_back);
+        if (!result)
+            return false;
+        Py_DECREF(result);
+    }
+    return true;
+}
+
 bool loan_end(loan *l, bool deliver)
 {
     loan ended = *l;
     *l = (loan){0};
-    bool delivered = true;
-    Py_ssize_t count = deliver && ended.adapted ? PyList_Size(ended.adapted) : 0;
-    for (Py_ssize_t i = 0; delivered && i < count; i++) {
-        PyObject *copy_back = PyTuple_GetItem(PyList_GetItem(ended.adapted, i), 4);
-        if (copy_back != Py_None) {
-            PyObject *result = PyObject_CallNoArgs(copy_back);
-            delivered = result != NULL;
-            Py_XDECREF(result);
-        }
+    bool delivered = !deliver || loan_deliver(&ended);
+    if (!delivered) {
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        loan_deliver(&ended);
+        PyErr_Restore(type, value, traceback);
     }
     for (size_t i = 0; i < ended.view_count; i++)
         PyBuffer_Release(&ended.views[i]);

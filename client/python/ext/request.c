@@ -14,7 +14,7 @@ typedef struct flight {
     size_t op_count;
     loan tensors;
     PyObject *callback;
-    enum { FLIGHT_BORROWING, FLIGHT_DELIVERING, FLIGHT_LANDED } stage;
+    enum { FLIGHT_BORROWING, FLIGHT_DELIVERING, FLIGHT_INTERRUPTED, FLIGHT_LANDED } stage;
     bool dropped; /* its Python object is gone */
     bool seen;    /* Python has been told how it ended */
 } flight;
@@ -37,17 +37,20 @@ PyObject *connection_execute(connection *conn, PyObject *ops)
 }
 
 /* Gives back the tensors of a request that has completed. Copying outputs back runs Python, so a
- * second thread may come by meanwhile, and must not return before they are filled. */
+ * second thread may come by meanwhile, and must not return before they are filled. If a copy
+ * raises, as under Ctrl-C, the next to come goes on from it. */
 static bool flight_land(flight *f)
 {
     while (f->stage == FLIGHT_DELIVERING)
         nap();
     if (f->stage == FLIGHT_LANDED)
         return true;
+    f->conn->loans -= f->stage == FLIGHT_BORROWING;
     f->stage = FLIGHT_DELIVERING;
-    bool delivered = loan_end(&f->tensors, gkv_wait(f->handle, 0) == GKV_OK);
-    f->stage = FLIGHT_LANDED;
-    f->conn->loans--;
+    bool delivered = gkv_wait(f->handle, 0) != GKV_OK || loan_deliver(&f->tensors);
+    if (delivered)
+        loan_end(&f->tensors, false);
+    f->stage = delivered ? FLIGHT_LANDED : FLIGHT_INTERRUPTED;
     return delivered;
 }
 

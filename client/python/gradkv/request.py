@@ -58,13 +58,27 @@ class Request:
             self._run_callbacks()
 
     def _run_callbacks(self) -> None:
+        try:
+            self._fill_outputs()
+        except BaseException:
+            self._fill_outputs()
+            raise
+        finally:
+            self._call_each()
+
+    def _fill_outputs(self) -> None:
+        try:
+            self._handle.wait(0)
+        except Exception:
+            _log.exception("a request's outputs cannot be filled")
+
+    def _call_each(self) -> None:
         while True:
             try:
                 callback = self._callbacks.pop(0)
             except IndexError:
                 return
             try:
-                self._handle.wait(0)
                 callback(self)
             except Exception:
                 _log.exception("a request's callback failed")
