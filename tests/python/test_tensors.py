@@ -66,6 +66,25 @@ def test_plain_buffers(kv, tmp_path):
     assert bytes(kv.pull("bytes")) == b"xyz"
 
 
+def test_an_array_that_refuses_to_be_a_buffer_is_an_input_all_the_same(ps, monkeypatch):
+    """As JAX's bfloat16 does. Before Python 3.12, only a class written in C can refuse so."""
+
+    class Immutable:
+        def __array__(self, dtype=None, copy=None):
+            return np.arange(4, dtype=np.float16)
+
+    def refuse(_):
+        raise BufferError("bfloat16 buffer not supported by Python buffer protocol.")
+
+    monkeypatch.setattr(gradkv._tensors, "memoryview", refuse, raising=False)
+    with ps.open() as kv:
+        kv.set("k", Immutable())
+        assert_array_equal(kv.pull("k"), range(4))
+        assert_array_equal(kv.reduce_scatter("r", Immutable()), range(4))
+        with pytest.raises(gradkv.InvalidError, match="writable buffer, not Immutable"):
+            kv.allreduce("r", Immutable())
+
+
 @pytest.mark.parametrize("module", [np, torch])
 def test_contiguous_memory_is_not_copied(kv, module):
     w = kv.init("w", module.ones(1_000_000, dtype=module.float32))

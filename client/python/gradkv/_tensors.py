@@ -86,7 +86,7 @@ def _as_array(value: Tensor, key: str, writes: bool) -> Any:
         return value
     try:
         return np.asarray(memoryview(value))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, BufferError):  # the last is JAX's, for bfloat16 or a GPU
         if hasattr(value, "__array__") and not writes:
             return np.asarray(value)
     raise InvalidError(
