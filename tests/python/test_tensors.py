@@ -55,6 +55,21 @@ def test_bf16_and_parameters(kv):
     assert torch.equal(kv.pull("w"), w)
 
 
+def test_autograd_notices_an_output_and_not_an_input(ps):
+    w = torch.nn.Parameter(torch.ones(2))
+    with ps.open() as kv:
+        kv.init("w", w)
+        loss = w.square().sum()
+        kv.push("w", w)
+        loss.backward(retain_graph=True)
+        kv.pull("w", w)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.inference_mode():
+            unversioned = torch.zeros(2)
+        assert kv.pull("w", unversioned).tolist() == [1, 1]
+
+
 def test_plain_buffers(kv, tmp_path):
     kv.set("bytes", b"abc")
     assert kv.pull("bytes", bytearray(3)) == b"abc"

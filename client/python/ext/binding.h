@@ -82,6 +82,7 @@ typedef struct loan {
     size_t view_count;
     PyObject *adapted;    /* a list of what gradkv._tensors.adapt() gave, or NULL */
     Py_ssize_t delivered; /* how many of those need no more copying back */
+    bool is_batch;
 } loan;
 
 /* Fills `tensor` from `object`, for which the loan must have a view to spare. */

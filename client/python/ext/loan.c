@@ -47,8 +47,8 @@ bool loan_borrow(loan *l, PyObject *object, const char *key, bool reads, bool wr
         return true;
     if (!l->adapted && !(l->adapted = PyList_New(0)))
         return false;
-    PyObject *adapted =
-        package_call("gradkv._tensors", "adapt", "(Osii)", object, key, reads, writes);
+    PyObject *adapted = package_call("gradkv._tensors", "adapt", "(Osiii)", object, key, reads,
+                                     writes, l->is_batch);
     PyObject *address, *owner, *deliver;
     bool borrowed = adapted && PyArg_ParseTuple(adapted, "OKiOO", &address, &tensor->len,
                                                 &tensor->dtype, &owner, &deliver);
@@ -84,7 +84,7 @@ static bool parse_op(loan *l, PyObject *item, gkv_op *op)
 
 gkv_op *loan_begin(loan *l, PyObject *ops, size_t *count)
 {
-    *l = (loan){0};
+    *l = (loan){.is_batch = true};
     Py_ssize_t len = PyList_Size(ops);
     if (len < 0)
         return NULL;

@@ -48,29 +48,55 @@ def _unknown_dtype(key: str, dtype: object) -> InvalidError:
     return InvalidError(f"key '{key}': the dtype {dtype} is not one of {', '.join(_NUMBERS)}")
 
 
-def _adapt_torch(value: Any, key: str, reads: bool, writes: bool) -> Adapted:
-    torch = sys.modules["torch"]
-    number = _number(value.dtype)
-    if not number:
+class OnGpuError(InvalidError):
+    """A batch has a tensor that `gradkv._staging` has to stand in for. Nothing was started."""
+
+
+def on_gpu(value: Tensor) -> bool:
+    return _is_torch(value) and value.is_cuda
+
+
+def _mark_written(value: Any) -> None:
+    """Autograd does not see a write through a pointer."""
+    if not value.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def borrow_torch(value: Any, key: str, writes: bool) -> Any:
+    """Checks a tensor that goes through a copy, and gives an alias that keeps its memory."""
+    if not _number(value.dtype):
         raise _unknown_dtype(key, value.dtype)
-    if value.layout is not torch.strided or value.is_meta:
+    if value.layout is not sys.modules["torch"].strided or value.is_meta:
         raise InvalidError(
             f"key '{key}': a {value.layout} tensor on {value.device} has no dense data to pass"
         )
-    value = value.detach()  # keeps the memory, even if the caller assigns to .data
-    if value.is_cpu and value.is_contiguous() and not value.is_neg():
+    plain = value.is_cuda or (value.is_cpu and value.is_contiguous())
+    if plain and value.numel() and not value.data_ptr():
+        raise InvalidError(f"key '{key}': this {type(value).__name__} has no memory of its own")
+    if writes:
+        steps = zip(value.shape, value.stride(), strict=True)
+        if value.numel() and any(n > 1 and not step for n, step in steps):
+            raise InvalidError(f"key '{key}': the output is expanded, so its elements share memory")
+        _mark_written(value)
+    return value.detach()
+
+
+def _adapt_torch(value: Any, key: str, reads: bool, writes: bool, in_batch: bool) -> Adapted:
+    torch = sys.modules["torch"]
+    number = _number(value.dtype)
+    if number and value.is_cpu and value.layout is torch.strided and value.is_contiguous():
+        value = value.detach()  # keeps the memory, even if the caller assigns to .data
         address = value.data_ptr()
-        if not address and value.numel():
-            raise InvalidError(f"key '{key}': this {type(value).__name__} has no memory of its own")
-        if address % value.element_size() == 0:
+        if address and address % value.element_size() == 0 and not value.is_neg():
+            if writes:
+                _mark_written(value)
             return address, value.numel(), number, value, None
-    if writes and any(
-        n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)
-    ):
-        raise InvalidError(f"key '{key}': the output is expanded, so its elements share memory")
+    value = borrow_torch(value, key, writes)
+    if in_batch and value.is_cuda:
+        raise OnGpuError(f"key '{key}': this tensor has to be on the CPU")
 
     # Both copies are synchronous, and so come after the work queued on a device's current stream.
-    stage = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=value.is_cuda)
+    stage = torch.empty(value.shape, dtype=value.dtype, device="cpu")
     if reads:
         stage.copy_(value)
 
@@ -95,10 +121,10 @@ def _as_array(value: Tensor, key: str, writes: bool) -> Any:
     )
 
 
-def adapt(value: Tensor, key: str, reads: bool, writes: bool) -> Adapted:
+def adapt(value: Tensor, key: str, reads: bool, writes: bool, in_batch: bool = False) -> Adapted:
     """Finds or makes contiguous memory for `value`. The extension calls this."""
     if _is_torch(value):
-        return _adapt_torch(value, key, reads, writes)
+        return _adapt_torch(value, key, reads, writes, in_batch)
     array = _as_array(value, key, writes)
     number = _number(array.dtype)
     if not number:

@@ -16,7 +16,8 @@ class Request:
 
     Until it completes it borrows the call's tensors: do not write to an input or touch an output
     before `wait` has returned or `done` has said True. It keeps them alive, even if you drop it.
-    The properties wait for it, and raise its error if it failed.
+    By then an output on a GPU is filled, for every stream. The properties wait for it, and raise
+    its error if it failed.
     """
 
     __slots__ = ("_callbacks", "_handle", "_value")
@@ -51,7 +52,8 @@ class Request:
     def add_done_callback(self, callback: Callable[["Request"], object]) -> None:
         """Has `callback(request)` run once it completes: here and now if it has.
 
-        Otherwise it runs on a thread of the store, which runs one callback at a time.
+        Otherwise it runs on a thread of the store, which runs one callback at a time. A store that
+        has been given tensors on a GPU has two such threads.
         """
         self._callbacks.append(callback)
         if not self._handle.watch(self._run_callbacks):

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any, Self, overload
 
-from gradkv import _core, _ops, _process, _tensors, info
+from gradkv import _core, _ops, _process, _staging, _tensors, info
 from gradkv._ops import Key, Keys, Op
 from gradkv._tensors import Tensor
 from gradkv.errors import Error, InvalidError, MismatchError
@@ -69,6 +69,7 @@ class Store:
         self._options = _ops.expand(options)
         self._layouts: dict[str, tuple[str, tuple[int, ...]] | None] = {}
         self._connection = _core.Connection()
+        self._switching = threading.Lock()
         self._mail = threading.Thread(
             target=self._connection.read_mail, args=(_log_line,), name="gradkv", daemon=True
         )
@@ -91,6 +92,15 @@ class Store:
         return {name: value for name, value in given.items() if value not in (None, "")}
 
     def _run(self, ops: list[Op], wait: bool, value: Any = None) -> Any:
+        try:
+            if wait:
+                self._connection.execute(ops)
+                return value
+            return Request(self._connection.submit(ops), value)
+        except _tensors.OnGpuError:
+            pass
+        with self._switching:  # a store that sees no GPU pays nothing for staging
+            self._connection = _staging.around(self._connection)
         if wait:
             self._connection.execute(ops)
             return value
