@@ -8,6 +8,7 @@ from gradkv import _ops
 from gradkv._ops import Op
 from gradkv.errors import InvalidError
 from gradkv.store import Store
+from gradkv.torch import _ranks
 
 # Whatever the store's defaults are, such a key holds exactly what one rank pushed.
 _VERBATIM: dict[str, Any] = {
@@ -26,6 +27,7 @@ class ModelKeys:
                 "gradkv already exchanges the gradients: pass the model without "
                 "DistributedDataParallel, or keep that and use gradkv.torch.ddp_hook"
             )
+        _ranks.warn_if_alone(kv)
         self.kv = kv
         self.elastic = kv._given("on_loss").get("on_loss", "").lower() == "continue"
         self.model = model

@@ -9,6 +9,7 @@ from gradkv import _ops
 from gradkv._ops import Op
 from gradkv.errors import InvalidError
 from gradkv.store import Store
+from gradkv.torch import _codecs
 from gradkv.torch._model import ModelKeys
 
 
@@ -73,6 +74,9 @@ class DiLoCo(torch.optim.Optimizer):
             for p in parameters
         ]
         self._kv.init([self._keys.name(p) for p in parameters], anchors, **self._options)
+        codecs = self._kv._given(*_codecs.DIRECTIONS) | _ops.expand(self._options)
+        for dtype in {anchor.dtype for anchor in anchors}:
+            _codecs.warn_if_unused("DiLoCo", codecs, dtype)
         self._anchors.update(zip(parameters, anchors, strict=True))
         self._adopt(parameters)
 

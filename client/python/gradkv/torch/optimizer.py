@@ -1,5 +1,6 @@
 """A torch.optim.Optimizer whose update runs in gradkv."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 
 from gradkv import _ops, info
 from gradkv._ops import Op
+from gradkv.errors import NotFoundError
 from gradkv.store import Store
+from gradkv.torch import _codecs
 from gradkv.torch._model import ModelKeys
 
 _KEY_OPTIONS = frozenset(option.name for option in info.options() if option.of_key)
@@ -82,7 +85,7 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         names = [self._keys.name(p) for p in group["params"]]
-        self._kv.init(names, group["params"], **options)
+        self._declare(group["params"], options)
 
         # Schedulers expect every hyperparameter in the group, under PyTorch's name.
         stored = _scheduled(self._kv.stat(names[0]).options) if names else {}
@@ -91,6 +94,19 @@ class Optimizer(torch.optim.Optimizer):
         if "beta1" in group and "beta2" in group:
             group["betas"] = group.pop("beta1"), group.pop("beta2")
         self._configured.append(stored)
+
+    def _declare(self, parameters: list[torch.nn.Parameter], options: dict[str, Any]) -> None:
+        codecs = self._kv._given(*_codecs.DIRECTIONS) | options
+        for dtype in dict.fromkeys(p.dtype for p in parameters):
+            alike = [p for p in parameters if p.dtype == dtype]
+            names = [self._keys.name(p) for p in alike]
+            casts = _codecs.own_casts(codecs, dtype)
+            if casts and self._kv.resumed:  # a key that was declared with the other cast keeps it
+                with contextlib.suppress(NotFoundError):
+                    stored = self._kv.stat(names[0]).options
+                    casts = {way: own for way, own in casts.items() if stored.get(way) == own}
+            self._kv.init(names, alike, **{**options, **casts})
+            _codecs.warn_if_unused("Optimizer", codecs, dtype)
 
     def _gradient(self, parameter: torch.nn.Parameter) -> torch.Tensor | None:
         gradient = parameter.grad
