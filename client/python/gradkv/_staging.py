@@ -25,6 +25,7 @@ from gradkv._tensors import Tensor
 from gradkv.errors import Error, OperatingSystemError
 from gradkv.request import warn_unseen
 
+_WAIT_SLICE_S = 0.05
 _IN, _OUT = 2, 3  # in an Op
 _MAY_BE_IN_PLACE = (_ops.PUSHPULL, _ops.ALLREDUCE)
 
@@ -32,9 +33,12 @@ _MAY_BE_IN_PLACE = (_ops.PUSHPULL, _ops.ALLREDUCE)
 _UNORDERED = ("abandon", "abort", "describe", "health", "is_open", "traffic")
 
 
-def _left_s(deadline_s: float) -> float | None:
-    left_s = max(deadline_s - time.monotonic(), 0)
-    return None if left_s > threading.TIMEOUT_MAX else left_s
+def _await(event: threading.Event, deadline_s: float = math.inf) -> bool:
+    """In slices: a signal that comes just before a wait, or to another thread, does not end it."""
+    while not event.wait(min(deadline_s - time.monotonic(), _WAIT_SLICE_S)):
+        if not time.monotonic() < deadline_s:
+            return False
+    return True
 
 
 @dataclasses.dataclass(eq=False)
@@ -142,14 +146,14 @@ class _Flight:
             return True
         deadline_s = time.monotonic() + timeout_s
         self._owner.check_process()
-        if not self.sent.wait(_left_s(deadline_s)):
+        if not _await(self.sent, deadline_s):
             return False
         # This may be a callback, on the very thread that would bring the news.
         if self.handle:
             if not self.handle.wait(deadline_s - time.monotonic()):
                 return False
             self._owner.completed(self)
-        return self.landed.wait(_left_s(deadline_s))
+        return _await(self.landed, deadline_s)
 
     def check(self) -> None:
         self.seen = True
@@ -195,7 +199,7 @@ class Stager:
 
     def __getattr__(self, name: str) -> Any:
         if name not in _UNORDERED:
-            self._all_sent.wait()
+            _await(self._all_sent)
         return getattr(self._connection, name)
 
     def forked(self) -> None:
@@ -250,7 +254,7 @@ class Stager:
     def close(self, patience_s: float) -> bool:
         deadline_s, all_sent, mine = time.monotonic() + patience_s, self._all_sent, True
         try:
-            all_sent.wait(_left_s(deadline_s))
+            _await(all_sent, deadline_s)
         finally:
             if not all_sent.is_set():
                 self._abandon("it was closed while a call waited for its GPU")
@@ -266,7 +270,7 @@ class Stager:
             self._sender.put(self._wind_down)
         for one in self._threads:
             if one.thread.is_alive() and one.thread is not threading.current_thread():
-                one.thread.join(_left_s(deadline_s))
+                one.thread.join(min(deadline_s - time.monotonic(), threading.TIMEOUT_MAX))
 
     def _abandon(self, why: str) -> None:
         with contextlib.suppress(Error):
