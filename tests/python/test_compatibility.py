@@ -95,8 +95,9 @@ def programs():
 
 def is_extended(old, present):
     """Whether it is a function that has only gained parameters with defaults, at the end."""
-    extension = re.compile(re.escape(old.removesuffix(")")) + r"(, (\*|\w+=[^,]+))+\)")
-    return old.endswith(")") and any(map(extension.fullmatch, present))
+    parts = re.fullmatch(r"(.*?)((?:, \*\*\w+)?\))", old)
+    extension = parts and re.escape(parts[1]) + r"(, (\*|\w+=[^,]+))+" + re.escape(parts[2])
+    return bool(extension) and any(re.fullmatch(extension, line) for line in present)
 
 
 @pytest.mark.parametrize("part", [symbols, header, python, pytorch, options, programs])

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradkv.errors import InvalidError, UnsupportedError
 from gradkv.store import Store
+from gradkv.torch._codecs import Advisor
 from gradkv.torch._work import Work
 from gradkv.torch.backend import ProcessGroup, _reduction
 from gradkv.torch.ddp import HookState, ddp_hook
@@ -31,8 +32,8 @@ def _connection_of(group: object) -> Store:
 class _ReduceScatter:
     """FSDP2's reduce-scatter for one group of parameters. A codec keeps its residual by name."""
 
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
-        self._name = name
+    def __init__(self, name: str, options: dict[str, Any], advisor: Advisor) -> None:
+        self._name, self._advisor = name, advisor
         self._options = {key: options[key] for key in options if key not in _PULL_OPTIONS}
 
     def allocate(
@@ -49,7 +50,7 @@ class _ReduceScatter:
         async_op: bool = False,
     ) -> Work | None:
         name = f"{self._name}/{input_tensor.numel()}"
-        how = self._options | _reduction(op, input_tensor)
+        how = self._advisor.fit(name, input_tensor, self._options) | _reduction(op, input_tensor)
         with group._errors("reduce_scatter"):
             started = group.kv.reduce_scatter(
                 name, input_tensor, output_tensor, wait=not async_op, **how
@@ -60,15 +61,18 @@ class _ReduceScatter:
 class _Replicas(dist.ProcessGroup):
     """Stands in for the group over which hybrid sharding averages one group of parameters."""
 
-    def __init__(self, group: ProcessGroup, name: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, group: ProcessGroup, name: str, options: dict[str, Any], advisor: Advisor
+    ) -> None:
         super().__init__(group.rank(), group.size())
-        self._group, self._name, self._options = group, name, options
+        self._group, self._name, self._options, self._advisor = group, name, options, advisor
 
     def allreduce(self, tensors: list[torch.Tensor], opts: Any = None) -> Work:
         (tensor,) = tensors
-        how = self._options | _reduction(opts, tensor)
+        name = f"{self._name}/{tensor.numel()}"
+        how = self._advisor.fit(name, tensor, self._options) | _reduction(opts, tensor)
         with self._group._errors("all_reduce"):
-            self._group.kv.allreduce(f"{self._name}/{tensor.numel()}", tensor, **how)
+            self._group.kv.allreduce(name, tensor, **how)
         return Work([], tensors)
 
 
@@ -83,16 +87,16 @@ def _parameter_groups(model: torch.nn.Module) -> list[Any]:
     return list(found.values())
 
 
-def _compress_shards(group: Any, name: str, options: dict[str, Any]) -> None:
+def _compress_shards(group: Any, *how: Any) -> None:
     mesh = group.mesh_info = copy.copy(group.mesh_info)
     if hasattr(mesh, "shard_process_group"):
         _connection_of(mesh.shard_process_group)
         if not hasattr(group, "_reduce_scatter_comm"):
             raise UnsupportedError("compress needs PyTorch 2.9 or later for FSDP2")
-        group._reduce_scatter_comm = _ReduceScatter(name, options)
+        group._reduce_scatter_comm = _ReduceScatter(*how)
     if hasattr(mesh, "replicate_process_group"):
         _connection_of(mesh.replicate_process_group)
-        mesh.replicate_process_group = _Replicas(mesh.replicate_process_group, name, options)
+        mesh.replicate_process_group = _Replicas(mesh.replicate_process_group, *how)
 
 
 def _check(options: dict[str, Any]) -> None:
@@ -124,5 +128,6 @@ def compress(model: torch.nn.Module, codec: str, **options: Any) -> None:
         group = wrapper.process_group
         state = HookState(_connection_of(group), f"{name}.{index}", process_group=group, **options)
         wrapper.register_comm_hook(state, ddp_hook)
+    advisor = Advisor("compress")
     for index, group in enumerate(groups):
-        _compress_shards(group, f"{name}/{index}", options)
+        _compress_shards(group, f"{name}/{index}", options, advisor)
