@@ -295,7 +295,7 @@ def test_what_it_cannot_do_is_refused_by_name(world):
         "all_reduce.*torch.int16": lambda: dist.all_reduce(torch.ones(1, dtype=torch.int16)),
         "all_reduce.*sparse": lambda: dist.all_reduce(torch.ones(2).to_sparse()),
         "reduce=and .* integer": lambda: dist.all_reduce(torch.ones(1), ReduceOp.BAND),
-        "reduce=mean .* float": lambda: dist.all_reduce(torch.ones(1).int(), ReduceOp.AVG),
+        "reduce=mean .* float": lambda: dist.all_reduce(torch.ones(1).bool(), ReduceOp.AVG),
         "does not divide by 2": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)),
         r"must be f32\[4\]": lambda: dist.all_gather_into_tensor(torch.ones(5), torch.ones(2)),
     }
@@ -457,3 +457,78 @@ def test_compress_shrinks_gradients_and_nothing_else(world):
             gradkv.torch.compress(models.ddp(models.new_model()), codec="int7")
 
     run(world, 4, program)
+
+
+# ---- What scripts and frameworks count on
+
+
+def test_a_barrier_keeps_to_its_own_timeout(world):
+    go = forks.Event()
+
+    def program(rank):
+        if rank == 1:
+            assert go.wait(PATIENCE_S)
+            return dist.barrier(timeout=datetime.timedelta(seconds=PATIENCE_S))
+        with pytest.raises(dist.DistBackendError, match=r"has not completed after 0\.05 s"):
+            dist.barrier(timeout=datetime.timedelta(seconds=0.05))
+        return go.set()
+
+    run(world, 2, program)
+
+
+def test_a_group_lasts_through_the_programs_threads_and_exit_functions(python, tmp_path):
+    source = """
+        import atexit, torch, gradkv.torch
+        def total():
+            torch.distributed.all_reduce(tensor := torch.ones(1))
+            print(int(tensor))
+        torch.distributed.init_process_group("gradkv", {!r}, rank={}, world_size=2)
+        atexit.register(total)
+        threading.Thread(target=lambda: (threading.main_thread().join(), total())).start()
+    """
+    ranks = [python(source.format((tmp_path / "store").as_uri(), rank)) for rank in range(2)]
+    assert [rank.communicate(timeout=PATIENCE_S)[0] for rank in ranks] == ["2\n2\n"] * 2
+
+
+def crash_or_idle(rank, store, tidy):
+    dist.init_process_group("gradkv", store, rank=rank, world_size=2)
+    dist.barrier()
+    try:
+        if rank == 1:
+            raise ValueError("a bad batch")
+        signal.pause()
+    finally:
+        if tidy:
+            dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("tidy", [False, True])
+def test_a_spawned_ranks_crash_ends_the_job_while_the_others_are_busy(tmp_path, tidy):
+    arguments = (tmp_path / "store").as_uri(), tidy
+    job = torch.multiprocessing.start_processes(crash_or_idle, arguments, 2, False, True, "fork")
+    try:
+        with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="a bad batch"):
+            job.join(PATIENCE_S)
+    finally:
+        for process in job.processes:
+            process.kill()
+
+
+def test_an_average_of_integers_rounds_toward_zero(world):
+    def program(rank):
+        def make(seed):
+            return torch.tensor([3 * seed, -3 * seed])
+
+        def halved(*seeds):
+            return sum(map(make, seeds)).div(2, rounding_mode="trunc")
+
+        how = {"op": ReduceOp.AVG, "async_op": True}
+        with torch.inference_mode():
+            assert all_reduce(make, rank, 2, **how).tolist() == [1, -1]
+        assert_close(all_reduce_coalesced(make, rank, 2, **how), [halved(0, 1), halved(9, 10)])
+        for call in reduce_scatter, reduce_scatter_tensor:
+            assert_close(call(make, rank, 2, **how), halved(rank, rank + 2))
+        dist.reduce(tensor := make(rank + 1), 1, ReduceOp.AVG)
+        assert_close(tensor, halved(1, 2) if rank == 1 else make(1))
+
+    run(world, 2, program)

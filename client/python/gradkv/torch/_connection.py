@@ -1,18 +1,20 @@
 """The connection behind a process group: its options, its opening and its end."""
 
+import atexit
 import contextlib
 import datetime
+import multiprocessing.util
 import os
 import sys
 import threading
 import warnings
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch.distributed as dist
 
+from gradkv._process import EXIT_PATIENCE_S
 from gradkv.errors import Error, InvalidError
 from gradkv.store import Store
 from gradkv.torch._meeting import meet
@@ -89,35 +91,66 @@ class Closer:
     """Closes a connection when told to or when the program ends, on a thread of its own.
 
     A rank serves the others until they close too. PyTorch's programs expect not to wait for that,
-    and may end their groups in any order. The process waits for the thread before it exits.
+    and may end their groups in any order. The process waits for the threads before it exits: after
+    its own threads and its `atexit` functions, which may still use the groups.
     """
 
-    _all: ClassVar["weakref.WeakSet[Closer]"] = weakref.WeakSet()
-    _watched_pid = 0
+    _all: ClassVar[set["Closer"]] = set()
+    _pid = 0
+    _crash: BaseException | None = None  # of a child of multiprocessing
 
     def __init__(self, kv: Store) -> None:
+        if Closer._pid != os.getpid():
+            Closer._pid = os.getpid()
+            Closer._all.clear()
+            Closer._watch_child()
         self._kv = kv
         self._told = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gradkv closer", daemon=True)
+        self._thread.start()
         Closer._all.add(self)
-        threading.Thread(target=self._run, name="gradkv closer", daemon=False).start()
-        if Closer._watched_pid != os.getpid():
-            Closer._watched_pid = os.getpid()
-            threading.Thread(target=Closer._watch, name="gradkv watcher", daemon=True).start()
 
     def close(self) -> None:
         self._told.set()
 
-    @staticmethod
-    def _watch() -> None:
-        threading.main_thread().join()
-        for closer in list(Closer._all):
-            closer.close()
-
     def _run(self) -> None:
         self._told.wait()
-        crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        if crash and not threading.main_thread().is_alive():
-            self._kv._give_up(crash)
         # Whatever a failure of the run has cost this rank was raised by the call that it cost.
         with contextlib.suppress(Error):
             self._kv.close()
+        Closer._all.discard(self)
+
+    @staticmethod
+    def _watch_child() -> None:
+        """multiprocessing catches its children's exceptions, and forked ones skip `atexit`."""
+
+        def note_crash() -> None:
+            error = sys.exception()
+            if isinstance(error, SystemExit):  # mp.spawn turns an exception into one
+                error = (error.__context__ or error) if error.code else None
+            Closer._crash = error
+
+        def watch() -> None:
+            threading.main_thread().join()
+            Closer.close_all()
+
+        if multiprocessing.parent_process():
+            multiprocessing.util.Finalize(None, note_crash, exitpriority=0)
+            if multiprocessing.get_start_method(allow_none=True) != "spawn":
+                threading.Thread(target=watch, name="gradkv watcher", daemon=False).start()
+
+    @staticmethod
+    def close_all() -> None:
+        """After a crash it ends the runs, so that the launcher need not wait for the others."""
+        closers = Closer._all.copy() if Closer._pid == os.getpid() else set()
+        crash = Closer._crash or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        for closer in closers:
+            if crash:
+                with contextlib.suppress(Error):
+                    closer._kv._abandon_for(crash)
+            closer.close()
+        for closer in closers:
+            closer._thread.join(EXIT_PATIENCE_S if crash else None)
+
+
+atexit.register(Closer.close_all)

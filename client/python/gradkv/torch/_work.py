@@ -25,8 +25,10 @@ class Work(dist.Work):
         self._outputs = outputs
         self._future: torch.futures.Future[Any] | None = None
         self.sender = -1
+        self.timeout: datetime.timedelta | None = None  # for a wait that is given none
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        timeout = timeout or self.timeout
         seconds = timeout.total_seconds() if timeout else None
         try:
             for request in self._requests:
@@ -64,7 +66,7 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[Any]:
         if self._future is None:
-            devices = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
+            devices: Any = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
             done: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
             # Only an exception that is raised in then() reaches a waiter in C++.
             self._future = done.then(_result_of(self._requests, self._outputs))

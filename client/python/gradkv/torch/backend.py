@@ -1,5 +1,8 @@
 """gradkv as a backend of torch.distributed. Importing this registers it."""
 
+# PyTorch's stubs have overloads that it never calls on a group written in Python.
+# mypy: disable-error-code="override, assignment"
+
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +20,7 @@ from gradkv.torch._work import Work, as_backend_error
 
 NAME = "gradkv"
 
-_Op = dist.ReduceOp.RedOpType
+_Op: Any = dist.ReduceOp.RedOpType
 _REDUCTIONS = {
     _Op.SUM: "sum",
     _Op.AVG: "mean",
@@ -29,10 +32,8 @@ _REDUCTIONS = {
     _Op.BOR: "or",
     _Op.BXOR: "xor",
 }
-_DTYPES = {
-    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
-    *(torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool),
-}
+_INTEGERS = {torch.int8, torch.uint8, torch.int32, torch.int64}
+_DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, *_INTEGERS, torch.bool}
 # What is only moved may travel as any dtype of its width.
 _OF_WIDTH = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 
@@ -52,16 +53,28 @@ def _summable(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _reduction(opts: Any, sample: Tensor | None) -> dict[str, Any]:
-    """The options of a gradkv reduction. `opts` may also be the operation itself, or None."""
+def _operation(opts: Any) -> tuple[Any, Any]:
+    """The operation and its kind. `opts` may also be the operation itself, or None."""
     op = getattr(opts, "reduceOp", opts) if opts is not None else _Op.SUM
-    kind = getattr(op, "op", op)
+    return op, getattr(op, "op", op)
+
+
+def _averages_integers(opts: Any, tensors: Sequence[Tensor]) -> bool:
+    return all(one.dtype in _INTEGERS for one in tensors) and _operation(opts)[1] == _Op.AVG
+
+
+def _reduction(opts: Any, *tensors: Tensor) -> dict[str, Any]:
+    """The options of a gradkv reduction. An average of integers is their sum, yet to be divided."""
+    op, kind = _operation(opts)
+    sample = next(filter(Tensor.is_complex, tensors), None)
     if kind not in _REDUCTIONS:
         raise UnsupportedError(f"it has no reduction {kind}")
-    if sample is not None and sample.is_complex() and _REDUCTIONS[kind] not in ("sum", "mean"):
+    if sample is not None and _REDUCTIONS[kind] not in ("sum", "mean"):
         raise UnsupportedError(f"it cannot take the {kind.name} of {sample.dtype}")
+    if kind == _Op.SUM or _averages_integers(opts, tensors):
+        return {}
     if kind != _Op.PREMUL_SUM:
-        return {} if kind == _Op.SUM else {"reduce": _REDUCTIONS[kind]}
+        return {"reduce": _REDUCTIONS[kind]}
     return {"weight": float(op.__getstate__()[1])}
 
 
@@ -73,10 +86,10 @@ def _only(tensors: Sequence[Any]) -> Any:
 
 def _split(tensor: Tensor, sizes: Sequence[int] | None, ranks: int) -> Sequence[Tensor]:
     if sizes:
-        return tensor.split(list(sizes))
+        return torch.split(tensor, list(sizes))
     if tensor.dim() == 0 or len(tensor) % ranks:
         raise InvalidError(f"a tensor of shape {tuple(tensor.shape)} does not divide by {ranks}")
-    return tensor.split([len(tensor) // ranks] * ranks)
+    return torch.split(tensor, [len(tensor) // ranks] * ranks)
 
 
 def _numbered(name: str, count: int) -> list[str]:
@@ -87,7 +100,7 @@ class ProcessGroup(dist.ProcessGroup):
     """What `init_process_group("gradkv")` and `new_group` make. `kv` is its own connection."""
 
     def __init__(self, kv: Store, store: dist.Store, options: Mapping[str, Any]) -> None:
-        super().__init__(kv.rank, kv.size)
+        super().__init__(kv.rank, kv.size)  # type: ignore[call-arg]
         self.kv = kv
         self.options = options
         self._store = store
@@ -123,6 +136,18 @@ class ProcessGroup(dist.ProcessGroup):
 
     # ---- Reductions
 
+    def _reducing(self, call: str, opts: Any, outputs: Sequence[Tensor], start: Start) -> Work:
+        """Lightning averages its counts of samples. The library has no mean of integers, so that
+        one is waited for here, and rounded toward zero."""
+        work = self._collective(call, opts, outputs, start)
+        if _averages_integers(opts, outputs):
+            work.wait()
+            has_sums = call != "reduce" or opts.rootRank == self.kv.rank
+            for output in outputs if has_sums else ():
+                with torch.inference_mode(output.is_inference()):
+                    output.div_(self.kv.size, rounding_mode="trunc")
+        return work
+
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Work:
         listed = [tensors] if isinstance(tensors, Tensor) else tensors
 
@@ -130,15 +155,15 @@ class ProcessGroup(dist.ProcessGroup):
             tensor = _only(listed)
             return self.kv.allreduce(name, _summable(tensor), wait=wait, **_reduction(opts, tensor))
 
-        return self._collective("all_reduce", opts, listed, start)
+        return self._reducing("all_reduce", opts, listed, start)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         def start(name: str, wait: bool) -> Any:
-            how = _reduction(opts, next(filter(Tensor.is_complex, tensors), None))
+            how = _reduction(opts, *tensors)
             names = _numbered(name, len(tensors))
             return self.kv.allreduce(names, list(map(_summable, tensors)), wait=wait, **how)
 
-        return self._collective("all_reduce", opts, tensors, start)
+        return self._reducing("all_reduce", opts, tensors, start)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
         def start(name: str, wait: bool) -> Any:
@@ -146,7 +171,7 @@ class ProcessGroup(dist.ProcessGroup):
             how = _reduction(opts, tensor)
             return self.kv.reduce(name, _summable(tensor), opts.rootRank, wait=wait, **how)
 
-        return self._collective("reduce", opts, tensors, start)
+        return self._reducing("reduce", opts, tensors, start)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
@@ -157,18 +182,18 @@ class ProcessGroup(dist.ProcessGroup):
             how = _reduction(opts, output)
             return self.kv.allreduce(_numbered(name, len(blocks)), blocks, outs, wait=wait, **how)
 
-        return self._collective("reduce_scatter", opts, outputs, start)
+        return self._reducing("reduce_scatter", opts, outputs, start)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         def start(name: str, wait: bool) -> Any:
-            how = _reduction(opts, next(filter(Tensor.is_complex, inputs), None))
+            how = _reduction(opts, *inputs)
             given, taken = list(map(_summable, inputs)), list(map(_summable, outputs))
             names = _numbered(name, len(inputs))
             return self.kv.reduce_scatter(names, given, taken, wait=wait, **how)
 
-        return self._collective("reduce_scatter", opts, outputs, start)
+        return self._reducing("reduce_scatter", opts, outputs, start)
 
     def reduce_scatter_single(self, output: Tensor, given: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [given], opts)
@@ -289,14 +314,18 @@ class ProcessGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> Work:
         """As Gloo's, it is complete only when this rank's earlier collectives are."""
+        timeout = getattr(opts, "timeout", None)
+        limited = timeout is not None and timeout.total_seconds() > 0
 
         def start(name: str, wait: bool) -> Any:
             earlier = tuple(self._unfinished)
             self._unfinished.clear()
             nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-            return *earlier, self.kv.allreduce(name, nothing, wait=wait)
+            return *earlier, self.kv.allreduce(name, nothing, wait=wait and not limited)
 
-        return self._collective("barrier", opts, [], start)
+        work = self._collective("barrier", opts, [], start)
+        work.timeout = timeout if limited else None
+        return work
 
     # ---- Between two ranks
 

@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 import torch
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.distributed import GradBucket
 
 from gradkv.errors import InvalidError
 from gradkv.request import Request
