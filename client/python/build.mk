@@ -33,3 +33,12 @@ PYTEST_FLAGS ?= --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 test-python: python all
 	$(if $(findstring address,$(SANITIZE)),$(PYTHON_ASAN)) PYTHONPATH='$(abspath $(BUILD))/python' \
 		GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' timeout 1200 $(PYTHON) -m pytest $(PYTEST_FLAGS)
+
+# The recipes for Trainer, Accelerate, Lightning and FSDP2. The example downloads distilgpt2.
+.PHONY: test-frameworks
+test-frameworks:
+	deploy/install-deps build frameworks
+	$(MAKE) $(PARALLEL) all python
+	PYTHONPATH='$(abspath $(BUILD))/python' GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' \
+		"$$(deploy/install-deps --where)/frameworks/bin/python" -m pytest tests/python/frameworks.py \
+		$(TEST_FLAGS)

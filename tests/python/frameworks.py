@@ -1,0 +1,122 @@
+"""The recipes of docs/pytorch-frameworks.md and its example, for `make test-frameworks`."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, free_port
+from test_docs import FENCE, page
+from torch.testing import assert_close
+
+PATIENCE_S = 600
+SECTIONS = dict(part.split("\n", 1) for part in page("pytorch-frameworks.md").split("\n## ")[1:])
+RECIPES = [name for name in SECTIONS if "```python" in SECTIONS[name]]
+
+
+def run(command, folder, **variables):
+    """Returns what it prints. No process of it is left, though Lightning's may outlive rank 0."""
+    port = str(free_port())
+    env = {
+        **os.environ,
+        # torchrun belongs to the environment beneath this one.
+        "PATH": f"{sys.prefix}/bin:{sys.base_prefix}/bin:{os.environ['PATH']}",
+        "PYTHON_EXEC": sys.executable,
+        "PET_MASTER_ADDR": "127.0.0.1",
+        "PET_MASTER_PORT": port,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        **variables,
+    }
+    with subprocess.Popen(
+        command.replace("29500", port),
+        shell=True,
+        cwd=folder,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        process_group=0,
+    ) as process:
+        try:
+            output = process.communicate(timeout=PATIENCE_S)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+    assert process.returncode == 0, output
+    assert "Traceback" not in output, output
+    return output
+
+
+@pytest.fixture(scope="module")
+def follow(tmp_path_factory):
+    """follow(recipe, ...) runs it once, and returns the steps of each rank."""
+
+    @functools.cache
+    def steps(recipe, backend, servers="", compress=False):
+        script, command, addition = (text for _, text in FENCE.findall(SECTIONS[recipe])[:3])
+        if compress:
+            place = re.search(r"put this before\s`(.*?)`", SECTIONS[recipe])[1]
+            line = re.search(rf"^( *){re.escape(place)}", script, re.MULTILINE)
+            script = script.replace(line[0], textwrap.indent(addition, line[1]) + line[0])
+        folder = tmp_path_factory.mktemp("recipe")
+        (folder / "train.py").write_text(script.replace('"gradkv"', f'"{backend}"'))
+        shutil.copy(Path(__file__).with_name("frameworks_task.py"), folder / "task.py")
+        run(command, folder, HF_HUB_OFFLINE="1", GRADKV_SERVERS=servers)
+        return [torch.load(folder / f"steps-{rank}.pt") for rank in range(2)]
+
+    return steps
+
+
+def weights(ranks):
+    """By step."""
+    return torch.cat([torch.stack([step["weights"] for step in steps]) for steps in ranks], dim=1)
+
+
+def sent_in_a_step(ranks):
+    return sum(steps[3]["sent"] - steps[2]["sent"] for steps in ranks)
+
+
+@pytest.mark.parametrize("mode", ["allreduce", "hybrid"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains_as_on_gloo(follow, daemon, recipe, mode):
+    servers = [daemon().address] if mode == "hybrid" else []
+    ours, gloo = follow(recipe, "gradkv", *servers), follow(recipe, "gloo")
+    assert {step["group"] for steps in gloo for step in steps} == {("gloo", None, 1)}
+    assert {step["group"] for steps in ours for step in steps} == {("gradkv", mode, 1)}
+    assert sent_in_a_step(ours) > weights(ours)[0].nbytes / 2
+    assert not weights(ours)[0].equal(weights(ours)[-1])
+    assert_close(weights(ours), weights(gloo), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_compresses(follow, recipe):
+    ours, plain = follow(recipe, "gradkv", compress=True), follow(recipe, "gradkv")
+    lossy, exact = weights(ours), weights(plain)
+    assert 0 < (lossy[-1] - exact[-1]).norm() < 0.2 * (exact[-1] - exact[0]).norm()
+    # FSDP2 also gathers its parameters, which stay exact.
+    assert sent_in_a_step(ours) < (0.85 if recipe == "FSDP2" else 0.4) * sent_in_a_step(plain)
+
+
+def test_the_example_fine_tunes_distilgpt2(tmp_path):
+    goods, places = ["salt", "rope", "pears", "slate", "wool"], ["mill", "quay", "abbey", "forge"]
+    log = (
+        f"On day {day} the barge took {goods[day % 5]} to the {places[day % 4]}, and lay there.\n"
+        for day in range(1, 41)
+    )
+    (tmp_path / "log.txt").write_text("".join(log))
+    shutil.copy(ROOT / "client" / "examples" / "finetune.py", tmp_path)
+    flags = "--steps 4 --batch 2 --length 32 --codec int8"
+    output = run(f"torchrun --nproc-per-node 2 finetune.py log.txt {flags}", tmp_path)
+    before, after = map(float, re.search(r"went from (\S+) to (\S+);", output).groups())
+    assert after < before - 0.3
+    assert (tmp_path / "finetuned" / "model.safetensors").exists()
