@@ -7,9 +7,21 @@
  * exception. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
+/* The result must run on 3.11, whichever Python's headers it is built with. Those of 3.13 ignore
+ * PY_SSIZE_T_CLEAN, which 3.11 needs for formats with '#'. It is left undefined, so that such a
+ * format fails in every build. */
 #define Py_LIMITED_API 0x030b0000 /* the first with the buffer protocol */
 #include <Python.h>
+
+/* From 3.12 on these objects are immortal, and Python's own macros take no reference to them. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
 
 #include "gradkv.h"
 #include "mailbox.h"
