@@ -1,5 +1,6 @@
 #include "server/lane.h"
 
+#include "base/clock.h"
 #include "base/list.h"
 #include "base/thread.h"
 #include "net/postbox.h"
@@ -126,7 +127,7 @@ gkv_status lane_new(lane **out, const shard_config *config, const welcome *answe
         return fault_no_memory(err);
     *l = (lane){.log = config->log, .answer = *answer};
     pthread_mutex_init(&l->lock, NULL);
-    pthread_cond_init(&l->visited, NULL);
+    cond_init_monotonic(&l->visited);
 
     if (build(l, config, err) != GKV_OK) {
         lane_free(l);
@@ -179,18 +180,14 @@ void lane_adopt(lane *l, arrival *client)
 
 bool lane_visit(lane *l, void (*visit)(void *arg, shard_host *h), void *arg)
 {
-    struct timespec deadline;
-    clock_gettime(CLOCK_MONOTONIC, &deadline);
-    deadline.tv_sec++;
-
+    uint64_t deadline_us = clock_now_us() + 1000000;
     pthread_mutex_lock(&l->lock);
     l->visit = visit;
     l->visit_arg = arg;
     l->visit_wanted = true;
     postbox_post(&l->letters, NULL);
-    while (l->visit_wanted &&
-           pthread_cond_clockwait(&l->visited, &l->lock, CLOCK_MONOTONIC, &deadline) == 0)
-        continue;
+    while (l->visit_wanted && clock_now_us() < deadline_us)
+        cond_wait_until(&l->visited, &l->lock, deadline_us);
     bool done = !l->visit_wanted;
     l->visit_wanted = false;
     pthread_mutex_unlock(&l->lock);

@@ -7,28 +7,29 @@
 #include "shard/saving.h"
 #include "store/startup.h"
 
-#include <semaphore.h>
-
-#define REPORT_PERIOD_S 2
+#define REPORT_PERIOD_US 2000000
 
 /* A load or save under way, which a thread tells systemd of for as long as the disk gets on. */
 typedef struct effort {
     const saves *saves;
     const char *state;
-    sem_t finished;
+    pthread_mutex_t lock; /* guards `finished` */
+    pthread_cond_t changed;
+    bool finished;
     disk_request request; /* each in turn */
 } effort;
 
 static void *keep_reporting(void *arg)
 {
     effort *e = arg;
-    struct timespec next;
+    pthread_mutex_lock(&e->lock);
     do {
         if (clock_now_us() < e->request.progress_us + DISK_PATIENCE_US)
             notifier_send(e->saves->notifier, e->state);
-        clock_gettime(CLOCK_MONOTONIC, &next);
-        next.tv_sec += REPORT_PERIOD_S;
-    } while (sem_clockwait(&e->finished, CLOCK_MONOTONIC, &next) != 0);
+        if (!e->finished)
+            cond_wait_until(&e->changed, &e->lock, clock_now_us() + REPORT_PERIOD_US);
+    } while (!e->finished);
+    pthread_mutex_unlock(&e->lock);
     return NULL;
 }
 
@@ -36,14 +37,19 @@ static gkv_status with_reports(const saves *s, const char *state,
                                gkv_status (*work)(effort *e, fault *err), fault *err)
 {
     effort e = {s, state, .request.progress_us = clock_now_us()};
-    sem_init(&e.finished, 0, 0);
+    pthread_mutex_init(&e.lock, NULL);
+    cond_init_monotonic(&e.changed);
     pthread_t thread;
     bool reporting = thread_start(&thread, "notify", keep_reporting, &e, err) == GKV_OK;
     gkv_status status = work(&e, err);
-    sem_post(&e.finished);
+    pthread_mutex_lock(&e.lock);
+    e.finished = true;
+    pthread_cond_signal(&e.changed);
+    pthread_mutex_unlock(&e.lock);
     if (reporting)
         pthread_join(thread, NULL);
-    sem_destroy(&e.finished);
+    pthread_cond_destroy(&e.changed);
+    pthread_mutex_destroy(&e.lock);
     return status;
 }
 

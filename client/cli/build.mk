@@ -1,4 +1,4 @@
-CLI_LIBS := -ljansson -lzip
+CLI_LIBS := -ljansson -lzip -ldl
 CLI_MAIN := $(call objects,client/cli/main.c)
 
 # All of the CLI but main(), which the unit tests link too.

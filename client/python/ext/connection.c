@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static _Thread_local call *current_call;
@@ -14,7 +15,7 @@ static bool interrupted(void *arg)
     call *c = current_call;
     if (!c)
         return false;
-    if (!c->raised && gettid() == getpid()) {
+    if (!c->raised && syscall(SYS_gettid) == getpid()) {
         PyEval_RestoreThread(c->thread);
         c->raised = PyErr_CheckSignals() < 0;
         c->thread = PyEval_SaveThread();

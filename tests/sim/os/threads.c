@@ -110,13 +110,6 @@ STAND_IN(int, pthread_cond_signal, pthread_cond_t *cond)
     return 0;
 }
 
-/* Only the daemon's reports to systemd use a semaphore, and nobody listens to them here. */
-STAND_IN(int, sem_clockwait, void *semaphore, clockid_t clock, const struct timespec *until)
-{
-    (void)semaphore, (void)clock, (void)until;
-    return 0;
-}
-
 STAND_IN(int, pthread_detach, fiber *thread)
 {
     (void)thread;
