@@ -1,4 +1,4 @@
-# make install, make uninstall and make deb.
+# make install, make uninstall, make deb and make wheel.
 
 PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
@@ -25,7 +25,7 @@ TEMPLATE = $(UNIT) -e 's|gradkvd\.conf|%i.conf|; s|^Description=.*|& (%i)|' \
 # $(call put,PATH) writes standard input to a file below DESTDIR.
 put = install -D -m 644 /dev/stdin "$(DESTDIR)$(1)"
 
-.PHONY: install uninstall deb
+.PHONY: install uninstall deb wheel
 install: $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv $(BUILD)/lib/libgradkv.so \
 		$(BUILD)/lib/libgradkv.a $(BUILD)/man/gradkv.1 $(BUILD)/man/gradkvd.8
 	install -D -t "$(DESTDIR)$(BINDIR)" $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv
@@ -64,3 +64,20 @@ deb:
 	$(MAKE) install DESTDIR=$(DEB_ROOT) PREFIX=/usr UNITDIR=/lib/systemd/system \
 		LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH)
 	deploy/debian/pack $(BUILD)/deb $(VERSION) $(BUILD)
+
+# The wheel is compiled against glibc 2.28, with conda-forge's compiler and libraries. That lacks
+# inih, and Debian's needs nothing of a newer glibc.
+WHEEL_BUILD := $(BUILD)/wheel
+WHEEL_ENV = $(shell deploy/install-deps --where)/wheel
+WHEEL_TOOL = $(WHEEL_ENV)/bin/$(shell uname -m)-conda-linux-gnu-
+WHEEL_VARIABLES = BUILD=$(WHEEL_BUILD) CC=$(WHEEL_TOOL)gcc AR=$(WHEEL_TOOL)ar \
+	OBJCOPY=$(WHEEL_TOOL)objcopy PYTHON=$(WHEEL_ENV)/bin/python SANITIZE= WERROR= CFLAGS=-O2 \
+	CPPFLAGS='-I$(WHEEL_ENV)/include -I$(WHEEL_BUILD)/inih' \
+	LDFLAGS='-s -L$(WHEEL_ENV)/lib -L$(WHEEL_BUILD)/inih -Wl,-rpath-link,$(WHEEL_ENV)/lib'
+
+wheel:
+	deploy/install-deps wheel
+	mkdir -p $(WHEEL_BUILD)/inih
+	ln -sf $$(dpkg -L libinih-dev libinih1 | grep -E '/(ini\.h|libinih\.so.*)$$') $(WHEEL_BUILD)/inih
+	$(MAKE) $(PARALLEL) $(WHEEL_VARIABLES) python
+	$(WHEEL_ENV)/bin/python deploy/wheel/pack.py $(WHEEL_BUILD) $(VERSION) $(BUILD)

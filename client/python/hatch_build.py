@@ -49,6 +49,12 @@ class MakeHook(BuildHookInterface):  # type: ignore[misc,type-arg,unused-ignore]
         if version == "editable":
             sys.exit("gradkv has no editable install: run `make python`, and set PYTHONPATH")
         self.scratch = tempfile.TemporaryDirectory(prefix="gradkv-wheel-")
+        build_data["pure_python"] = False
+        build_data["tag"] = "cp311-abi3-" + sysconfig.get_platform().replace("-", "_")
+        if stage := os.environ.get("GRADKV_WHEEL_STAGE"):  # `make wheel` has built it all
+            build_data["force_include"].update({str(p): p.name for p in Path(stage).iterdir()})
+            return
+
         build = Path(self.scratch.name)
         if absent := missing(build):
             sys.exit(
@@ -65,8 +71,6 @@ class MakeHook(BuildHookInterface):  # type: ignore[misc,type-arg,unused-ignore]
 
         build_data["force_include"][str(extension)] = "gradkv/_core.abi3.so"
         build_data["shared_scripts"].update({str(path): path.name for path in programs})
-        build_data["pure_python"] = False
-        build_data["tag"] = "cp311-abi3-" + sysconfig.get_platform().replace("-", "_")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()

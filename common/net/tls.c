@@ -3,7 +3,9 @@
 #include "net/tls_private.h"
 
 #include <openssl/err.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Suites of one hash only: OpenSSL silently ignores a key whose hash is not the chosen suite's. */
 #define CIPHER_SUITES "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256"
@@ -50,6 +52,22 @@ static gkv_status load_certificate(SSL_CTX *ssl, const tls_files *files, fault *
     return GKV_OK;
 }
 
+/* An OpenSSL that is not the system's, as in the wheel, does not know where the authorities are. */
+static void trust_system(SSL_CTX *ssl)
+{
+    static const char *const bundles[] = {
+        "/etc/ssl/certs/ca-certificates.crt",                /* Debian, Ubuntu, Arch */
+        "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", /* Red Hat, Fedora */
+        "/etc/ssl/ca-bundle.pem",                            /* SUSE */
+    };
+    SSL_CTX_set_default_verify_paths(ssl);
+    if (getenv(X509_get_default_cert_file_env()) || access(X509_get_default_cert_area(), F_OK) == 0)
+        return;
+    for (size_t i = 0; i < sizeof bundles / sizeof *bundles; i++)
+        if (SSL_CTX_load_verify_file(ssl, bundles[i]) == 1)
+            return;
+}
+
 static gkv_status load_files(tls_context *c, const tls_files *files, fault *err)
 {
     if (files->key_file)
@@ -66,7 +84,7 @@ static gkv_status load_files(tls_context *c, const tls_files *files, fault *err)
                          files->key_file);
     /* Only servers are judged by these: with no `ca`, no client is asked for a certificate. */
     if (!files->ca && !files->key_file)
-        SSL_CTX_set_default_verify_paths(c->ssl);
+        trust_system(c->ssl);
     c->has_certificate = files->cert != NULL;
     c->has_ca = files->ca != NULL;
     return GKV_OK;

@@ -22,6 +22,7 @@ _READY = "listening on "
 def _daemon_candidates() -> Iterator[Path]:
     if directory := os.environ.get("GRADKV_BIN_DIR"):
         yield Path(directory, "gradkvd")
+    yield Path(__file__).parent / "bin/gradkvd"  # in the wheel of `make wheel`
     yield Path(__file__).parents[2] / "bin/gradkvd"  # where `make python` has put the package
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for file in importlib.metadata.files("gradkv") or ():
