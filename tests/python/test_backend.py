@@ -261,6 +261,18 @@ def test_objects_subgroups_and_batches_of_sends(world):
     run(world, 3, program)
 
 
+def test_a_collective_does_not_spoil_a_graph_that_saved_its_tensor(world):
+    def program(rank):
+        x, scale = torch.ones(3, requires_grad=True), torch.ones(3)
+        loss = (x * scale).sum()
+        dist.broadcast(scale, 0)
+        dist.all_reduce(scale, ReduceOp.MAX)
+        loss.backward()
+        return x.grad.tolist()
+
+    assert run(world, 2, program) == [[1, 1, 1]] * 2
+
+
 def test_work_has_a_future_and_a_wait_that_can_run_out(world):
     go = forks.Event()
 

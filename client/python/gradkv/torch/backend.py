@@ -41,16 +41,16 @@ _OF_WIDTH = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 Start = Callable[[str, bool], Any]
 
 
+def _summable(tensor: Tensor) -> Tensor:
+    """As with any backend, autograd does not count a collective's write as a change."""
+    return torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+
+
 def _movable(tensor: Tensor) -> Tensor:
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
+    tensor = _summable(tensor)
     if tensor.dtype in _DTYPES or tensor.is_quantized:
         return tensor
     return tensor.view(_OF_WIDTH[tensor.element_size()])
-
-
-def _summable(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _operation(opts: Any) -> tuple[Any, Any]:

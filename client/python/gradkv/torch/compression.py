@@ -64,10 +64,10 @@ class _Replicas(dist.ProcessGroup):
     def __init__(
         self, group: ProcessGroup, name: str, options: dict[str, Any], advisor: Advisor
     ) -> None:
-        super().__init__(group.rank(), group.size())
+        super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         self._group, self._name, self._options, self._advisor = group, name, options, advisor
 
-    def allreduce(self, tensors: list[torch.Tensor], opts: Any = None) -> Work:
+    def allreduce(self, tensors: list[torch.Tensor], opts: Any = None) -> Work:  # type: ignore[override]
         (tensor,) = tensors
         name = f"{self._name}/{tensor.numel()}"
         how = self._advisor.fit(name, tensor, self._options) | _reduction(opts, tensor)
