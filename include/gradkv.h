@@ -141,8 +141,8 @@ typedef struct gkv gkv;
 gkv_status gkv_open(gkv **kv, const char *options);
 
 /* Finishes this rank's requests, leaves the run and frees `kv`, whatever the result. In allreduce
- * mode it serves the other ranks until they close too. Returns the run's failure, if it failed.
- * Accepts NULL.
+ * and hybrid mode it serves the other ranks until they close too. Returns the run's failure, if it
+ * failed. Accepts NULL.
  *
  * In the child of a fork(), every other call on `kv` fails, and this one only closes the child's
  * copies of the sockets. Until the child does so or execs, the parent's death is noticed after

@@ -577,7 +577,7 @@ class Store:
     def close(self) -> None:
         """Finishes this rank's requests and leaves the run. Raises its failure, if it failed.
 
-        In allreduce mode it serves the other ranks until they close too. It may be repeated.
+        In allreduce and hybrid mode it serves the others until they close too. It may be repeated.
         """
         self._close(math.inf)
 
