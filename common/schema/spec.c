@@ -85,7 +85,8 @@ static const option rows[ROW_COUNT] = {
                        "sgd, adam, adamw, adagrad, rmsprop, ftrl, or add",
                        .choice = optimizer_name},
     [ROW_REDUCE] = {"reduce", OPTION_CHOICE, AT(reduce), NULL,
-                    "sum, mean, min or max; sum, or mean under an optimizer",
+                    "sum, mean, min or max, and for a collective product, and, or or xor; "
+                    "by default sum, or mean under an optimizer",
                     .choice = reduce_name},
     [ROW_CONSISTENCY] = {"consistency", OPTION_CHOICE, AT(consistency), "sync",
                          "async applies each push as it comes", .choice = consistency_name},
