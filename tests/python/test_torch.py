@@ -92,7 +92,7 @@ def test_optimizer_with_buffers_and_missing_or_frozen_parameters(job):
         optimizer = gradkv.torch.Optimizer(kv, model, prefix="m.", lr=0.5, weight_decay=0.5)
         (loss(model, 0, [kv.rank]) + (model.lonely.sum() if kv.rank else 0)).backward()
         optimizer.step()
-        assert kv.keys() == sorted(f"m.{name}" for name in model.state_dict() if name != "frozen")
+        assert kv.keys() == sorted(f"m.{name}" for name in model.state_dict())
         return model.state_dict()
 
     first, second = job.run(WORKERS, worker, codec="bf16")

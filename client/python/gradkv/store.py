@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import traceback
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, overload
 
@@ -68,6 +69,10 @@ class Store:
     def __init__(self, **options: Any) -> None:
         self._options = _ops.expand(options)
         self._layouts: dict[str, tuple[str, tuple[int, ...]] | None] = {}
+        # For gradkv.torch: the keys that stand for a model's tensor, and the objects with a `_save`
+        # that brings the job up to date with those.
+        self._entries: dict[str, Any] = {}
+        self._savers = weakref.WeakSet[Any]()
         self._connection = _core.Connection()
         self._switching = threading.Lock()
         self._mail = threading.Thread(
@@ -289,6 +294,7 @@ class Store:
         names = _ops.names(key)
         for name in names:
             self._layouts.pop(name, None)
+            self._entries.pop(name, None)
         return self._run([(_ops.DELETE, name) for name in names], wait)
 
     def table(self, name: Key, dim: int | None = None, **options: Any) -> Table:
@@ -489,6 +495,8 @@ class Store:
         as training may go on, and the request completes at that point.
         """
         number = _replica_set(() if replica_sets is None else replica_sets, self.rank, self.size)
+        for saver in list(self._savers):
+            saver._save()
         written = self._connection.checkpoint(state, number, wait)
         return written and Request(written, None)
 
@@ -500,7 +508,10 @@ class Store:
         """
         self._layouts = dict.fromkeys(self._layouts)
         state = self._connection.restore()
-        return None if state is None else bytes(state[0][1])
+        if state is None:
+            return None
+        self._entries.clear()
+        return bytes(state[0][1])
 
     def checkpoints(self, *, verify: bool = False) -> list[info.CheckpointInfo]:
         """The job's checkpoints, the newest first. With `verify`, the servers read all of them."""
@@ -619,10 +630,15 @@ class Store:
         who = "observer" if self.rank < 0 else f"rank {self.rank} of {self.size}"
         return f"<gradkv.Store {self.job!r}, {who}, {'closed' if self.closed else self.mode}>"
 
+    def __copy__(self) -> Self:
+        """A copy of whatever holds a store shares it, as a process has one place in a run."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __reduce__(self) -> Any:
-        raise InvalidError(
-            "a store cannot be copied or pickled: call gradkv.open() in each process"
-        )
+        raise InvalidError("a store cannot be pickled: call gradkv.open() in each process")
 
 
 def open(servers: object = None, **options: Any) -> Store:

@@ -22,7 +22,7 @@ _REMEDY = (
 )
 
 
-def _world_size() -> int:
+def world_size() -> int:
     """0 if there is no process group."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
@@ -51,7 +51,7 @@ def find_model(parameter: torch.Tensor, state: object) -> DistributedDataParalle
 
 def check_default_group(kv: Store, name: str) -> None:
     """For a model that cannot be found, as after gc.freeze()."""
-    if not _world_size():
+    if not world_size():
         return
     if dist.get_pg_count() > 1:
         _log.warning(
@@ -68,7 +68,7 @@ def check_group(kv: Store, name: str, group: Any) -> None:
             f"gradkv's store has {kv.size} rank{'s' * (kv.size != 1)}, but the model's process "
             f"group has {group.size()}, so ddp_hook would average the wrong gradients. {_REMEDY}"
         )
-    if not 1 < kv.size < _world_size():
+    if not 1 < kv.size < world_size():
         return
     members = sorted(dist.get_process_group_ranks(group))
     own = np.array([dist.get_rank(), *members], np.int64)
@@ -84,9 +84,9 @@ def check_group(kv: Store, name: str, group: Any) -> None:
 
 def warn_if_alone(kv: Store) -> None:
     """A launcher such as torch.multiprocessing sets no variables for `gradkv.open` to read."""
-    if kv.size == 1 < _world_size() and not kv._given("size"):
+    if kv.size == 1 < world_size() and not kv._given("size"):
         _log.warning(
             "this store has 1 rank and trains alone, though PyTorch has %d: give gradkv.open() "
             "rank=, size= and either root= or servers=, or size=1 if that is meant",
-            _world_size(),
+            world_size(),
         )

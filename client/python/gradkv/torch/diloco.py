@@ -59,10 +59,11 @@ class DiLoCo(torch.optim.Optimizer):
         self._anchors: dict[torch.nn.Parameter, torch.Tensor] = {}  # the last values all agreed on
         for group in self.inner.param_groups:
             self._declare(group["params"])
-        self._keys.share_untrained(self.inner)
+        self._keys.share_untrained()
         self.__setstate__({})  # the base class's hooks, without the groups that its __init__ makes
 
     def _declare(self, parameters: list[torch.nn.Parameter]) -> None:
+        self._keys.claim(parameters)
         # In f32, as the small difference of two rounded values would be mostly rounding.
         anchors = [
             p.detach().to(
@@ -111,12 +112,14 @@ class DiLoCo(torch.optim.Optimizer):
 
         Ranks count in proportion to their local steps since the last one.
         """
+        self._keys.refresh()
         ops: list[Op] = []
         for parameter, anchor in self._anchors.items():
             moved = anchor.to(parameter.dtype).to(anchor.dtype) - parameter.cpu()
             name = self._keys.name(parameter)
             ops.append((_ops.PUSHPULL, name, moved, anchor, None, _ops.WEIGHTED, self.local_steps))
         self.skipped = self._kv._run(ops + self._keys.buffer_ops(), wait=False).skipped
+        self._keys.take_buffers()
         self._adopt(list(self._anchors))
         self.local_steps = 0
 
@@ -133,7 +136,7 @@ class DiLoCo(torch.optim.Optimizer):
         """Goes back to the job's parameters and buffers, as is needed after `Store.restore`."""
         self._kv.pull([self._keys.name(p) for p in self._anchors], list(self._anchors.values()))
         self._adopt(list(self._anchors))
-        self._keys.pull_buffers()
+        self._keys.pull_untrained()
         self.local_steps = 0
 
     @property

@@ -76,7 +76,7 @@ class Optimizer(torch.optim.Optimizer):
             for name, value in self.param_groups[0].items()
             if name in (*_SCHEDULED, "betas")
         )
-        self._keys.share_untrained(self)
+        self._keys.share_untrained()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch.optim. Every rank has to call it, as it declares the group's keys."""
@@ -84,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
         options = {**self._options, **own}
         super().add_param_group(param_group)
         group = self.param_groups[-1]
+        self._keys.claim(group["params"])
         names = [self._keys.name(p) for p in group["params"]]
         self._declare(group["params"], options)
 
@@ -128,6 +129,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         flags = _ops.push_flags(weight, bool(getattr(self, "found_inf", False)))
+        self._keys.refresh()
         ops: list[Op] = []
         for group, configured in zip(self.param_groups, self._configured, strict=True):
             names = [self._keys.name(p) for p in group["params"]]
@@ -140,6 +142,7 @@ class Optimizer(torch.optim.Optimizer):
                 for name, p in zip(names, group["params"], strict=True)
             ]
         self.skipped = self._kv._run(ops + self._keys.buffer_ops(), wait=False).skipped
+        self._keys.take_buffers()
         return loss
 
     def drain(self) -> None:
@@ -154,6 +157,6 @@ class Optimizer(torch.optim.Optimizer):
         """Reads the job's parameters and buffers, as is needed after `Store.restore`."""
         parameters = [p for group in self.param_groups for p in group["params"]]
         self._kv.pull([self._keys.name(p) for p in parameters], parameters)
-        self._keys.pull_buffers()
+        self._keys.pull_untrained()
         for configured in self._configured:  # a restore rewinds the hyperparameters too
             configured.clear()
