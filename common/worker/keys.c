@@ -240,10 +240,16 @@ static void after_create(op *o)
         send_value(o, after_fill);
 }
 
+static void after_reading(op *o)
+{
+    op_took_values(o);
+    conclude_declaration(o);
+}
+
 static void after_adoption(op *o)
 {
     if (!o->failed && o->args.out.dtype)
-        pull_values(o, conclude_declaration);
+        pull_values(o, after_reading);
     else
         conclude_declaration(o);
 }

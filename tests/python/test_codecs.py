@@ -86,3 +86,19 @@ def test_a_sum_beyond_the_codec_of_results_arrives_as_it_is(job, codec):
 
     for result in job.run(2, worker):
         assert_allclose(result, 2 * value, rtol=0)
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_the_first_result_after_an_init_is_compressed_for_every_rank(ps, resumed):
+    def worker(kv):
+        weights = kv.init("w", VALUES.copy(), optimizer="sgd", lr=1, pull_codec="int8")
+        kv.barrier()
+        before = kv.bytes_received
+        kv.pushpull("w", VALUES / 4, out=weights)
+        assert kv.bytes_received - before < VALUES.nbytes / 3
+        return weights
+
+    for _ in range(1 + resumed):
+        first, second = ps.run(2, worker, host_reduce="off")
+    assert_array_equal(first, second)
+    assert_allclose(first, VALUES * (0.5 if resumed else 0.75), atol=0.005)
