@@ -593,7 +593,8 @@ gkv_status gkv_keys(gkv *kv, const char *glob, gkv_list **keys);
 /* Describes one key, as a list of one. With `summarize`, the servers also read its values. */
 gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys);
 
-/* For tools that move a job, between runs: gives a key the counts that it had elsewhere. */
+/* Gives a key the counts that it had elsewhere. An observer does so between runs. A rank does so
+ * between its rounds of the key, and keeps the version as it is, since the others rely on that. */
 gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t steps);
 
 const gkv_key_info *gkv_list_key(const gkv_list *list, size_t index);

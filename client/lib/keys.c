@@ -4,6 +4,7 @@
 #include "wire/reports.h"
 #include "wire/rows.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -266,10 +267,12 @@ gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t s
         *thread_fault() = missing;
     }
     TRY(status);
+    uint64_t present = gkv_list_key(found, 0)->version;
     gkv_list_free(found);
-    if (!is_observer(kv))
+    if (!is_observer(kv) && version != present)
         return fault_set(thread_fault(), GKV_E_UNSUPPORTED,
-                         "only role=observer can set a key's counts");
+                         "key '%s': only role=observer can change its version, which is %" PRIu64,
+                         key, present);
     frame f = {FRAME_MEND, .key = key_id(key), .steps = steps, .version = version};
     gkv_request *r;
     TRY(calls_new(kv, every_shard(kv), f, NULL, &r, thread_fault()));

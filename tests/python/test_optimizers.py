@@ -117,6 +117,18 @@ def test_the_state_is_torchs_and_moves_to_another_job_by_hand(servers):
         assert_array_equal(kv.pushpull("w", gradients[4]), unbroken)
 
 
+def test_a_rank_sets_the_steps_between_rounds(job):
+    def worker(kv):
+        kv.init("w", np.zeros(SPANS, "f"), optimizer="adagrad", lr=1, lr_decay=1)
+        if kv.rank == 0:
+            with pytest.raises(gradkv.UnsupportedError, match="can change its version, which is 0"):
+                kv.set_counts("w", version=1, steps=3)
+            kv.set_counts("w", version=0, steps=3)
+        return kv.pushpull("w", np.ones(SPANS, "f"))
+
+    assert_allclose(job.run(2, worker), -1 / (1 + 3), rtol=1e-6)
+
+
 def test_the_state_of_a_tables_rows_can_be_read_and_set(job):
     with job.open() as kv:
         table = kv.table("t", dim=2, init="zeros", optimizer="adagrad", lr=1, eps=0)

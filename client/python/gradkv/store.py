@@ -532,7 +532,11 @@ class Store:
         return info._key(self._connection.stat(_ops.name(key), summarize)[0])
 
     def set_counts(self, key: Key, *, version: int, steps: int) -> None:
-        """For tools that move a job, between runs: gives a key the counts that it had elsewhere."""
+        """Gives a key the counts that it had elsewhere.
+
+        An observer does so between runs. A rank does so between its rounds of the key, and keeps
+        the version as it is.
+        """
         if not all(0 <= count < 2**64 for count in (version, steps)):
             raise InvalidError(f"version={version}, steps={steps}: counts are from 0 to 2**64 - 1")
         self._connection.set_counts(_ops.name(key), version, steps)
