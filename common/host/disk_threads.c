@@ -11,13 +11,15 @@
 struct disk_threads {
     const store *store;
     postbox done;
-    pthread_t threads[MOST_THREADS];
-    size_t count;
 
     pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t has_work, has_finished;
     list to_do, running;
     size_t busy_queues;
+    pthread_t threads[MOST_THREADS];
+    size_t count;
+    pthread_t retired; /* the last to have gone, which the next to go joins */
+    bool has_retired;
     bool stopping;
 };
 
@@ -37,12 +39,32 @@ static disk_request *find_work(const disk_threads *d)
     return NULL;
 }
 
+/* Ends the calling thread's part, and unlocks. */
+static void retire(disk_threads *d)
+{
+    size_t own = 0;
+    while (!pthread_equal(d->threads[own], pthread_self()))
+        own++;
+    d->threads[own] = d->threads[--d->count];
+    pthread_t forerunner = d->retired;
+    bool joins = d->has_retired;
+    d->retired = pthread_self();
+    d->has_retired = true;
+    pthread_mutex_unlock(&d->lock);
+    if (joins)
+        pthread_join(forerunner, NULL);
+}
+
 static void *run(void *arg)
 {
     disk_threads *d = arg;
     pthread_mutex_lock(&d->lock);
     while (!d->stopping) {
         disk_request *e = find_work(d);
+        if (!e && d->count > max_u64(d->busy_queues, 1)) {
+            retire(d);
+            return NULL;
+        }
         if (!e) {
             pthread_cond_wait(&d->has_work, &d->lock);
             continue;
@@ -62,6 +84,7 @@ static void *run(void *arg)
     return NULL;
 }
 
+/* With the lock. */
 static gkv_status add_thread(disk_threads *d, fault *err)
 {
     TRY(thread_start(&d->threads[d->count], "gradkv-disk", run, d, err));
@@ -74,13 +97,13 @@ static void send_request(void *arg, disk_request *e)
     disk_threads *d = arg;
     pthread_mutex_lock(&d->lock);
     d->busy_queues += !has_queue(&d->to_do, e->queue) && !has_queue(&d->running, e->queue);
-    bool needs_thread = d->count < min_u64(d->busy_queues, MOST_THREADS);
+
     list_append(&d->to_do, &e->link);
     pthread_cond_signal(&d->has_work);
-    pthread_mutex_unlock(&d->lock);
     fault ignored; /* the others will get to it */
-    if (needs_thread)
+    if (d->count < min_u64(d->busy_queues, MOST_THREADS))
         add_thread(d, &ignored);
+    pthread_mutex_unlock(&d->lock);
 }
 
 disk disk_threads_disk(disk_threads *d)
@@ -107,8 +130,10 @@ gkv_status disk_threads_new(disk_threads **out, struct event_base *base, const s
     list_init(&d->to_do);
     list_init(&d->running);
     gkv_status status = postbox_init(&d->done, base, hand_back, d, err);
+    pthread_mutex_lock(&d->lock);
     if (status == GKV_OK)
         status = add_thread(d, err);
+    pthread_mutex_unlock(&d->lock);
     if (status == GKV_OK)
         *out = d;
     else
@@ -150,6 +175,8 @@ bool disk_threads_free(disk_threads *d, uint64_t patience_us)
     pthread_mutex_unlock(&d->lock);
     for (size_t i = 0; i < d->count; i++)
         (void)(finished ? pthread_join(d->threads[i], NULL) : pthread_detach(d->threads[i]));
+    if (d->has_retired)
+        pthread_join(d->retired, NULL);
     if (!finished) {
         postbox_abandon(&d->done);
         return false;

@@ -1,5 +1,6 @@
 /* The threads that do one shard's requests to the disk, so that its event loop never waits for it.
- * There is one for each queue that has work, so that no job or reader waits for another. */
+ * There is one for each queue that has work, so that no job or reader waits for another, and all
+ * but one end when they have none. */
 #pragma once
 
 #include "store/store.h"

@@ -228,9 +228,13 @@ def test_a_stalled_verification_delays_no_checkpoint(daemon, tmp_path, disk, who
 def test_a_stalled_checkpoint_delays_no_other_jobs(daemon, tmp_path, disk):
     with disk.mounted():
         job = DurableJob(daemon, tmp_path / "data", 1, threads=1)
+    threads = f"/proc/{job.daemons[0].pid}/task"
+    at_rest = len(os.listdir(threads))
     job.run(1, store_and_checkpoint)
     disk.stall("fsync", f"{job.files(job.generations()[0])[0].parents[1]}/")
     with while_stalled(disk, lambda: job.run(1, store_and_checkpoint)):
         other = Job(job.daemons)
         other.run(1, store_and_checkpoint)
         assert other.run(1, gradkv.Store.restore) == [b"state"]
+        assert len(os.listdir(threads)) > at_rest
+    until(lambda: len(os.listdir(threads)) == at_rest)
