@@ -225,7 +225,8 @@ gkv_status gkv_set(gkv *kv, const char *key, gkv_tensor value);
 gkv_status gkv_delete(gkv *kv, const char *key);
 
 /* Changes numeric hyperparameters, such as "lr=1e-4", from this rank's next round of the key, with
- * no round trip. Where ranks disagree, the lowest wins and a warning says so. */
+ * no round trip. A table's max_rows changes at once. Where ranks disagree, the lowest rank wins and
+ * a warning says so. */
 gkv_status gkv_configure(gkv *kv, const char *key, const char *options);
 
 /* ---- Tables --------------------------------------------------------------------------------- */
@@ -275,9 +276,9 @@ gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t 
  * call gkv_init_table(), gkv_set_rows(), GKV_SET_ROWS with each array, and last gkv_set_counts().
  *
  * A state has `dim` values for a row, as the weights have. Under `rowwise` its one value is
- * repeated when read, and the first is taken when set. Setting the state of a row that is not
- * stored does nothing. Only checkpoints keep the order of eviction and the ids that await
- * admission. */
+ * repeated when read, and the first is taken when set. So is GKV_ARRAY_LAST_PUSH, which must be set
+ * last. Setting the state of a row that is not stored does nothing. Only checkpoints keep the order
+ * of eviction and the ids that await admission. */
 
 /* ---- Collectives ---------------------------------------------------------------------------- */
 
@@ -382,6 +383,10 @@ enum {
     GKV_RANGE = 1 << 4,
     /* Pull: accept what a failed run left in the middle of a round. */
     GKV_ALLOW_TORN = 1 << 5,
+    /* Pull of rows: `out` holds what an earlier pull of these ids gave, whose result had the
+     * version `newer_than`, so only rows that may have changed need to come. That pull must have
+     * been on this connection, since the last restore and the table's creation. */
+    GKV_CHANGED = 1 << 6,
 };
 
 /* Stands in for the memory of a tensor too large to hold: fills `data` for an init or set, and
@@ -398,6 +403,7 @@ typedef enum gkv_array {
     GKV_ARRAY_STATE_0 = 3,  /* the optimizer's state */
     GKV_ARRAY_STATE_1 = 4,
     GKV_ARRAY_STATE_2 = 5,
+    GKV_ARRAY_LAST_PUSH = 6, /* under expire_after: the table's steps then, modulo 2^24 */
 } gkv_array;
 
 /* One operation. Zero the members that you do not use, as a designated initializer does: later

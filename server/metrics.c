@@ -50,7 +50,7 @@ static const series job_series[] = {
     {OF_JOB(stats.memory_bytes), "job_memory_bytes", "", "Memory reserved by the job."},
     {OF_JOB(stats.stored.table_rows), "job_table_rows", "", "Rows of tables stored here."},
     {OF_JOB(stats.stored.evicted_rows), "job_evicted_rows_total", "",
-     "Rows that max_rows has evicted."},
+     "Rows that max_rows has evicted, or that have expired."},
     {OF_JOB(stats.rounds), "job_rounds_total", "", "Closed rounds of keys and collectives."},
     {OF_JOB(stats.skipped_rounds), "job_skipped_rounds_total", "", "Rounds that a rank skipped."},
     {OF_JOB(stats.overflowed_rounds), "job_overflowed_rounds_total", "",

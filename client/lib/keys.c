@@ -134,7 +134,7 @@ static gkv_status describe(void *arg, const part_info *info, fault *err)
     spec_format_options(spec, options);
     char declared_options[SPEC_TEXT_BYTES];
     key_spec declared = *spec;
-    hyper_change_write(&info->declared, declared.hyper);
+    hyper_change_write(&info->declared, declared.hyper, &declared.max_rows);
     spec_format_options(&declared, declared_options);
     *key = (gkv_key_info){
         .name = listing_text(l, info->name),

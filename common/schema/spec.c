@@ -29,6 +29,7 @@ enum {
     ROW_MAX_ROWS,
     ROW_ADMIT_AFTER,
     ROW_ROWWISE,
+    ROW_EXPIRE_AFTER,
     ROW_COUNT,
 };
 
@@ -115,11 +116,14 @@ static const option rows[ROW_COUNT] = {
     [ROW_SEED] = {"seed", OPTION_INT, AT(seed), "0", "which, with its id, makes such a row"},
     [ROW_MAX_ROWS] = {"max_rows", OPTION_INT, AT(max_rows), "0",
                       "beyond it a table evicts the least recently updated; 0 for no limit", 0,
-                      1e15},
+                      MAX_TABLE_ROWS},
     [ROW_ADMIT_AFTER] = {"admit_after", OPTION_INT, AT(admit_after), "1",
                          "a table stores an id once this many rounds have pushed it", 1, 1 << 24},
     [ROW_ROWWISE] = {"rowwise", OPTION_BOOL, AT(rowwise), "off",
                      "adagrad with one sum of squares for each row of a table"},
+    [ROW_EXPIRE_AFTER] = {"expire_after", OPTION_INT, AT(expire_after), "0",
+                          "a table deletes a row that so many rounds have not pushed; 0 for never",
+                          0, 16000000},
 };
 
 option_set spec_options(spec_draft *draft)
@@ -401,19 +405,23 @@ gkv_status hyper_change_parse(hyper_change *change, const char *text, fault *err
 {
     spec_draft draft = {0};
     TRY(spec_draft_parse(&draft, text, err));
-    uint64_t fixed = draft.given & ~(BIT(HYPER_FIRST_FIXED) - 1);
+    uint64_t fixed = draft.given & ~(BIT(HYPER_FIRST_FIXED) - 1) & ~BIT(ROW_MAX_ROWS);
     if (fixed)
         return fault_set(err, GKV_E_INVALID,
                          "%s is fixed when a key is declared: configure changes only numbers such "
-                         "as lr and momentum",
+                         "as lr, momentum and max_rows",
                          rows[__builtin_ctzll(fixed)].name);
-    change->mask = (uint32_t)draft.given;
+    change->mask = (uint32_t)(draft.given & ~BIT(ROW_MAX_ROWS));
+    change->bounds = draft.given & BIT(ROW_MAX_ROWS);
+    change->max_rows = draft.spec.max_rows;
     memcpy(change->values, draft.spec.hyper, sizeof change->values);
     return GKV_OK;
 }
 
-void hyper_change_write(const hyper_change *change, double *hyper)
+void hyper_change_write(const hyper_change *change, double *hyper, int64_t *max_rows)
 {
+    if (change->bounds)
+        *max_rows = change->max_rows;
     for (int i = 0; i < HYPER_COUNT; i++)
         if (change->mask >> i & 1)
             hyper[i] = change->values[i];
@@ -443,6 +451,8 @@ gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double 
 
 gkv_status hyper_change_check_table(const hyper_change *change, const key_spec *spec, fault *err)
 {
+    if (change->bounds && !spec->dim)
+        return fault_set(err, GKV_E_INVALID, "max_rows is for tables");
     if (spec->dim && change->mask >> HYPER_MOMENTUM & 1 &&
         (change->values[HYPER_MOMENTUM] == 0) != (spec->hyper[HYPER_MOMENTUM] == 0))
         return fault_set(err, GKV_E_UNSUPPORTED,

@@ -7,6 +7,7 @@
 #include "math/optimizer.h"
 
 #define MAX_KEY_ELEMS ((uint64_t)1 << 48)
+#define MAX_TABLE_ROWS 1e15
 #define SPEC_TEXT_BYTES 1536
 #define STALENESS_UNBOUNDED (-1)
 
@@ -33,7 +34,7 @@ typedef struct key_spec {
     int64_t dim;
     int init; /* a row_init */
     double scale;
-    int64_t seed, max_rows, admit_after;
+    int64_t seed, max_rows, admit_after, expire_after;
     bool rowwise;
 } key_spec;
 
@@ -68,20 +69,23 @@ struct reader;
 void put_spec(struct writer *w, const key_spec *spec);
 gkv_status get_spec(struct reader *r, key_spec *spec, fault *err);
 
-/* Hyperparameters that `configure` changes. */
+/* What `configure` changes. */
 typedef struct hyper_change {
     uint32_t mask; /* bit i: hyper_id i */
     double values[HYPER_COUNT];
+    bool bounds; /* it gives a table this: */
+    int64_t max_rows;
 } hyper_change;
 
 gkv_status hyper_change_parse(hyper_change *change, const char *text, fault *err);
 
-void hyper_change_write(const hyper_change *change, double *hyper); /* with no check */
+/* With no check. */
+void hyper_change_write(const hyper_change *change, double *hyper, int64_t *max_rows);
 
 /* Applies the change, unless the optimizer does not take it. */
 gkv_status hyper_change_apply(const hyper_change *change, int optimizer, double *hyper, fault *err);
 
-/* Refuses what would change the optimizer state that a table's rows have room for. */
+/* Refuses a bound for what is no table, and a change of the state that a table has room for. */
 gkv_status hyper_change_check_table(const hyper_change *change, const key_spec *spec, fault *err);
 
 const char *hyper_name(hyper_id id);
@@ -120,6 +124,6 @@ gkv_status check_name(const char *what, const char *name, size_t max_bytes, faul
 /* Bit i: the table's rows have gkv_array i. */
 static inline uint32_t row_arrays(const key_spec *spec)
 {
-    return 1U << GKV_ARRAY_VALUE | optimizer_states(spec->optimizer, spec->hyper)
-                                       << GKV_ARRAY_STATE_0;
+    return 1U << GKV_ARRAY_VALUE | (uint32_t)(spec->expire_after > 0) << GKV_ARRAY_LAST_PUSH |
+           optimizer_states(spec->optimizer, spec->hyper) << GKV_ARRAY_STATE_0;
 }

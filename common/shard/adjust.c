@@ -2,26 +2,30 @@
 
 #include "base/text.h"
 #include "shard/round.h"
+#include "shard/rows.h"
 
-/* Drops the values that a lower rank has already set for the coming round. */
+/* Whether the rank's wish counts, as no lower rank has set that value for the coming round. */
+static bool prevails(part *p, peer *from, int index, const char *name, double wish, double present)
+{
+    uint32_t other = p->configured_by[index] - 1U; /* RANK_ANY if nobody has */
+    if (other != RANK_ANY && other != from->rank && present != wish && p->data->home)
+        peer_notice(from, "key '%s': rank %u configures %s=%s, and rank %u %s; the lower rank wins",
+                    p->name, from->rank, name, text_real(wish).text, other,
+                    text_real(present).text);
+    if (other >= from->rank)
+        p->configured_by[index] = (uint16_t)(from->rank + 1);
+    return other >= from->rank;
+}
+
 static void defer_to_lower_ranks(part *p, peer *from, hyper_change *wish)
 {
     part_next_round(p);
-    for (int i = 0; i < HYPER_FIRST_FIXED; i++) {
-        if (!(wish->mask >> i & 1))
-            continue;
-        uint32_t other = p->configured_by[i] - 1U; /* RANK_ANY if nobody has */
-        if (other != RANK_ANY && other != from->rank && p->data->hyper[i] != wish->values[i] &&
-            p->data->home)
-            peer_notice(from,
-                        "key '%s': rank %u configures %s=%s, and rank %u %s; the lower rank wins",
-                        p->name, from->rank, hyper_name(i), text_real(wish->values[i]).text, other,
-                        text_real(p->data->hyper[i]).text);
-        if (other < from->rank)
+    for (int i = 0; i < HYPER_FIRST_FIXED; i++)
+        if (wish->mask >> i & 1 &&
+            !prevails(p, from, i, hyper_name(i), wish->values[i], p->data->hyper[i]))
             wish->mask &= ~(1U << i);
-        else
-            p->configured_by[i] = (uint16_t)(from->rank + 1);
-    }
+    wish->bounds = wish->bounds && prevails(p, from, HYPER_FIRST_FIXED, "max_rows",
+                                            (double)wish->max_rows, (double)p->data->max_rows);
 }
 
 /* A member sends this after its last round has closed, and the next cannot close without it. So to
@@ -47,6 +51,8 @@ gkv_status handle_configure(message *m, fault *err)
     if (part_apply(p, (change){CHANGE_CONFIGURE, .hyper = &wish}, err) != GKV_OK)
         return fault_prefix(err, "configuring key '%s'", p->name);
     p->written_by = m->from->write.serial;
+    if (wish.bounds)
+        TRY(rows_begin_eviction(p, err));
     if (m->frame->flags & FLAG_WANT)
         peer_reply(m->from, m->frame, NULL);
     return GKV_OK;

@@ -88,7 +88,7 @@ static gkv_status finish_some(chore *c, fault *err)
 {
     open_round *r = CONTAINER_OF(c, open_round, chore);
     contribution *s = &r->contributions[r->last_rank];
-    if (s->rows.count > 0) {
+    if (s->rows.count > 0 || r->part->data->spec.expire_after > 0) {
         TRY(pile_apply(r, s, 1, s->step, err));
         s->flags |= r->overflowed ? FLAG_OVERFLOW : 0;
         r->overflowed = false;

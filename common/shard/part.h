@@ -55,7 +55,8 @@ typedef struct part {
     uint64_t set_in_run; /* of its last set; 0 if that was an observer's */
     uint64_t fences;     /* that the job had passed when it was made */
     uint64_t ticket;     /* its home numbers the attempts to create it in that run */
-    uint16_t configured_by[HYPER_FIRST_FIXED]; /* for the next round: 1 + the rank, or 0 */
+    /* For the next round, of each hyperparameter and last of max_rows: 1 + the rank, or 0. */
+    uint16_t configured_by[HYPER_FIRST_FIXED + 1];
 
     uint64_t era;
     uint32_t rounds; /* closed in that era */

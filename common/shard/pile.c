@@ -172,7 +172,8 @@ static gkv_status update_rows(pile *all, fault *err)
 
 static gkv_status evict(pile *all, fault *err)
 {
-    gkv_status status = rows_evict(all->part, err);
+    uint64_t round = all->weight > 0 ? table_round(all->part->data->table, all->batch.step) : 0;
+    gkv_status status = rows_evict(all->part, round, err);
     all->effort = 0;
     next_phase_if(all, status == GKV_OK);
     return status;

@@ -19,24 +19,29 @@ static part *find_table(const message *m, fault *err)
     return p && p->data->table ? p : NULL;
 }
 
-gkv_status rows_evict(part *p, fault *err)
+gkv_status rows_evict(part *p, uint64_t round, fault *err)
 {
     const seat *at = &p->job->slot.seat;
-    if (table_overflows(p->data->table, at))
-        TRY(part_apply(p, (change){CHANGE_EVICT, .most_rows = STEP_ELEMS / ID_ELEMS}, err));
-    return table_overflows(p->data->table, at) ? GKV_E_PENDING : GKV_OK;
+    if (table_overflows(p->data->table, at, round))
+        TRY(part_apply(p, (change){CHANGE_EVICT, .eviction = {STEP_ELEMS / ID_ELEMS, round}}, err));
+    return table_overflows(p->data->table, at, round) ? GKV_E_PENDING : GKV_OK;
 }
 
 static gkv_status evict_some(chore *c, fault *err)
 {
-    return rows_evict(CONTAINER_OF(c, part, eviction), err);
+    return rows_evict(CONTAINER_OF(c, part, eviction), 0, err);
+}
+
+gkv_status rows_begin_eviction(part *p, fault *err)
+{
+    p->eviction.step = evict_some;
+    return list_empty(&p->eviction.link) ? chore_start(p->job, &p->eviction, err) : GKV_OK;
 }
 
 gkv_status rows_bound(part *p, int64_t max_rows, fault *err)
 {
-    TRY(part_apply(p, (change){CHANGE_BOUND, .most_rows = (uint64_t)max_rows}, err));
-    p->eviction.step = evict_some;
-    return list_empty(&p->eviction.link) ? chore_start(p->job, &p->eviction, err) : GKV_OK;
+    TRY(part_apply(p, (change){CHANGE_BOUND, .max_rows = max_rows}, err));
+    return rows_begin_eviction(p, err);
 }
 
 static void start_chore(waiter *w, gkv_status (*step)(chore *c, fault *err))
@@ -50,21 +55,56 @@ static void start_chore(waiter *w, gkv_status (*step)(chore *c, fault *err))
 
 /* ---- Pulls ---- */
 
-static bool send_rows(const waiter *w, frame f, const uint64_t *ids, size_t count)
+static bool read_rows(const waiter *w, frame *f, const uint64_t *ids, size_t count, slice *values)
 {
     part *p = w->part;
     scratch *tools = &p->job->shard->tools;
-    slice values;
-    f.len_elems = (uint32_t)(count * p->data->table->dim);
-    if (!slice_new(tools->pool, f.len_elems * sizeof(float), &values))
+    f->len_elems = (uint32_t)(count * p->data->table->dim);
+    if (!slice_new(tools->pool, f->len_elems * sizeof(float), values))
         return false;
     gkv_array which = w->asked.array;
-    table_read(p->data->table, which, ids, count, (float *)values.data);
+    table_read(p->data->table, which, ids, count, (float *)values->data);
     bool exact = w->peer->observer || which != GKV_ARRAY_VALUE;
-    rows_encode(tools, &f, &values, p->data->table->dim,
+    rows_encode(tools, f, values, p->data->table->dim,
                 exact ? CODEC_NONE : p->data->spec.pull_codec,
                 p->data->spec.zstd && !w->peer->traits.plain);
-    pin_add(w->answer, &f, values, (packing){0});
+    return true;
+}
+
+/* Only the rows that the asker does not hold yet, after their positions. */
+static bool read_changed_rows(const waiter *w, frame *f, const uint64_t *ids, size_t count,
+                              slice *payload)
+{
+    const table *t = w->part->data->table;
+    pool *from = w->part->job->shard->tools.pool;
+    buffer *room = pool_take(from, count * (sizeof *ids + sizeof(uint32_t)));
+    if (!room)
+        return false;
+    uint64_t *picked = (uint64_t *)room->data;
+    uint32_t *positions = (uint32_t *)(picked + count);
+    count = table_pick_changed(t, w->asked.held_version, ids, count, (uint32_t)(f->offset / t->dim),
+                               picked, positions);
+    f->flags |= FLAG_DELTA;
+    slice values = {0};
+    size_t bytes = count * sizeof *positions;
+    bool ok = count == 0 || (read_rows(w, f, picked, count, &values) &&
+                             slice_new(from, bytes + values.len, payload));
+    if (ok && count > 0) {
+        memcpy(payload->data, positions, bytes);
+        memcpy(payload->data + bytes, values.data, values.len);
+    }
+    slice_drop(&values);
+    buffer_unref(room);
+    return ok;
+}
+
+static bool send_rows(const waiter *w, frame f, const uint64_t *ids, size_t count)
+{
+    slice payload = {0};
+    if (!(w->asked.flags & FLAG_BASE ? read_changed_rows : read_rows)(w, &f, ids, count, &payload))
+        return false;
+    if (f.len_elems > 0 || f.flags & FLAG_LAST)
+        pin_add(w->answer, &f, payload, (packing){0});
     return true;
 }
 
@@ -103,6 +143,8 @@ static gkv_status answer_some(chore *c, fault *err)
 
 static void answer_pull(waiter *w)
 {
+    if (w->asked.flags & FLAG_BASE)
+        slot_keep_journal(&w->part->job->slot, w->part->data);
     start_chore(w, answer_some);
 }
 
@@ -113,7 +155,7 @@ static gkv_status begin_pull(waiter *w, fault *err)
     if (waiter_find(p, WAIT_PULL, w->peer))
         return fault_protocol(err, "two pulls of '%s' at once", p->name);
     waiter_become(w, WAIT_PULL);
-    w->pull = (pull_request){.least = w->asked.least_version,
+    w->pull = (pull_request){.least = w->asked.flags & FLAG_BASE ? 0 : w->asked.least_version,
                              .aim = w->asked.version,
                              .patience_us = (uint64_t)fmin(w->asked.patience_us, UINT32_MAX)};
     return GKV_OK;
@@ -153,7 +195,7 @@ static gkv_status write_frames(waiter *w, fault *err)
         TRY(part_apply(w->part, (change){kind, .rows = &b}, err));
         effort += b.count * (ID_ELEMS + w->part->data->table->dim);
     }
-    return rows_evict(w->part, err);
+    return rows_evict(w->part, 0, err);
 }
 
 static gkv_status write_some(chore *c, fault *err)
@@ -189,7 +231,7 @@ gkv_status handle_rows(message *m, fault *err)
     if (f->flags & FLAG_FIRST) {
         if (!(p = find_table(m, err)))
             return err->status;
-        if (f->array >= ARRAY_COUNT || !(row_arrays(&p->data->spec) >> f->array & 1))
+        if (f->array > GKV_ARRAY_LAST_PUSH || !(row_arrays(&p->data->spec) >> f->array & 1))
             return fault_protocol(err, "rows of array %u, which '%s' lacks", f->array, p->name);
         if (!(w = waiter_new(WAIT_ROWS, m->from, p, f)))
             return fault_no_memory(err);

@@ -7,8 +7,12 @@
 gkv_status handle_rows(message *m, fault *err); /* a pull, set or delete */
 gkv_status handle_scan(message *m, fault *err);
 
-/* Evicts some of what is beyond max_rows. GKV_E_PENDING if there is more. */
-gkv_status rows_evict(part *p, fault *err);
+/* Evicts some of what is beyond max_rows, or expires with that round if it is not 0. GKV_E_PENDING
+ * if there is more. */
+gkv_status rows_evict(part *p, uint64_t round, fault *err);
 
-/* Gives the table another max_rows, and evicts what is beyond it. */
+/* After max_rows has changed. */
+gkv_status rows_begin_eviction(part *p, fault *err);
+
+/* Declares the table with another max_rows, and evicts what is beyond it. */
 gkv_status rows_bound(part *p, int64_t max_rows, fault *err);

@@ -17,14 +17,14 @@ typedef enum change_kind {
     CHANGE_DELETE,
     CHANGE_ADOPT, /* it takes other options */
     CHANGE_CONFIGURE,
-    CHANGE_BOUND, /* a table takes another max_rows */
+    CHANGE_BOUND, /* a table is declared with another max_rows */
 
     CHANGE_SET,    /* one whole array */
     CHANGE_UPDATE, /* a range, by a reduced gradient */
     CHANGE_UPDATE_ROWS,
     CHANGE_SET_ROWS,
     CHANGE_DELETE_ROWS,
-    CHANGE_EVICT, /* some of the rows that are beyond max_rows */
+    CHANGE_EVICT, /* some of the rows that are beyond max_rows, or have expired */
 
     CHANGE_COUNT, /* adds to its version and steps */
     CHANGE_TAG,
@@ -50,7 +50,8 @@ typedef struct change {
         } set;
         update *update;
         row_batch *rows;
-        uint64_t most_rows;
+        int64_t max_rows;
+        eviction eviction;
         tear tear;
         struct {
             uint64_t version, steps;

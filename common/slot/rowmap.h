@@ -5,7 +5,7 @@
  * lie apart from the rows, so a split, or the search for an id that is not there, touches no row.
  * Over its values a row costs 16 bytes of header, 12 of the index and under 3 of its slab.
  *
- * Like a array's pages, slabs are counted, and one that a checkpoint refers to is copied before it
+ * Like an array's pages, slabs are counted, and one that a checkpoint refers to is copied before it
  * is written. */
 #pragma once
 

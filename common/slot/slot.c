@@ -55,16 +55,34 @@ static gkv_status reserve(slot *s, stored *p, fault *err)
     return account_resize(s->memory, stored_use(p), &p->reserved_bytes, stored_bytes(p), err);
 }
 
+static gkv_status reserve_rows(slot *s, table *t, row_counts more, fault *err)
+{
+    uint64_t needed = max_u64(t->reserved_bytes, table_bytes(t, more));
+    if (account_resize(s->memory, stored_use(t->part), &t->reserved_bytes, needed, err) == GKV_OK)
+        return GKV_OK;
+    if (!t->journal)
+        return err->status;
+    table_drop_journal(t);
+    return account_resize(s->memory, stored_use(t->part), &t->reserved_bytes, table_bytes(t, more),
+                          err);
+}
+
 gkv_status slot_reserve_rows(slot *s, const stored *p, row_counts more, fault *err)
 {
-    table *t = p->table;
-    uint64_t needed = max_u64(t->reserved_bytes, table_bytes(t, more));
-    if (account_resize(s->memory, stored_use(p), &t->reserved_bytes, needed, err) != GKV_OK)
+    if (reserve_rows(s, p->table, more, err) != GKV_OK)
         return fault_prefix(err,
                             "table '%s' cannot grow (declare it with a max_rows below its present "
                             "rows, which keeps the newest)",
                             p->name);
     return GKV_OK;
+}
+
+void slot_keep_journal(slot *s, const stored *p)
+{
+    table *t = p->table;
+    fault ignored;
+    if (!t->journal && (t->journal = journal_new(p->version, t->sets[ROWS_STORED].rows.cells)))
+        reserve_rows(s, t, (row_counts){0}, &ignored);
 }
 
 /* ---- Checking and reserving ---- */
@@ -174,7 +192,7 @@ static bool adopt(edit *e)
 
 static bool bound(edit *e)
 {
-    e->part->spec.max_rows = (int64_t)e->change->most_rows;
+    e->part->max_rows = e->part->spec.max_rows = e->change->max_rows;
     e->part->adopted = true;
     table_keep_order(e->part->table);
     return true;
@@ -182,7 +200,9 @@ static bool bound(edit *e)
 
 static bool configure(edit *e)
 {
-    hyper_change_write(e->change->hyper, e->part->hyper);
+    hyper_change_write(e->change->hyper, e->part->hyper, &e->part->max_rows);
+    if (e->change->hyper->bounds)
+        table_keep_order(e->part->table);
     return true;
 }
 
@@ -228,7 +248,7 @@ static bool evict(edit *e)
 {
     table *t = e->part->table;
     uint64_t before = table_rows(t);
-    bool ok = table_evict(t, &e->slot->seat, e->change->most_rows);
+    bool ok = table_evict(t, &e->slot->seat, e->change->eviction);
     e->slot->totals.evicted_rows += before - table_rows(t);
     return ok;
 }
@@ -254,6 +274,8 @@ static bool mark_torn(edit *e)
 
 static bool mend(edit *e)
 {
+    if (e->part->table && e->part->version != e->change->counts.version)
+        table_drop_journal(e->part->table);
     e->part->version = e->change->counts.version;
     e->part->steps = e->change->counts.steps;
     e->part->torn = TORN_NOT;

@@ -34,3 +34,6 @@ gkv_status slot_apply(slot *s, const change *c, fault *err);
 
 /* Rows are reserved for a whole operation, ahead of the changes that write them. */
 gkv_status slot_reserve_rows(slot *s, const stored *p, row_counts more, fault *err);
+
+/* Gives a table a journal, if it has none and there is room. That alters nothing that is stored. */
+void slot_keep_journal(slot *s, const stored *p);

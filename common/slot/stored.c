@@ -30,7 +30,8 @@ stored *stored_new(pool *from, const definition *d)
     p->first = p->collective.first = info->first;
     p->len = p->collective.len = info->len;
     p->spec = info->spec;
-    hyper_change_write(&info->declared, p->spec.hyper);
+    hyper_change_write(&info->declared, p->spec.hyper, &p->spec.max_rows);
+    p->max_rows = info->spec.max_rows;
     memcpy(p->hyper, info->spec.hyper, sizeof p->hyper);
     p->version = info->version;
     p->steps = info->steps;
@@ -51,6 +52,9 @@ void stored_describe(const stored *p, part_info *out)
 {
     *out = (part_info){p->name, p->first, p->len, p->version, p->birth, p->torn, p->spec};
     memcpy(out->spec.hyper, p->hyper, sizeof p->hyper);
+    out->spec.max_rows = p->max_rows;
+    out->declared.bounds = p->max_rows != p->spec.max_rows;
+    out->declared.max_rows = p->spec.max_rows;
     memcpy(out->declared.values, p->spec.hyper, sizeof p->hyper);
     for (int i = 0; i < HYPER_FIRST_FIXED; i++)
         out->declared.mask |= (uint32_t)(p->hyper[i] != p->spec.hyper[i]) << i;

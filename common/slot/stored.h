@@ -48,6 +48,7 @@ typedef struct stored {
 
     key_spec spec;             /* as declared */
     double hyper[HYPER_COUNT]; /* as configured */
+    int64_t max_rows;          /* likewise */
     collective collective;     /* its kind is 0 for a key */
     uint64_t reserved_bytes;
     char name[];

@@ -1,4 +1,5 @@
-/* Which rows a table has: their first values, their updates, their admission and their eviction. */
+/* Which rows a table has: their first values, their updates, their admission, eviction and expiry.
+ */
 #include "slot/table.h"
 
 #include "math/random.h"
@@ -35,15 +36,24 @@ table *table_new(const stored *p)
     unsigned states = optimizer_states(spec->optimizer, spec->hyper);
     for (int i = 0; i < OPTIMIZER_MAX_STATES; i++)
         t->state_at[i] = states >> i & 1 ? width_before(spec, i) : 0;
-    rowmap_init(&t->sets[ROWS_STORED], width_before(spec, OPTIMIZER_MAX_STATES),
-                spec->max_rows > 0);
-    rowmap_init(&t->sets[ROWS_CANDIDATE], 1, spec->max_rows > 0);
+    bool expires = spec->expire_after > 0, ordered = expires || p->max_rows > 0;
+    rowmap_init(&t->sets[ROWS_STORED], width_before(spec, OPTIMIZER_MAX_STATES) + expires, ordered);
+    rowmap_init(&t->sets[ROWS_CANDIDATE], 1 + expires, ordered);
     return t;
+}
+
+void table_drop_journal(table *t)
+{
+    journal_free(t->journal);
+    t->journal = NULL;
 }
 
 void table_free(table *t)
 {
-    for (int i = 0; t && i < ROW_SET_COUNT; i++)
+    if (!t)
+        return;
+    table_drop_journal(t);
+    for (int i = 0; i < ROW_SET_COUNT; i++)
         rowmap_fini(&t->sets[i]);
     free(t);
 }
@@ -89,6 +99,8 @@ void table_read_row(const table *t, gkv_array which, uint64_t id, const float *s
         memcpy(out, stored_row, t->dim * sizeof *out);
     else if (which == GKV_ARRAY_VALUE)
         initial_row(t, id, out);
+    else if (which == GKV_ARRAY_LAST_PUSH)
+        fill(out, t->dim, stored_row ? stored_row[t->sets[ROWS_STORED].rows.width - 1] : -1);
     else if (!stored_row)
         fill(out, t->dim, initial_state(spec, state));
     else if (spec->rowwise)
@@ -109,6 +121,31 @@ void table_read(const table *t, gkv_array which, const uint64_t *ids, size_t cou
     }
 }
 
+static bool has_changed(const table *t, uint64_t id, uint64_t version)
+{
+    const journal *j = t->journal;
+    if (!j || version < j->floor || version > t->part->version)
+        return true;
+    uint32_t cell = rowmap_find(&t->sets[ROWS_STORED], id);
+    return cell == NO_CELL ? journal_removed_since(j, rowmap_find(&j->removed, id), version)
+                           : journal_written_since(j, cell, version);
+}
+
+size_t table_pick_changed(const table *t, uint64_t version, const uint64_t *ids, size_t count,
+                          uint32_t first, uint64_t *picked, uint32_t *positions)
+{
+    const rowmap *m = &t->sets[ROWS_STORED];
+    size_t found = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (i % ROWMAP_PREFETCH_IDS == 0)
+            rowmap_prefetch(m, ids + i, count - i, 0);
+        picked[found] = ids[i];
+        positions[found] = first + (uint32_t)i;
+        found += has_changed(t, ids[i], version);
+    }
+    return found;
+}
+
 void table_visit(const table *t, uint64_t at, uint64_t len, value_visitor visit, void *arg)
 {
     const row_slabs *s = &t->sets[ROWS_STORED].rows;
@@ -122,7 +159,8 @@ void table_visit(const table *t, uint64_t at, uint64_t len, value_visitor visit,
 
 uint64_t table_bytes(const table *t, row_counts more)
 {
-    uint64_t bytes = 0;
+    const row_slabs *s = &t->sets[ROWS_STORED].rows;
+    uint64_t bytes = journal_bytes(t->journal, max_u64(s->cells, s->count + more.of[ROWS_STORED]));
     for (int i = 0; i < ROW_SET_COUNT; i++)
         bytes += rowmap_bytes(&t->sets[i], more.of[i]);
     return bytes;
@@ -158,41 +196,78 @@ void table_count_new(const table *t, const uint64_t *ids, size_t count, bool pus
     }
 }
 
+/* ---- Removing ---- */
+
+static bool remove_row(table *t, row_set set, uint32_t cell)
+{
+    const row_slabs *s = &t->sets[set].rows;
+    if (set == ROWS_STORED && t->journal &&
+        !journal_remove(t->journal, row_at(s, cell)->id, t->part->version + 1, s->count))
+        table_drop_journal(t);
+    aging_interrupt(&t->aging[set]);
+    return rowmap_remove(&t->sets[set], cell);
+}
+
+static bool forget(table *t, row_set set, uint64_t id)
+{
+    uint32_t cell = rowmap_find(&t->sets[set], id);
+    return cell == NO_CELL || remove_row(t, set, cell);
+}
+
 static uint64_t share_of(uint64_t total, uint32_t index, uint32_t count)
 {
     return total / count + (index < total % count);
 }
 
-static bool overflows(const table *t, const seat *at, row_set set)
+static bool expires(const table *t, uint64_t round)
 {
-    uint64_t most = share_of((uint64_t)t->part->spec.max_rows, at->server, at->servers);
-    most = max_u64(1, share_of(most, at->lane, at->lanes));
-    return t->part->spec.max_rows > 0 &&
-           t->sets[set].rows.count > most * (set == ROWS_CANDIDATE ? CANDIDATES_PER_ROW : 1);
+    return round > 0 && t->part->spec.expire_after > 0;
 }
 
-bool table_overflows(const table *t, const seat *at)
+static bool is_in_order(const table *t, row_set set, uint64_t round)
+{
+    return rowmap_is_in_order(&t->sets[set]) && (!expires(t, round) || t->aging[set].sorted);
+}
+
+static bool oldest_must_go(const table *t, const seat *at, row_set set, uint64_t round)
+{
+    const rowmap *m = &t->sets[set];
+    uint64_t most = share_of((uint64_t)t->part->max_rows, at->server, at->servers);
+    most = max_u64(1, share_of(most, at->lane, at->lanes));
+    if (t->part->max_rows > 0 &&
+        m->rows.count > most * (set == ROWS_CANDIDATE ? CANDIDATES_PER_ROW : 1))
+        return true;
+    return expires(t, round) && m->rows.count > 0 &&
+           aging_age(m, m->rows.oldest, round) >= t->part->spec.expire_after;
+}
+
+bool table_overflows(const table *t, const seat *at, uint64_t round)
 {
     for (row_set set = 0; set < ROW_SET_COUNT; set++)
-        if (!rowmap_is_in_order(&t->sets[set]) || overflows(t, at, set))
+        if (!is_in_order(t, set, round) || oldest_must_go(t, at, set, round))
             return true;
     return false;
 }
 
 void table_keep_order(table *t)
 {
-    for (row_set set = 0; t->part->spec.max_rows > 0 && set < ROW_SET_COUNT; set++)
+    for (row_set set = 0; t->part->max_rows > 0 && set < ROW_SET_COUNT; set++)
         rowmap_begin_order(&t->sets[set]);
 }
 
-bool table_evict(table *t, const seat *at, uint64_t most)
+bool table_evict(table *t, const seat *at, eviction step)
 {
+    uint32_t limit = (uint32_t)t->part->spec.expire_after;
     for (row_set set = 0; set < ROW_SET_COUNT; set++) {
         rowmap *m = &t->sets[set];
-        if (!rowmap_order_some(m, most))
+        if (!rowmap_order_some(m, step.most) ||
+            (expires(t, step.round) &&
+             !aging_sort_some(&t->aging[set], m, step.round, limit, step.most)))
             return false;
-        for (uint64_t n = 0; n < most && rowmap_is_in_order(m) && overflows(t, at, set); n++)
-            if (!rowmap_remove(m, m->rows.oldest))
+        for (uint64_t n = 0; n < step.most && is_in_order(t, set, step.round) &&
+                             oldest_must_go(t, at, set, step.round);
+             n++)
+            if (!remove_row(t, set, m->rows.oldest))
                 return false;
     }
     return true;
@@ -200,14 +275,23 @@ bool table_evict(table *t, const seat *at, uint64_t most)
 
 /* ---- Writing ---- */
 
-static bool forget(rowmap *m, uint64_t id)
+/* The row in that cell, or with NO_CELL a new one. */
+static row *write_row(table *t, row_set set, uint32_t cell, uint64_t id, uint64_t round)
 {
-    uint32_t cell = rowmap_find(m, id);
-    return cell == NO_CELL || rowmap_remove(m, cell);
+    rowmap *m = &t->sets[set];
+    row *r = cell == NO_CELL ? rowmap_add(m, id) : rowmap_update(m, cell);
+    if (r && t->part->spec.expire_after > 0)
+        aging_mark(m, r, round);
+    aging_interrupt(&t->aging[set]);
+    if (r && set == ROWS_STORED && t->journal &&
+        !journal_write(t->journal, cell == NO_CELL ? rowmap_find(m, id) : cell,
+                       t->part->version + 1))
+        table_drop_journal(t);
+    return r;
 }
 
 /* Counts a push of the id, and says whether it may have a row. */
-static bool admit(table *t, uint64_t id, bool *admitted)
+static bool admit(table *t, uint64_t id, uint64_t round, bool *admitted)
 {
     int64_t admit_after = t->part->spec.admit_after;
     *admitted = admit_after <= 1 || rowmap_find(&t->sets[ROWS_STORED], id) != NO_CELL;
@@ -218,22 +302,20 @@ static bool admit(table *t, uint64_t id, bool *admitted)
     *admitted = pushes >= admit_after;
     if (*admitted)
         return true;
-    row *r = cell == NO_CELL ? rowmap_add(&t->sets[ROWS_CANDIDATE], id)
-                             : rowmap_update(&t->sets[ROWS_CANDIDATE], cell);
+    row *r = write_row(t, ROWS_CANDIDATE, cell, id, round);
     if (r)
         *row_values(r) = (float)pushes;
     return r != NULL;
 }
 
 /* A new row has its initial optimizer state, and weights that are unset. */
-static float *row_to_write(table *t, uint64_t id, bool *is_new)
+static float *row_to_write(table *t, uint64_t id, uint64_t round, bool *is_new)
 {
     uint32_t cell = rowmap_find(&t->sets[ROWS_STORED], id);
     *is_new = cell == NO_CELL;
-    if (*is_new && !forget(&t->sets[ROWS_CANDIDATE], id))
+    if (*is_new && !forget(t, ROWS_CANDIDATE, id))
         return NULL;
-    row *r = *is_new ? rowmap_add(&t->sets[ROWS_STORED], id)
-                     : rowmap_update(&t->sets[ROWS_STORED], cell);
+    row *r = write_row(t, ROWS_STORED, cell, id, round);
     if (!r)
         return NULL;
     const key_spec *spec = &t->part->spec;
@@ -246,14 +328,22 @@ static float *row_to_write(table *t, uint64_t id, bool *is_new)
 bool table_set(table *t, const row_batch *b)
 {
     bool weights = b->which == GKV_ARRAY_VALUE, is_new;
-    size_t at = weights ? 0 : t->state_at[b->which - GKV_ARRAY_STATE_0];
-    size_t len = weights ? t->dim : state_len(&t->part->spec);
+    size_t at = 0, len = t->dim;
+    if (b->which == GKV_ARRAY_LAST_PUSH) {
+        at = t->sets[ROWS_STORED].rows.width - 1;
+        len = 1;
+        t->aging[ROWS_STORED].sorted = false;
+    } else if (!weights) {
+        at = t->state_at[b->which - GKV_ARRAY_STATE_0];
+        len = state_len(&t->part->spec);
+    }
+
     for (size_t i = 0; i < b->count; i++) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
             rowmap_prefetch(&t->sets[ROWS_STORED], b->ids + i, b->count - i, t->dim);
         if (!weights && rowmap_find(&t->sets[ROWS_STORED], b->ids[i]) == NO_CELL)
             continue;
-        float *target = row_to_write(t, b->ids[i], &is_new);
+        float *target = row_to_write(t, b->ids[i], t->part->steps, &is_new);
         if (!target)
             return false;
         memcpy(target + at, b->values + i * t->dim, len * sizeof *target);
@@ -263,11 +353,11 @@ bool table_set(table *t, const row_batch *b)
 
 bool table_delete(table *t, const row_batch *b)
 {
+
     for (size_t i = 0; i < b->count; i++) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
             rowmap_prefetch(&t->sets[ROWS_STORED], b->ids + i, b->count - i, 0);
-        if (!forget(&t->sets[ROWS_STORED], b->ids[i]) ||
-            !forget(&t->sets[ROWS_CANDIDATE], b->ids[i]))
+        if (!forget(t, ROWS_STORED, b->ids[i]) || !forget(t, ROWS_CANDIDATE, b->ids[i]))
             return false;
     }
     return true;
@@ -320,7 +410,7 @@ static bool apply_rowwise(const kernels *k, optimizer_step step)
 static bool update_row(table *t, const kernels *k, uint64_t id, optimizer_step *step,
                        bool *overflowed)
 {
-    float *values = row_to_write(t, id, &step->new_states);
+    float *values = row_to_write(t, id, table_round(t, step->step), &step->new_states);
     if (!values)
         return false;
     if (step->id == OPTIMIZER_NONE) {
@@ -340,13 +430,14 @@ bool table_update(table *t, const kernels *k, row_batch *b)
 {
     optimizer_step step = {t->part->spec.optimizer, t->part->hyper,   b->step,
                            .dtype = GKV_DTYPE_F32,  .limit = FLT_MAX, .len = t->dim};
+
     for (size_t i = 0; i < b->count; i++) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
             rowmap_prefetch(&t->sets[ROWS_STORED], b->ids + i, b->count - i,
                             t->sets[ROWS_STORED].rows.width);
         bool admitted;
         step.gradient = b->gradients[i];
-        if (!admit(t, b->ids[i], &admitted) ||
+        if (!admit(t, b->ids[i], table_round(t, b->step), &admitted) ||
             (admitted && !update_row(t, k, b->ids[i], &step, &b->overflowed)))
             return false;
     }

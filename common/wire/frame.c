@@ -35,7 +35,8 @@ static gkv_status check_values(const frame *f, fault *err)
         (f->codec != CODEC_NONE && f->dtype != GKV_DTYPE_F32))
         return fault_protocol(err, "a frame with dtype %u and codec %u", f->dtype, f->codec);
     bool plain = f->codec == CODEC_NONE && !(f->flags & FLAG_ZSTD);
-    if (plain && f->len_bytes != f->len_elems * dtype_size(f->dtype))
+    bool has_positions = f->type == FRAME_RESULT && f->flags & FLAG_DELTA; /* of changed rows */
+    if (plain && !has_positions && f->len_bytes != f->len_elems * dtype_size(f->dtype))
         return fault_protocol(err, "a frame of %u bytes for %u elements of %s", f->len_bytes,
                               f->len_elems, dtypes[f->dtype].name);
     return GKV_OK;

@@ -133,6 +133,7 @@ typedef struct frame {
     union {
         uint64_t batch;         /* which keys were written together, and by which write */
         uint64_t least_version; /* of a PULL_ROWS */
+        uint64_t held_version;  /* of one with FLAG_BASE */
     };
     union {
         double weight;

@@ -337,19 +337,27 @@ gkv_status get_consignment(reader *r, consignment *c, fault *err)
     return GKV_OK;
 }
 
+#define MASK_BOUNDS (1U << 31)
+
 void put_hyper_change(writer *w, const hyper_change *change)
 {
-    put_u32(w, change->mask);
+    put_u32(w, change->mask | (change->bounds ? MASK_BOUNDS : 0));
     for (int i = 0; i < HYPER_COUNT; i++)
         if (change->mask >> i & 1)
             put_f64(w, change->values[i]);
+    if (change->bounds)
+        put_u64(w, (uint64_t)change->max_rows);
 }
 
 gkv_status get_hyper_change(reader *r, hyper_change *change, fault *err)
 {
-    change->mask = get_u32(r);
+    uint32_t mask = get_u32(r);
+    change->mask = mask & ~MASK_BOUNDS;
+    change->bounds = mask & MASK_BOUNDS;
     r->failed |= change->mask >> HYPER_FIRST_FIXED != 0;
     for (int i = 0; i < HYPER_COUNT; i++)
         change->values[i] = change->mask >> i & 1 ? get_f64(r) : 0;
+    change->max_rows = change->bounds ? (int64_t)get_u64(r) : 0;
+    r->failed |= change->max_rows < 0 || change->max_rows > (int64_t)MAX_TABLE_ROWS;
     return check_read(r, "change of hyperparameters", err);
 }

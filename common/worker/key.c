@@ -35,7 +35,7 @@ void key_forget(key *k)
     free(k->base);
     k->residual = NULL;
     k->base = NULL;
-    k->known = k->has_base = false;
+    k->known = k->has_base = k->counts.pulled = false;
 }
 
 void key_free(worker *w, key *k)

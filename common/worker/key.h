@@ -8,6 +8,8 @@ typedef struct era_counts {
     uint64_t era;
     uint32_t rounds;
     uint32_t batches[2]; /* with pushes, and of sets alone */
+    bool pulled;         /* a table's rows; */
+    uint64_t spread;     /* and its shards' versions were at most so far apart */
 } era_counts;
 
 /* A key, or the name of a collective. */

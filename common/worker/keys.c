@@ -34,7 +34,8 @@ static gkv_status check_fit(const op *o, fault *err)
     bool stored = o->kind == GKV_INIT || op_pushes(o);
     if (stored && spec->consistency == CONSISTENCY_ASYNC && worker_of(o)->config.deterministic)
         return fault_set(err, GKV_E_UNSUPPORTED, "deterministic=true cannot do consistency=async");
-    if (stored && spec->max_rows && worker_of(o)->config.deterministic)
+    bool bounds = o->kind == GKV_CONFIGURE ? o->change->max_rows : stored && spec->max_rows;
+    if (bounds && worker_of(o)->config.deterministic)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "deterministic=true cannot do max_rows: what is evicted depends on the "
                          "number of servers and lanes");
@@ -48,6 +49,8 @@ static gkv_status check_fit(const op *o, fault *err)
         return GKV_OK;
     if (spec->dim || op_has_rows(o))
         return rows_check_fit(o, err);
+    if (o->args.array == GKV_ARRAY_LAST_PUSH)
+        return fault_set(err, GKV_E_DATA, "it has no array %u", o->args.array);
     TRY(check_tensor(o, &o->args.in, err));
     return check_tensor(o, &o->args.out, err);
 }

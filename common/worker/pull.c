@@ -29,6 +29,25 @@ static void clip_pieces(op *o)
     o->step.piece_count = kept;
 }
 
+/* The caller knows only the highest of the versions that it read. Versions mean nothing across a
+ * restore, which an observer would not hear of. */
+static void ask_only_for_changes(op *o, frame *f)
+{
+    const era_counts *seen = key_counts(worker_of(o), o->key);
+    if (!(o->args.flags & GKV_CHANGED) || !seen->pulled || worker_of(o)->config.observer ||
+        o->args.newer_than < seen->spread)
+        return;
+    f->flags |= FLAG_BASE;
+    f->held_version = o->args.newer_than - seen->spread;
+}
+
+static void note_versions(const op *o)
+{
+    era_counts *seen = key_counts(worker_of(o), o->key);
+    seen->pulled = true;
+    seen->spread = max_u64(seen->spread, o->result.version - o->values.version_low);
+}
+
 void pull_values(op *o, void (*then)(op *o))
 {
     key *k = o->key;
@@ -42,10 +61,10 @@ void pull_values(op *o, void (*then)(op *o))
     uint32_t flags = pull_pins(o) ? FLAG_PIN : 0;
     if (op_has_rows(o)) {
         o->values.wanted = !flags;
-        rows_ask(o,
-                 (frame){FRAME_PULL_ROWS, .flags = flags, .version = asked.aim,
-                         .least_version = asked.least, .patience_us = (double)asked.patience_us},
-                 then);
+        frame f = {FRAME_PULL_ROWS, .flags = flags, .version = asked.aim,
+                   .least_version = asked.least, .patience_us = (double)asked.patience_us};
+        ask_only_for_changes(o, &f);
+        rows_ask(o, f, then);
         return;
     }
     if (!op_place(o))
@@ -85,6 +104,8 @@ static void after_pull(op *o)
         o->request->outdated = true;
         return;
     }
+    if (!o->failed && op_has_rows(o))
+        note_versions(o);
     fault why;
     if (!o->failed && o->step.reply_flags & FLAG_NOT_YET) {
         if (check_patience(o, &why) == GKV_OK) {

@@ -29,8 +29,8 @@ static const form forms[] = {
     [GKV_INIT_TABLE] = {"init", NEVER, NEVER, true, true, .like = GKV_INIT},
     [GKV_PUSH_ROWS] = {"push", MAYBE, NEVER, true, .flags = GKV_WEIGHTED | GKV_SKIP | GKV_DETACH,
                        .like = GKV_PUSH},
-    [GKV_PULL_ROWS] = {"pull", NEVER, ALWAYS, true, .flags = GKV_NEWER | GKV_ALLOW_TORN,
-                       .like = GKV_PULL},
+    [GKV_PULL_ROWS] = {"pull", NEVER, ALWAYS, true,
+                       .flags = GKV_NEWER | GKV_ALLOW_TORN | GKV_CHANGED, .like = GKV_PULL},
     [GKV_SET_ROWS] = {"set", ALWAYS, NEVER, true, .like = GKV_SET},
     [GKV_DELETE_ROWS] = {"delete", NEVER, NEVER, true, .like = GKV_SET},
     [GKV_REDUCE_SCATTER] = {"reduce_scatter", ALWAYS, ALWAYS, true, true, .flags = GKV_WEIGHTED},
@@ -123,7 +123,7 @@ static gkv_status check_arguments(op *o, fault *err)
     if ((a->options && *a->options && !f->takes_options) || (a->stream && !f->takes_stream))
         return fault_set(err, GKV_E_INVALID, "%s takes no %s", f->verb,
                          a->stream ? "stream" : "options");
-    if (a->array > (o->kind == GKV_SET || o->kind == GKV_PULL ? GKV_ARRAY_STATE_2 : 0U))
+    if (a->array > (o->kind == GKV_SET || o->kind == GKV_PULL ? GKV_ARRAY_LAST_PUSH : 0U))
         return fault_set(err, GKV_E_INVALID, "%s cannot take array %u", f->verb, a->array);
     TRY(check_ids(o, err));
     TRY(check_tensor(o, &a->in, f->in, "input", err));
@@ -135,6 +135,9 @@ static gkv_status check_arguments(op *o, fault *err)
     if (a->weight != 0 && a->weight != 1 && a->in.dtype && !dtypes[a->in.dtype].is_float)
         return fault_set(err, GKV_E_UNSUPPORTED, "%s values cannot be weighted",
                          dtypes[a->in.dtype].name);
+    if (a->flags & GKV_NEWER && a->flags & GKV_CHANGED)
+        return fault_set(err, GKV_E_INVALID,
+                         "a pull of what has changed cannot wait for a version");
     if (a->flags & GKV_NEWER && a->newer_than == UINT64_MAX)
         return fault_set(err, GKV_E_INVALID, "no version can be newer than 2^64 - 1");
     return op_has_blocks(o) ? GKV_OK : check_pair(a, err); /* blocks depend on the run */

@@ -2,6 +2,7 @@
 
 #include "worker/keys.h"
 #include "worker/relay.h"
+#include "worker/rows.h"
 #include "worker/send.h"
 #include "worker/stall.h"
 #include "worker/tensor.h"
@@ -93,7 +94,8 @@ static gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fa
     p->batch = f->batch;
     p->fresh = f->flags & FLAG_FRESH;
     p->pin = f->flags & FLAG_PIN ? f->pin : 0;
-    if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && p->received != piece_wanted(p).len)
+    if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && !rows_come_sparse(o) &&
+        p->received != piece_wanted(p).len)
         return fault_protocol(err, "too few values of '%s'", o->args.key);
     return GKV_OK;
 }

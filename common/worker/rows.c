@@ -244,19 +244,26 @@ static gkv_status take(op *o, piece *p, const frame *f, slice payload, fault *er
 {
     const row_plan *plan = o->plan;
     size_t dim = (size_t)o->key->spec.dim, count = f->len_elems / dim;
-    if (o->kind != GKV_PULL || f->offset != p->received * dim || count > p->sent - p->received)
+    bool sparse = rows_come_sparse(o);
+    reader positions = reader_of(payload.data, sparse ? count * sizeof(uint32_t) : 0);
+    if (o->kind != GKV_PULL || positions.len > payload.len ||
+        (!sparse && f->offset != p->received * dim))
         return fault_protocol(err, "rows that do not fit '%s'", o->args.key);
-    slice values;
-    TRY(rows_decode(&worker_of(o)->tools, f, payload, dim, &values, err));
-    size_t row_bytes = dim * sizeof(float);
-    for (size_t i = 0; i < count; i++) {
-        uint32_t at = plan->first[p->span.first + p->received++];
+    slice values, rest = {payload.owner, payload.data + positions.len, payload.len - positions.len};
+    TRY(rows_decode(&worker_of(o)->tools, f, rest, dim, &values, err));
+    size_t row_bytes = dim * sizeof(float), i = 0;
+    for (; i < count; i++) {
+        uint64_t position = sparse ? get_u32(&positions) : p->received;
+        if (position >= p->sent)
+            break;
+        uint32_t at = plan->first[p->span.first + position];
         do
             memcpy((float *)o->args.out.data + at * dim, values.data + i * row_bytes, row_bytes);
         while ((at = plan->groups.next[at]));
+        p->received++;
     }
     slice_drop(&values);
-    return GKV_OK;
+    return i == count ? GKV_OK : fault_protocol(err, "rows that do not fit '%s'", o->args.key);
 }
 
 const cargo rows_cargo = {FRAME_PUSH_ROWS, merge, values_of, place, next_frame, NULL, take};

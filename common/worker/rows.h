@@ -11,3 +11,9 @@ gkv_status rows_check_fit(const op *o, fault *err);
 /* Plans and sends a pull, set or delete. */
 void rows_ask(op *o, frame header, void (*then)(op *o));
 void rows_drop_plan(op *o);
+
+/* Whether its answers have only the rows that have changed. */
+static inline bool rows_come_sparse(const op *o)
+{
+    return o->step.header.type == FRAME_PULL_ROWS && o->step.header.flags & FLAG_BASE;
+}

@@ -68,6 +68,7 @@ static void compare_parts(const stored *real, const stored *copy)
     SAME(spec.hyper);
     SAME(spec.optimizer);
     SAME(spec.max_rows);
+    SAME(max_rows);
     SAME(hyper);
     SAME(version);
     SAME(steps);

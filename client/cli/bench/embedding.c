@@ -12,7 +12,8 @@
 
 /* With these, a row's first push leaves minus the sign of its gradient. */
 #define TABLE_OPTIONS                                                                              \
-    "init=zeros optimizer=adagrad lr=1 reduce=sum rowwise=off max_rows=0 admit_after=1"
+    "init=zeros optimizer=adagrad lr=1 reduce=sum rowwise=off max_rows=0 admit_after=1 "           \
+    "expire_after=0"
 
 typedef struct workbench {
     bench *bench;

@@ -119,12 +119,12 @@ static gkv_status find_gaps(loader *l, const dumped_key *key, uint32_t arrays, f
         if (!find(l, file, key)) {
             if (is_used && has_stepped && (is_state || !may_have_been_set))
                 count_key(&l->lacking[file], key);
-        } else if (key->is_table && !is_used) {
+        } else if ((key->is_table || file == GKV_ARRAY_LAST_PUSH) && !is_used) {
             return fault_set(err, GKV_E_DATA,
                              "key '%s': its options leave no room for what %s has of it", key->name,
                              l->manifest.files[file].path);
         } else {
-            has_state |= is_state;
+            has_state |= is_state && file != GKV_ARRAY_LAST_PUSH;
         }
     }
     if (!*key->options || (has_state && !strstr(key->options, "optimizer=")))
@@ -244,10 +244,17 @@ static gkv_status set_dense(loader *l, gkv_array array, fault *err)
     return transfer_finish(&batch, l->kv, &l->bar, NULL, err);
 }
 
+static gkv_status configure(const loader *l, const dumped_key *key, fault *err)
+{
+    return *key->configured ? library(gkv_configure(l->kv, key->name, key->configured), err)
+                            : GKV_OK;
+}
+
 static gkv_status set_table(loader *l, const dumped_key *key, fault *err)
 {
     const tensor *ids = find(l, DUMP_IDS, key);
     TRY(library(gkv_init_table(l->kv, key->name, key->options), err));
+    TRY(configure(l, key, err)); /* before the rows, which max_rows may have to make room for */
     for (int array = 0; array < DUMP_ARRAY_COUNT; array++)
         if (find(l, array, key))
             TRY(rows_move(l->kv, GKV_SET_ROWS, (gkv_array)array, ids, find(l, array, key), &l->bar,
@@ -269,10 +276,7 @@ static gkv_status set_keys(loader *l, fault *err)
     for (int array = 0; array < DUMP_ARRAY_COUNT; array++)
         TRY(set_dense(l, (gkv_array)array, err));
     for (const dumped_key *key = m->keys; key < m->keys + m->key_count; key++) {
-        if (key->is_table)
-            TRY(set_table(l, key, err));
-        if (*key->configured)
-            TRY(library(gkv_configure(l->kv, key->name, key->configured), err));
+        TRY(key->is_table ? set_table(l, key, err) : configure(l, key, err));
         TRY(library(gkv_set_counts(l->kv, key->name, key->version, key->steps), err));
     }
     return GKV_OK;

@@ -18,13 +18,10 @@
 #define MAX_COUNT ((int64_t)1 << 53) /* which every reader of JSON can hold */
 
 static const char *const file_names[DUMP_FILE_COUNT] = {
-    [GKV_ARRAY_VALUE] = "values.safetensors",
-    [GKV_ARRAY_MASTER] = "master.safetensors",
-    [GKV_ARRAY_RESIDUAL] = "residual.safetensors",
-    [GKV_ARRAY_STATE_0] = "state_0.safetensors",
-    [GKV_ARRAY_STATE_1] = "state_1.safetensors",
-    [GKV_ARRAY_STATE_2] = "state_2.safetensors",
-    [DUMP_IDS] = "ids.safetensors",
+    [GKV_ARRAY_VALUE] = "values.safetensors",        [GKV_ARRAY_MASTER] = "master.safetensors",
+    [GKV_ARRAY_RESIDUAL] = "residual.safetensors",   [GKV_ARRAY_STATE_0] = "state_0.safetensors",
+    [GKV_ARRAY_STATE_1] = "state_1.safetensors",     [GKV_ARRAY_STATE_2] = "state_2.safetensors",
+    [GKV_ARRAY_LAST_PUSH] = "last_push.safetensors", [DUMP_IDS] = "ids.safetensors",
     [DUMP_WORKERS] = "workers.safetensors",
 };
 

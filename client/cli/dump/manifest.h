@@ -9,7 +9,7 @@
 
 /* The files are numbered by gkv_array, and then: */
 enum {
-    DUMP_ARRAY_COUNT = GKV_ARRAY_STATE_2 + 1,
+    DUMP_ARRAY_COUNT = GKV_ARRAY_LAST_PUSH + 1,
     DUMP_IDS = DUMP_ARRAY_COUNT, /* of the rows that a table has in the arrays' files */
     DUMP_WORKERS,                /* the keys that hold the workers' own state */
     DUMP_FILE_COUNT,

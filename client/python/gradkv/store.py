@@ -294,8 +294,8 @@ class Store:
     def table(self, name: Key, dim: int | None = None, **options: Any) -> Table:
         """Declares an embedding table, as `init` does a tensor. One that exists is kept.
 
-        Beside a key's options it takes `init`, `scale`, `seed`, `max_rows`, `admit_after` and
-        `rowwise`. With neither `dim` nor options it only finds a table that exists.
+        Beside a key's options it takes `init`, `scale`, `seed`, `max_rows`, `admit_after`,
+        `expire_after` and `rowwise`. With neither `dim` nor options it only finds one that exists.
         """
         name = _ops.name(name)
         if dim is not None or options:

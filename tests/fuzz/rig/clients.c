@@ -446,7 +446,7 @@ static gkv_op make_op(client *c, const step *s)
         .newer_than = s->value,
         .priority = (int32_t)(s->value >> 32) % 3,
         .root = (int32_t)(s->value % CLIENTS),
-        .array = s->flags & OP_ARRAY ? s->value % (GKV_ARRAY_STATE_2 + 1) : 0,
+        .array = s->flags & OP_ARRAY ? s->value % (GKV_ARRAY_LAST_PUSH + 1) : 0,
     };
     if (s->flags & OP_BLOCKS && 1U << o.kind & KINDS(GKV_ALLREDUCE, GKV_BROADCAST))
         o.kind = o.kind == GKV_ALLREDUCE ? GKV_REDUCE_SCATTER : GKV_ALLGATHER;

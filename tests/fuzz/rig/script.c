@@ -15,7 +15,8 @@ const sample samples[SAMPLE_COUNT] = {
     [STATE] = {".gradkv/state/0", GKV_DTYPE_U8, 7, ""},
     [TABLE] = {"table", GKV_DTYPE_F32, 3, "dim=3 optimizer=adam lr=0.1 init=normal seed=1"},
     [BOUNDED_TABLE] = {"bounded", GKV_DTYPE_F32, 2,
-                       "dim=2 optimizer=adagrad rowwise=on max_rows=4 admit_after=2 codec=fp16"},
+                       "dim=2 optimizer=adagrad rowwise=on max_rows=4 admit_after=2 codec=fp16 "
+                       "expire_after=2"},
     [ASYNC_TABLE] = {"async", GKV_DTYPE_F32, 64,
                      "dim=64 optimizer=add consistency=async init=zeros codec=int8 zstd=on"},
 };
