@@ -425,6 +425,7 @@ typedef struct gkv_op {
     uint32_t array;      /* set, pull: a gkv_array */
     const uint64_t *ids; /* of a table's rows; borrowed as an input is */
     size_t id_count;
+    double max_grad_norm; /* push, pushpull: see gkv_submit(); 0 for no clipping */
 } gkv_op;
 
 #define GKV_MAX_BATCH (1 << 20)
@@ -448,6 +449,9 @@ gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op
  * - If a tensor does not fit its key, the request fails before any of it is pushed.
  * - If a gradient for an optimizer is not finite, or is beyond its codec's range, the round of
  *   every key that the request pushes is skipped.
+ * - The pushes that have a `max_grad_norm` are clipped together: if the norm of all their reduced
+ *   gradients is above it, those are scaled down to it. Every rank must give the same limit and the
+ *   same keys, which are dense and synchronous and have an optimizer. INFINITY only measures.
  * - Keys that are always written by the same batch of keys, and are pulled in one batch, come from
  *   the same write.
  */
@@ -489,8 +493,9 @@ typedef struct gkv_result {
     uint64_t version;   /* of the key, after the operation; it counts the key's updates */
     const int *skipped; /* the ranks that made the round change nothing, ascending */
     size_t skipped_count;
-    bool overflowed; /* some elements kept their old state, as the update was not finite */
-    bool created;    /* this init or set made the key */
+    bool overflowed;  /* some elements kept their old state, as the update was not finite */
+    bool created;     /* this init or set made the key */
+    double grad_norm; /* under max_grad_norm: before clipping, or NaN if the round was skipped */
 } gkv_result;
 
 /* The result of the index-th operation, or NULL unless the request has completed well. */

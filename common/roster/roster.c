@@ -152,7 +152,7 @@ void roster_settle(roster *t, uint64_t now_us)
         roster_fail(t, &why, now_us);
         return;
     }
-    if (r->relayed_rounds > 0 && run_count(r, MEMBER_ACTIVE) == 0)
+    if (run_late_rounds(r) > 0 && run_count(r, MEMBER_ACTIVE) == 0)
         return;
     t->config.ops->end_waits(t, run_finish_drain(r, now_us));
     if (all_gone(r))

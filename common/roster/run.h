@@ -20,7 +20,8 @@ typedef struct member {
     uint64_t changed_us;   /* when its state last changed */
     uint64_t last_push_us; /* 0 if never */
     uint64_t blamed_until_us;
-    uint32_t group; /* as in a rank_report, once it has said what `links` it has */
+    size_t owed_clips; /* for the open rounds that it has pushed */
+    uint32_t group;    /* as in a rank_report, once it has said what `links` it has */
     char links[LINKS_TEXT_BYTES];
 } member;
 
@@ -35,6 +36,7 @@ typedef struct run {
     uint64_t *kept_waiting_us; /* per rank */
     uint32_t counts[MEMBER_STATE_COUNT];
     size_t relayed_rounds; /* that are open. Their values may come after their ranks have gone. */
+    size_t clipped_rounds; /* that all have begun. Their CLIPs may come after their ranks drain. */
     fault last_loss;       /* if that was the last change of a member */
     fault failure;         /* that ended it, for ranks that have yet to enter */
     member members[];
@@ -57,10 +59,17 @@ static inline bool member_gone(const member *m)
     return m->state >= MEMBER_LEFT;
 }
 
-/* Whether the run would miss it. One that has left may still be a relay. */
+/* Whether the run would miss it. One that has left may still be a relay, or owe a CLIP. */
 static inline bool run_needs(const run *r, uint32_t rank)
 {
-    return r->members[rank].state != MEMBER_LEFT || r->relayed_rounds > 0;
+    return r->members[rank].state != MEMBER_LEFT || r->relayed_rounds > 0 ||
+           r->members[rank].owed_clips > 0;
+}
+
+/* Those that a barrier, a drain or the end of the run can overtake, and must wait for. */
+static inline size_t run_late_rounds(const run *r)
+{
+    return r->relayed_rounds + r->clipped_rounds;
 }
 
 static inline uint32_t run_count(const run *r, member_state state)

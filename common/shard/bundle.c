@@ -80,27 +80,6 @@ static gkv_status take_stripe(open_round *r, bundle *b, message *m, fault *err)
     return GKV_OK;
 }
 
-/* A barrier, a drain or the end of the run may have been waiting for a round that has closed. */
-static gkv_status release_fences(job *j, fault *err)
-{
-    const run *team = j->roster.run;
-    part *barrier = map_get(&j->parts, FENCE_ID);
-    if (run_count(team, MEMBER_ACTIVE) == 0 && team->relayed_rounds == 0)
-        roster_settle(&j->roster, j->shard->now_us);
-    else if (barrier && barrier->round)
-        return round_advance(barrier->round, err);
-    return GKV_OK;
-}
-
-gkv_status bundles_advance_after(open_round *r, contribution *s, fault *err)
-{
-    job *j = r->part->job;
-    const run *team = round_run(r);
-    size_t before = team->relayed_rounds;
-    TRY(round_advance_after(r, s, err));
-    return team->relayed_rounds < before ? release_fences(j, err) : GKV_OK;
-}
-
 gkv_status handle_bundle(message *m, fault *err)
 {
     const frame *f = m->frame;
@@ -118,7 +97,7 @@ gkv_status handle_bundle(message *m, fault *err)
     if (!(f->flags & FLAG_EMPTY))
         TRY(take_stripe(r, b, m, err));
 
-    return bundles_advance_after(r, &b->values, err);
+    return round_advance_after(r, &b->values, err);
 }
 
 /* Results may still be on their way when the run is over here. */

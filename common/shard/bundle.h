@@ -6,9 +6,6 @@
 /* Has the round wait for the bundles that a rank's first frame names. */
 gkv_status bundles_expect(open_round *r, const frame *f, fault *err);
 
-/* As round_advance_after(), and then lets go on what has waited for a round with bundles. */
-gkv_status bundles_advance_after(open_round *r, contribution *s, fault *err);
-
 /* Unless it breaks the protocol, this fails the run when it fails. */
 gkv_status handle_bundle(message *m, fault *err);
 gkv_status handle_for_relay(message *m, fault *err);

@@ -4,6 +4,7 @@
 #include "shard/access.h"
 #include "shard/answer.h"
 #include "shard/async.h"
+#include "shard/clip.h"
 
 #include <string.h>
 
@@ -93,6 +94,7 @@ static void seal(open_round *r)
         r->new_states |= states >> i & 1 && !p->data->arrays[GKV_ARRAY_STATE_0 + i].pages;
     r->base_version = p->data->version;
     r->sealed = true;
+    round_run(r)->clipped_rounds += r->clipping != NULL;
     run_blame(round_run(r), r->last_rank, r->next_to_last_began_us, r->last_began_us);
 }
 
@@ -111,10 +113,8 @@ static void draw_on(open_round *r, const contribution *s, range *next)
     round_shard(r)->inputs[next->input_count++] = (reduce_input){values, h->dtype, s->weight};
 }
 
-/* The range ends where any of its inputs does. Held values come in rank order. */
-static range next_range(open_round *r)
+range range_at(open_round *r, uint64_t at)
 {
-    uint64_t at = r->closed;
     range next = {.update = {.at = at, .len = page_end(at, r->frontier) - at}};
     if (at < r->summed) {
         next.update.len = min_u64(next.update.len, r->summed - at);
@@ -169,13 +169,19 @@ static gkv_status out_of_memory(const open_round *r, fault *err)
     return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", r->part->name);
 }
 
+gkv_status range_check(const open_round *r, const range *next, fault *err)
+{
+    if (next->input_count == 0 && next->update.len > 0)
+        return fault_protocol(err, "values of '%s' that no relay has brought", r->part->name);
+    return GKV_OK;
+}
+
 static gkv_status make_result(open_round *r, range *next, fault *err)
 {
     part *p = r->part;
     if (r->skipped || next->weight == 0)
         return leave_unchanged(r, &next->update) ? GKV_OK : out_of_memory(r, err);
-    if (next->input_count == 0 && next->update.len > 0)
-        return fault_protocol(err, "values of '%s' that no relay has brought", p->name);
+    TRY(range_check(r, next, err));
     if (!r->updated) {
         part_note(p, (change){CHANGE_COUNT, .counts = {1, 1}});
         part_drop_packets(p);
@@ -196,19 +202,24 @@ static void release_held(contribution *s, uint64_t closed)
     }
 }
 
-static void release_closed(open_round *r)
+void round_release_held(open_round *r, uint64_t end)
 {
     for (contribution *s = r->contributions; s < r->contributions + r->size; s++)
-        release_held(s, r->closed);
+        release_held(s, end);
     EACH_BUNDLE(b, r)
-    release_held(&b->values, r->closed);
+    release_held(&b->values, end);
+}
+
+static void release_closed(open_round *r)
+{
+    round_release_held(r, r->closed);
     if (r->closed > 0 && r->sums.pages && r->closed == page_end(r->closed - 1, r->part->data->len))
         array_put(&r->sums, round_shard(r)->tools.pool, r->closed - 1, NULL);
 }
 
 static gkv_status close_range(open_round *r, fault *err)
 {
-    range next = next_range(r);
+    range next = range_at(r, r->closed);
     update *u = &next.update;
     uint32_t root = r->part->data->collective.root;
     r->orphaned = r->part->kind->has_root && !r->contributions[root].done &&
@@ -269,6 +280,11 @@ static void finish(open_round *r)
 static gkv_status close_some(chore *c, fault *err)
 {
     open_round *r = CONTAINER_OF(c, open_round, chore);
+    if (r->clipping) {
+        TRY(clip_measure(r, err));
+        if (!clip_is_decided(r))
+            return GKV_OK;
+    }
     TRY(r->part->kind->close(r, err));
     if (r->closed == r->part->data->len)
         finish(r);
@@ -306,13 +322,14 @@ static bool all_have_begun(const open_round *r)
 }
 
 /* A barrier comes after the rounds that all ranks pushed before it, though it can overtake their
- * values, which go by way of relays. */
-static bool awaits_relays(const open_round *barrier)
+ * values, which go by way of relays, and their clipping. */
+static bool awaits_late_rounds(const open_round *barrier)
 {
-    if (round_run(barrier)->relayed_rounds == 0)
+    if (run_late_rounds(round_run(barrier)) == 0)
         return false;
     LIST_EACH (open_round, r, &barrier->part->job->rounds, link)
-        if (r->bundles && r->last_began_us <= barrier->last_began_us && all_have_begun(r))
+        if ((r->bundles || r->clipping) && r->last_began_us <= barrier->last_began_us &&
+            all_have_begun(r))
             return true;
     return false;
 }
@@ -326,16 +343,28 @@ gkv_status round_advance(open_round *r, fault *err)
     TRY(find_frontier(r, &ready, &r->frontier, err));
     if (r->part->kind->closes_by_pages && r->frontier < len)
         r->frontier = page_start(r->frontier);
-    if (!ready || r->frontier < len)
+    if (!ready || r->frontier < len || r->clipping)
         count_blockers(r);
     if (!ready || (r->frontier == r->closed && r->frontier < len))
         return GKV_OK;
-    if (r->part->id == FENCE_ID && awaits_relays(r))
+    if (r->part->id == FENCE_ID && awaits_late_rounds(r))
         return GKV_OK;
     if (!r->sealed)
         seal(r);
     r->chore.step = close_some;
     return chore_start(r->part->job, &r->chore, err);
+}
+
+/* A barrier, a drain or the end of the run may have been waiting for a round that has closed. */
+static gkv_status release_fences(job *j, fault *err)
+{
+    const run *team = j->roster.run;
+    part *barrier = map_get(&j->parts, FENCE_ID);
+    if (run_count(team, MEMBER_ACTIVE) == 0 && run_late_rounds(team) == 0)
+        roster_settle(&j->roster, j->shard->now_us);
+    else if (barrier && barrier->round)
+        return round_advance(barrier->round, err);
+    return GKV_OK;
 }
 
 gkv_status round_advance_after(open_round *r, contribution *s, fault *err)
@@ -344,7 +373,13 @@ gkv_status round_advance_after(open_round *r, contribution *s, fault *err)
         s->blocks = false;
         r->blockers--;
     }
-    return r->blockers == 0 ? round_advance(r, err) : GKV_OK;
+    if (r->blockers > 0)
+        return GKV_OK;
+    job *j = r->part->job;
+    const run *team = round_run(r);
+    size_t before = run_late_rounds(team);
+    TRY(round_advance(r, err));
+    return run_late_rounds(team) < before ? release_fences(j, err) : GKV_OK;
 }
 
 gkv_status rounds_reconsider(job *j, fault *err)

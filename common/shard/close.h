@@ -11,14 +11,19 @@ typedef struct range {
     update update;
 } range;
 
-/* Closes what a frame of this contribution has made ready. May free the round, and a collective's
- * part. */
+/* Closes what a frame of this contribution has made ready, and lets go on what has waited for that.
+ * May free the round, and a collective's part. */
 gkv_status round_advance_after(open_round *r, contribution *s, fault *err);
 
 gkv_status round_advance(open_round *r, fault *err); /* whatever may have made it ready */
 
 /* After the members have changed. A failure must end the run. */
 gkv_status rounds_reconsider(job *j, fault *err);
+
+/* The range that begins there. It ends where any of its inputs does, which come in rank order. */
+range range_at(open_round *r, uint64_t at);
+gkv_status range_check(const open_round *r, const range *next, fault *err); /* that has weight */
+void round_release_held(open_round *r, uint64_t end); /* of the range that ends there */
 
 /* For the kinds of parts. A range is reduced, sunk and answered. */
 gkv_status close_ranges(open_round *r, fault *err);

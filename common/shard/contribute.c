@@ -2,6 +2,7 @@
 
 #include "shard/async.h"
 #include "shard/bundle.h"
+#include "shard/clip.h"
 #include "shard/sum.h"
 
 static gkv_status begin_contribution(open_round *r, const message *m, fault *err)
@@ -20,6 +21,7 @@ static gkv_status begin_contribution(open_round *r, const message *m, fault *err
         return fault_protocol(err, "a push of '%s' with values that cannot count", p->name);
     if (f->flags & FLAG_CARRIED && !(brings && f->flags & FLAG_RELAYED && part_sums(p)))
         return fault_protocol(err, "a push of '%s' that no relay can carry", p->name);
+    TRY(clip_begin(r, m, err));
     if (f->flags & FLAG_RELAYED)
         TRY(bundles_expect(r, f, err));
 
@@ -29,8 +31,8 @@ static gkv_status begin_contribution(open_round *r, const message *m, fault *err
         /* A rank in this process that waits for the result anyway can lend its tensor until then.
          */
         .holds = from->run->deterministic || rooted || (from->traits.lends && f->flags & FLAG_WANT),
-        .flags = f->flags &
-                 (FLAG_SKIP | FLAG_WANT | FLAG_BASE | (from->traits.lends ? FLAG_IN_PLACE : 0)),
+        .flags = f->flags & (FLAG_SKIP | FLAG_WANT | FLAG_BASE | FLAG_CLIP |
+                             (from->traits.lends ? FLAG_IN_PLACE : 0)),
         .priority = f->priority,
         .weight = brings ? f->weight : 0,
         .batch = f->batch,
@@ -44,6 +46,7 @@ static gkv_status begin_contribution(open_round *r, const message *m, fault *err
     }
     uint64_t now_us = m->job->shard->now_us;
     from->run->members[from->rank].last_push_us = now_us;
+    from->run->members[from->rank].owed_clips += r->clipping != NULL;
     r->last_rank = from->rank;
     r->next_to_last_began_us = r->last_began_us;
     r->last_began_us = now_us;
@@ -105,6 +108,6 @@ gkv_status handle_push(message *m, fault *err)
         TRY(p->kind->take(r, s, m, err));
     }
     if (part_is_sync(p))
-        return bundles_advance_after(r, s, err);
+        return round_advance_after(r, s, err);
     return s->done ? async_finish(r, m->from->rank, err) : GKV_OK;
 }

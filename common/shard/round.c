@@ -1,6 +1,7 @@
 #include "shard/round.h"
 
 #include "shard/access.h"
+#include "shard/clip.h"
 #include "shard/pile.h"
 
 #include <inttypes.h>
@@ -55,6 +56,7 @@ void round_free(open_round *r)
     if (r->bundles)
         round_run(r)->relayed_rounds--;
     pool_release(r->bundles);
+    clip_end(r);
     array_clear(&r->sums);
     pile_free(r->pile);
     account_release(&r->part->job->memory, MEMORY_WORKING, r->working_bytes);
@@ -122,6 +124,8 @@ static bool has_arrived(const open_round *r, const contribution *s)
 static bool is_missing(const open_round *r, uint32_t rank, uint64_t most_pushes)
 {
     const key_spec *spec = &r->part->data->spec;
+    if (clip_awaits(r, rank))
+        return true;
     if (!member_counts(&round_run(r)->members[rank]) || !round_includes(r, rank))
         return false;
     if (spec->consistency == CONSISTENCY_SYNC)
@@ -151,7 +155,9 @@ bool round_explain(const open_round *r, stall *out)
             out->missing[out->missing_count++] = rank;
     char name[GKV_MAX_KEY_BYTES + 64];
     round_name(r, name, sizeof name);
-    const char *deed = !sync             ? "caught up"
+    const char *deed = !sync ? "caught up"
+                       : r->clipping && r->clipping->told
+                           ? "got the norm of every key that is clipped with it"
                        : all_begun       ? "finished sending it"
                        : !part_is_key(p) ? "called it"
                                          : "pushed it";

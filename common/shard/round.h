@@ -72,7 +72,8 @@ typedef struct open_round {
     bundle *bundles; /* by number; NULL if there is no relay */
     uint32_t bundle_count;
 
-    struct pile *pile; /* of a table, while its rows are updated */
+    struct clipping *clipping; /* NULL unless its ranks ask for that */
+    struct pile *pile;         /* of a table, while its rows are updated */
 
     bool sealed; /* everyone has begun, so it is known whether the round is skipped */
     bool skipped, updated, overflowed, orphaned, new_states;

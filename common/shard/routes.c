@@ -5,6 +5,7 @@
 #include "shard/admin.h"
 #include "shard/bundle.h"
 #include "shard/checkpoint.h"
+#include "shard/clip.h"
 #include "shard/collective.h"
 #include "shard/contribute.h"
 #include "shard/declare.h"
@@ -55,6 +56,7 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_FETCH] = {handle_fetch, FROM_READER, .since_version = 2},
     [FRAME_UNPIN] = {handle_unpin, FROM_READER, .since_version = 2},
     [FRAME_BUNDLE] = {handle_bundle, FROM_RELAY, FAIL_RUN, ALTERS, 2},
+    [FRAME_CLIP] = {handle_clip, FROM_RELAY, FAIL_RUN, ALTERS, 2},
     [FRAME_PUSH_ROWS] = {handle_push, FROM_MEMBER, FAIL_RUN, ALTERS},
     [FRAME_PULL_ROWS] = {handle_rows, FROM_READER},
     [FRAME_SET_ROWS] = {handle_rows, FROM_WRITER, REFUSE, ALTERS},

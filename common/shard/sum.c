@@ -1,4 +1,5 @@
 #include "shard/sum.h"
+#include "shard/clip.h"
 #include "slot/partial_sum.h"
 
 static bool hold(open_round *r, contribution *s, const frame *f, slice values)
@@ -72,18 +73,27 @@ bool sum_take(open_round *r, contribution *s, const frame *f, slice values)
                                       r->part->data->spec.reduce, s->cursor, f, values, s->weight);
 }
 
-bool sum_reduce(open_round *r, range *next)
+bool sum_complete(open_round *r, const range *next)
 {
     shard *s = round_shard(r);
-    update *u = &next->update;
-    reduce_op op = r->part->data->spec.reduce;
+    const update *u = &next->update;
     if (!array_provide(&r->sums, s->tools.pool, u->at))
         return false;
-    u->gradient = array_slice(&r->sums, u->at, u->len);
     if (next->input_count > 1 || next->only)
-        s->tools.kernels->reduce(op, r->sums.dtype, u->gradient.data, s->inputs, next->input_count,
-                                 u->len);
-    if (op == REDUCE_MEAN && next->weight != 1)
-        s->tools.kernels->divide(r->sums.dtype, u->gradient.data, next->weight, u->len);
+        s->tools.kernels->reduce(r->part->data->spec.reduce, r->sums.dtype,
+                                 array_at(&r->sums, u->at), s->inputs, next->input_count, u->len);
+    return true;
+}
+
+bool sum_reduce(open_round *r, range *next)
+{
+    update *u = &next->update;
+    if (!sum_complete(r, next))
+        return false;
+    u->gradient = array_slice(&r->sums, u->at, u->len);
+    double divisor = (r->part->data->spec.reduce == REDUCE_MEAN ? next->weight : 1) *
+                     (r->clipping ? r->clipping->divisor : 1);
+    if (divisor != 1)
+        round_shard(r)->tools.kernels->divide(r->sums.dtype, u->gradient.data, divisor, u->len);
     return true;
 }

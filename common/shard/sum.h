@@ -8,3 +8,6 @@ bool sum_take(open_round *r, contribution *s, const frame *f, slice values);
 
 /* Finishes the sum of a range, as its gradient. False when out of memory. */
 bool sum_reduce(open_round *r, range *next);
+
+/* Only brings the values that are held into the sums. False when out of memory. */
+bool sum_complete(open_round *r, const range *next);

@@ -27,6 +27,7 @@ typedef enum frame_type {
     FRAME_FETCH = 17,
     FRAME_UNPIN = 18,
     FRAME_BUNDLE = 19,
+    FRAME_CLIP = 20,
     FRAME_PUSH_ROWS = 24,
     FRAME_PULL_ROWS = 25,
     FRAME_SET_ROWS = 26,
@@ -74,6 +75,7 @@ typedef enum frame_type {
     FRAME_RECEIPT = 68,
     FRAME_NOTICE = 69,
     FRAME_RETURN = 70, /* or from a relay */
+    FRAME_SQUARES = 71,
 
     FRAME_TYPE_LIMIT,
 } frame_type;
@@ -108,6 +110,7 @@ enum {
     FLAG_RELAYED = 1 << 26,   /* push: the round is to wait for `bundles`; open: from a relay */
     FLAG_CARRIED = 1 << 27,   /* push: its values come in those, and it stands for the whole part */
     FLAG_IN_PLACE = 1 << 28,  /* push, within a process: the sum may be made in its values */
+    FLAG_CLIP = 1 << 29,      /* push: tell the sum of squares, and update only after a CLIP */
 };
 
 typedef struct frame {
@@ -138,6 +141,7 @@ typedef struct frame {
     union {
         double weight;
         double patience_us; /* of a PULL_ROWS */
+        double divisor;     /* of a CLIP */
     };
     union {
         uint32_t round;

@@ -337,6 +337,28 @@ gkv_status get_consignment(reader *r, consignment *c, fault *err)
     return GKV_OK;
 }
 
+void put_squares(writer *w, const squares *s)
+{
+    for (uint8_t i = 0; i < SQUARES_LIMBS; i++) {
+        if (s->limbs[i]) {
+            put_u8(w, i);
+            put_u64(w, s->limbs[i]);
+        }
+    }
+}
+
+gkv_status add_squares(reader *r, squares *s, fault *err)
+{
+    while (r->len > 0 && !r->failed) {
+        uint8_t i = get_u8(r);
+        uint64_t limb = get_u64(r);
+        r->failed |= i >= SQUARES_LIMBS;
+        if (!r->failed)
+            s->limbs[i] += limb;
+    }
+    return check_read(r, "sum of squares", err);
+}
+
 #define MASK_BOUNDS (1U << 31)
 
 void put_hyper_change(writer *w, const hyper_change *change)

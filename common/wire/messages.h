@@ -2,6 +2,7 @@
  * reader ignores fields that a later version has appended. */
 #pragma once
 
+#include "math/squares.h"
 #include "schema/placement.h"
 #include "schema/spec.h"
 #include "schema/strand.h"
@@ -184,6 +185,10 @@ typedef struct consignment {
 
 void put_consignment(writer *w, const consignment *c); /* the caller appends the opening */
 gkv_status get_consignment(reader *r, consignment *c, fault *err);
+
+/* SQUARES: its limbs that are not 0. Reading adds them. */
+void put_squares(writer *w, const squares *s);
+gkv_status add_squares(reader *r, squares *s, fault *err);
 
 void put_hyper_change(writer *w, const hyper_change *change);
 gkv_status get_hyper_change(reader *r, hyper_change *change, fault *err);

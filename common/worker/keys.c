@@ -1,6 +1,7 @@
 #include "worker/keys.h"
 
 #include "base/hash.h"
+#include "worker/clip.h"
 #include "worker/consistency.h"
 #include "worker/pull.h"
 #include "worker/rows.h"
@@ -51,6 +52,8 @@ static gkv_status check_fit(const op *o, fault *err)
         return rows_check_fit(o, err);
     if (o->args.array == GKV_ARRAY_LAST_PUSH)
         return fault_set(err, GKV_E_DATA, "it has no array %u", o->args.array);
+    if (o->request->norm)
+        TRY(clip_check(o, err));
     TRY(check_tensor(o, &o->args.in, err));
     return check_tensor(o, &o->args.out, err);
 }

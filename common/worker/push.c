@@ -1,5 +1,6 @@
 #include "worker/push.h"
 
+#include "worker/clip.h"
 #include "worker/tensor.h"
 
 #include <math.h>
@@ -97,6 +98,10 @@ void contribute(op *o, frame header, bool skips)
     header.weight = o->args.weight;
     header.priority = op_priority(o);
     header.flags = (skips ? FLAG_SKIP : 0) | (skips || !brings_values(o) ? FLAG_EMPTY : 0);
+    if (op_is_clipped(o)) {
+        header.flags |= FLAG_CLIP;
+        clip_expect(o);
+    }
     if (o->args.out.dtype) {
         header.flags |= FLAG_WANT | (may_sum_in_place(o) ? FLAG_IN_PLACE : 0);
         op_expect_values(o, &header);

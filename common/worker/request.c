@@ -1,4 +1,5 @@
 #include "worker/request.h"
+#include "base/text.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -113,6 +114,24 @@ static gkv_status check_ids(const op *o, fault *err)
     return GKV_OK;
 }
 
+static gkv_status prepare_clipping(const op *o, fault *err)
+{
+    request *r = o->request;
+    double limit = o->args.max_grad_norm;
+    if (o->args.kind != GKV_PUSH && o->args.kind != GKV_PUSHPULL)
+        return fault_set(err, GKV_E_UNSUPPORTED, "only a push of a dense key takes max_grad_norm");
+    if (!(limit > 0))
+        return fault_set(err, GKV_E_INVALID, "max_grad_norm must be above 0");
+    if (r->norm && r->norm->limit != limit)
+        return fault_set(err, GKV_E_INVALID,
+                         "a request has one max_grad_norm, and not both %s and %s",
+                         text_real(r->norm->limit).text, text_real(limit).text);
+    if (!r->norm && !(r->norm = calloc(1, sizeof *r->norm)))
+        return fault_no_memory(err);
+    r->norm->limit = limit;
+    return GKV_OK;
+}
+
 static gkv_status check_arguments(op *o, fault *err)
 {
     const form *f = &forms[o->args.kind];
@@ -125,6 +144,8 @@ static gkv_status check_arguments(op *o, fault *err)
                          a->stream ? "stream" : "options");
     if (a->array > (o->kind == GKV_SET || o->kind == GKV_PULL ? GKV_ARRAY_LAST_PUSH : 0U))
         return fault_set(err, GKV_E_INVALID, "%s cannot take array %u", f->verb, a->array);
+    if (a->max_grad_norm != 0)
+        TRY(prepare_clipping(o, err));
     TRY(check_ids(o, err));
     TRY(check_tensor(o, &a->in, f->in, "input", err));
     TRY(check_tensor(o, &a->out, f->out, "output", err));
@@ -310,6 +331,8 @@ void request_fini(request *r)
         writer_fini(&r->ops[i].call.body);
         free((void *)r->ops[i].result.skipped);
     }
+    if (r->ops)
+        free(r->norm);
     free(r->ops);
     r->ops = NULL;
 }

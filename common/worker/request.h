@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/list.h"
+#include "math/squares.h"
 #include "schema/strand.h"
 #include "wire/messages.h"
 #include "worker/flow.h"
@@ -28,7 +29,8 @@ typedef struct piece {
 
     uint32_t bundles; /* that its legs end up in, or 0 */
     bool opened, begun, awaited, fresh;
-    uint8_t asked; /* the type of the frames that await an answer */
+    bool unmeasured; /* its shard has yet to tell its sum of squares */
+    uint8_t asked;   /* the type of the frames that await an answer */
     uint64_t version;
     union {
         struct {
@@ -121,10 +123,18 @@ typedef enum read_phase {
     READ_FETCHING,
 } read_phase;
 
+/* Of the pushes that have a max_grad_norm. */
+typedef struct joint_norm {
+    double limit;
+    squares sum;
+    size_t unmeasured; /* pushes that have not started, and pieces of those that have */
+} joint_norm;
+
 typedef struct request {
     op *ops;
     size_t count;
-    fault error; /* the first, if any */
+    joint_norm *norm; /* NULL if nothing is clipped */
+    fault error;      /* the first, if any */
 
     /* The outcome is known and the caller's tensors are free. Called once, from within any call
      * into the worker or any release of a slice, so it must do no more than take note. */
@@ -173,6 +183,11 @@ static inline bool op_is_pending(const op *o)
 static inline bool op_pushes(const op *o)
 {
     return o->kind == GKV_PUSH || o->kind == GKV_PUSHPULL;
+}
+
+static inline bool op_is_clipped(const op *o)
+{
+    return o->args.max_grad_norm > 0;
 }
 
 static inline bool op_has_rows(const op *o)

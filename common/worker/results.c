@@ -1,5 +1,6 @@
 #include "worker/results.h"
 
+#include "worker/clip.h"
 #include "worker/keys.h"
 #include "worker/relay.h"
 #include "worker/rows.h"
@@ -132,6 +133,8 @@ static gkv_status take_key_answer(worker_link *c, const frame *f, slice payload,
     op *o = p->op;
     if (f->type == FRAME_SKIPPED)
         return take_skipped(o, &body, err);
+    if (f->type == FRAME_SQUARES)
+        return clip_take(p, &body, err);
     if (f->type == FRAME_REFUSAL) {
         take_refusal(c, o, &body);
     } else if (f->type == FRAME_RESULT) {
@@ -174,6 +177,7 @@ gkv_status answer_take(worker_link *c, const frame *f, slice payload, fault *err
     case FRAME_REFUSAL:
     case FRAME_RESULT:
     case FRAME_SKIPPED:
+    case FRAME_SQUARES:
         return f->call ? take_call_answer(c, f, &body, err) : take_key_answer(c, f, payload, err);
     default:
         return relay_take(c, f, payload, err);

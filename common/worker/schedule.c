@@ -283,6 +283,8 @@ static bool enqueue(worker *w, op *o)
     o->request->unread += o->kind == GKV_PULL;
     o->request->pushes |= op_pushes(o);
     o->request->sets |= o->kind == GKV_SET;
+    if (op_is_clipped(o))
+        o->request->norm->unmeasured++;
     if (o->args.in.dtype && !o->args.stream)
         o->source = (slice){buffer_ref(&o->request->loan), o->args.in.data,
                             o->args.in.len * dtype_size(o->args.in.dtype)};

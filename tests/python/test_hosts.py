@@ -69,6 +69,15 @@ def check_sizes(kv):
             assert_same(kv.pull(count), 2 * expected)
 
 
+def check_clipping(kv):
+    lengths = {"long": 200_003, "short": 9}
+    keys, sums = list(lengths), [total(range(kv.size), n, np.float64) for n in lengths.values()]
+    weights = kv.init(keys, [zeros(n) for n in lengths.values()], optimizer="add")
+    kv.pushpull(keys, [data(kv.rank, n) for n in lengths.values()], weights, max_grad_norm=3)
+    for actual, one in zip(weights, sums, strict=True):
+        assert_close(actual, 3 * one / np.linalg.norm(np.concatenate(sums)))
+
+
 def check_broadcasts_and_gathers(kv):
     lengths = [LENGTH, 0, 3, 20_000, 4097, 9000][: kv.size]
     parts = [data(rank, length) for rank, length in enumerate(lengths)]
@@ -123,6 +132,7 @@ PLACES = {
 def test_results_do_not_depend_on_where_ranks_and_servers_are(network, place):
     def worker(kv):
         check_sizes(kv)
+        check_clipping(kv)
         check_broadcasts_and_gathers(kv)
         check_keys_in_opposite_orders(kv)
 

@@ -236,5 +236,4 @@ def test_a_stalled_checkpoint_delays_no_other_jobs(daemon, tmp_path, disk):
         other = Job(job.daemons)
         other.run(1, store_and_checkpoint)
         assert other.run(1, gradkv.Store.restore) == [b"state"]
-        assert len(os.listdir(threads)) > at_rest
-    until(lambda: len(os.listdir(threads)) == at_rest)
+        until(lambda: len(os.listdir(threads)) == at_rest)

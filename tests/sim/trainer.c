@@ -155,10 +155,34 @@ static void pull(trainer *t, uint32_t keys)
     batch_submit(b, t->kv, &t->pending);
 }
 
+/* The same on every rank. A limit that is never reached leaves the model's values as they are. */
+static uint32_t clipped_keys(const trainer *t, const step *s)
+{
+    dice d = dice_for_deed(t, 0, MAX_KEYS - 1);
+    uint32_t keys = one_in(&d, 3) ? s->keys & (uint32_t)(roll(&d) | roll(&d)) : 0, clipped = 0;
+    EACH_BIT (k, keys & ~(t->plan->twins ? TWIN_KEYS : 0)) {
+        const key_spec *spec = &t->plan->keys[k].spec;
+        clipped |= (uint32_t)(spec->optimizer && !spec->dim && dtypes[spec->dtype].is_float &&
+                              spec->consistency == CONSISTENCY_SYNC)
+                   << k;
+    }
+    return clipped;
+}
+
+static void clip(batch *b, uint32_t keys)
+{
+    for (size_t i = 0; i < b->count; i++)
+        if (keys >> b->readings[i].key & 1)
+            b->ops[i].max_grad_norm = INFINITY;
+    census_note("a rank's step", "a clipped round");
+}
+
 static void do_round(trainer *t, const step *s)
 {
-    uint32_t unread = 0;
+    uint32_t unread = 0, clipped = clipped_keys(t, s);
     for (uint32_t left = s->keys, keys; (keys = next_keys(t, &left));) {
+        keys |= keys & clipped ? clipped : 0;
+        left &= ~keys;
         batch *b = batch_new(t->actor);
         EACH_BIT (k, keys) {
             if (t->plan->keys[k].role == KEY_BROADCAST)
@@ -168,6 +192,8 @@ static void do_round(trainer *t, const step *s)
             else
                 unread |= (uint32_t)add_push(t, b, k, keys == 1U << k) << k;
         }
+        if (keys & clipped)
+            clip(b, clipped);
         if (one_in(t->dice, 4)) {
             add_pulls(b, unread);
             unread = 0;

@@ -63,10 +63,10 @@ bool loan_borrow(loan *l, PyObject *object, const char *key, bool reads, bool wr
 static bool parse_op(loan *l, PyObject *item, gkv_op *op)
 {
     PyObject *in = Py_None, *out = Py_None, *id_array = Py_None;
-    if (!PyArg_ParseTuple(item, "iO&|OOO&IdiiKKOI", &op->kind, text_from_object, &op->key, &in,
+    if (!PyArg_ParseTuple(item, "iO&|OOO&IdiiKKOId", &op->kind, text_from_object, &op->key, &in,
                           &out, text_from_object, &op->options, &op->flags, &op->weight,
                           &op->priority, &op->root, &op->newer_than, &op->first, &id_array,
-                          &op->array))
+                          &op->array, &op->max_grad_norm))
         return false;
     gkv_tensor ids = GKV_NO_TENSOR; /* gradkv.table has made them int64 */
     if (id_array != Py_None && !loan_borrow(l, id_array, op->key, true, false, &ids))

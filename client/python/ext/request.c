@@ -243,9 +243,9 @@ static PyObject *request_check(request *self, PyObject *Py_UNUSED(args))
 static PyObject *build_result(void *handle, size_t index)
 {
     const gkv_result *result = gkv_request_result(handle, index);
-    return Py_BuildValue("(KNNN)", result->version,
-                         build_ranks(result->skipped, result->skipped_count),
-                         PyBool_FromLong(result->overflowed), PyBool_FromLong(result->created));
+    return Py_BuildValue(
+        "(KNNNd)", result->version, build_ranks(result->skipped, result->skipped_count),
+        PyBool_FromLong(result->overflowed), PyBool_FromLong(result->created), result->grad_norm);
 }
 
 static PyObject *request_results(request *self, PyObject *Py_UNUSED(args))

@@ -11,7 +11,8 @@ Key: TypeAlias = str | int
 Keys: TypeAlias = Key | Sequence[Key]
 
 # The members of a gkv_op, of which all but the first two may be left off the end:
-# kind, key, in, out, options, flags, weight, priority, root, newer_than, first, ids, array
+# kind, key, in, out, options, flags, weight, priority, root, newer_than, first, ids, array,
+# max_grad_norm
 Op: TypeAlias = tuple[Any, ...]
 
 INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIER, DRAIN = range(
@@ -63,6 +64,16 @@ def several(key: str, tensors: Any) -> Sequence[Any]:
 
 def push_flags(weight: float | None, skip: bool) -> int:
     return (0 if weight is None else WEIGHTED) | (SKIP if skip else 0)
+
+
+def clipped(ops: list[Op], max_grad_norm: float | None) -> list[Op]:
+    """The same operations, with their pushes clipped together if there is a limit."""
+    if max_grad_norm is None:
+        return ops
+    if not max_grad_norm > 0:
+        raise InvalidError(f"max_grad_norm={max_grad_norm}: it must be above 0, or None")
+    blank = (0, None, None, None, None, 0, 0, 0, 0, 0, 0, None, 0, float(max_grad_norm))
+    return [op + blank[len(op) :] if op[0] in (PUSH, PUSHPULL) else op for op in ops]
 
 
 def array_number(array: str) -> int:

@@ -162,7 +162,7 @@ class _Flight:
         assert self.handle
         self.handle.check()
 
-    def results(self) -> list[tuple[int, list[int], bool, bool]]:
+    def results(self) -> list[tuple[int, list[int], bool, bool, float]]:
         return self.handle.results() if self.handle else []
 
     def watch(self, callback: Callable[[], None]) -> bool:

@@ -85,7 +85,7 @@ class Request:
             except Exception:
                 _log.exception("a request's callback failed")
 
-    def _results(self) -> list[tuple[int, list[int], bool, bool]]:
+    def _results(self) -> list[tuple[int, list[int], bool, bool, float]]:
         self.wait()
         return self._handle.results()
 
@@ -108,6 +108,11 @@ class Request:
     def overflowed(self) -> bool:
         """Whether some elements kept their old state, because their update was not finite."""
         return any(result[2] for result in self._results())
+
+    @property
+    def grad_norm(self) -> float:
+        """Under `max_grad_norm`: the norm before clipping, or NaN if the round was skipped."""
+        return next((result[4] for result in self._results() if result[4]), 0.0)
 
     @property
     def created(self) -> bool:

@@ -151,12 +151,14 @@ class Store:
         skip: bool = False,
         priority: int = 0,
         wait: bool = True,
+        max_grad_norm: float | None = None,
     ) -> Any:
         """Contributes to a key's next round: a rank's n-th push belongs to round n.
 
         A list of tensors for one key is reduced here and counts once. None takes part and
         contributes nothing. `weight` is the gradient's sample count, and `skip` makes the round
-        change nothing. A larger `priority` goes first.
+        change nothing. A larger `priority` goes first. `max_grad_norm` clips the reduced gradients
+        of all these keys by their joint norm, and every rank must give the same.
 
         It does not wait for other ranks. With `wait=False` the request completes when the round
         closes, and tells what became of it.
@@ -167,7 +169,7 @@ class Store:
             for name, grads in _ops.pairs(key, grad)
             for one in _ops.several(name, grads)
         ]
-        return self._run(ops, wait)
+        return self._run(_ops.clipped(ops, max_grad_norm), wait)
 
     def pull(
         self,
@@ -252,6 +254,7 @@ class Store:
         skip: bool = False,
         priority: int = 0,
         wait: bool = True,
+        max_grad_norm: float | None = None,
     ) -> Any:
         """Pushes and pulls in one round trip, into `out` or else in place, and returns the result.
 
@@ -261,7 +264,7 @@ class Store:
             out = grad
         flags = _ops.push_flags(weight, skip)
         lists = type(grad) in _ops.LISTS or type(out) in _ops.LISTS
-        if type(key) is str and out is not None and not lists:
+        if type(key) is str and out is not None and not lists and max_grad_norm is None:
             op = (_ops.PUSHPULL, key, grad, out, None, flags, weight or 0, priority)
             return self._run([op], wait, out)
         rest = (None, flags, weight or 0, priority)
@@ -277,7 +280,7 @@ class Store:
             else:
                 ops += [(_ops.PUSH, name, one, None, *rest) for one in grads]
                 ops += [(_ops.PULL, name, None, one, None, 0, 0, priority) for one in outs]
-        return self._run(ops, wait, out)
+        return self._run(_ops.clipped(ops, max_grad_norm), wait, out)
 
     def configure(self, key: Keys, **hyperparameters: Any) -> None:
         """Changes numeric hyperparameters, such as `lr`, from this rank's next round of the key."""

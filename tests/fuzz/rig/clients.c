@@ -38,8 +38,10 @@ static void on_reported(request *core)
     o->reported = true;
     if (o->outcome) {
         *o->outcome = (outcome){true, core->error.status};
+        /* How many rows such a pull overwrites depends on the server's memory. */
+        bool varies = core->count > 0 && core->ops[0].args.flags & GKV_CHANGED;
         LIST_EACH (loan, l, &o->loans, link)
-            o->outcome->digest = hash_bytes(l->data, l->bytes, o->outcome->digest);
+            o->outcome->digest = varies ? 0 : hash_bytes(l->data, l->bytes, o->outcome->digest);
     }
     free_loans(&o->loans);
     list_append(&o->client->rig->completed, &o->link);
@@ -435,7 +437,8 @@ static void add_tensors(client *c, gkv_op *o, const sample *like, const step *s)
 
 static gkv_op make_op(client *c, const step *s)
 {
-    static const char *const changes[] = {"lr=0.25", "lr=2 eps=1", "momentum=0.5", "beta1=0"};
+    static const char *const changes[] = {"lr=0.25", "lr=2 eps=1", "momentum=0.5", "beta1=0",
+                                          "max_rows=2"};
     const sample *key = &samples[s->with % SAMPLE_COUNT],
                  *other = &samples[s->value % SAMPLE_COUNT];
     gkv_op o = {
@@ -447,6 +450,7 @@ static gkv_op make_op(client *c, const step *s)
         .priority = (int32_t)(s->value >> 32) % 3,
         .root = (int32_t)(s->value % CLIENTS),
         .array = s->flags & OP_ARRAY ? s->value % (GKV_ARRAY_LAST_PUSH + 1) : 0,
+        .max_grad_norm = s->flags & OP_CLIPPED ? 0.5 : 0,
     };
     if (s->flags & OP_BLOCKS && 1U << o.kind & KINDS(GKV_ALLREDUCE, GKV_BROADCAST))
         o.kind = o.kind == GKV_ALLREDUCE ? GKV_REDUCE_SCATTER : GKV_ALLGATHER;

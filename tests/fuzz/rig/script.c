@@ -61,6 +61,8 @@ static const step codecs[] = {
     OP(A | B, PUSHPULL, DELTAS, 0, 1),
     OP(A | B, PUSHPULL, HALF),
     OP(A | B, PUSHPULL, SPARSE),
+    OP(A | B, PUSH, DELTAS, OP_CLIPPED | OP_BATCHED),
+    OP(A | B, PUSHPULL, HALF, OP_CLIPPED),
     CALL(A | B, REWIND, 0),
     OP(A, PULL, DELTAS),
 };
@@ -124,7 +126,9 @@ static const step tables[] = {
     OP(A | B, PULL_ROWS, TABLE, 0, 23),
     OP(A | B, PUSH_ROWS, BOUNDED_TABLE, 0, 9),
     OP(A | B, PUSH_ROWS, BOUNDED_TABLE, 0, 9),
+    OP(A, PULL_ROWS, TABLE, GKV_CHANGED, 2),
     OP(B, DELETE_ROWS, TABLE, 0, 2),
+    OP(A, PULL_ROWS, TABLE, GKV_CHANGED, 2),
     CALL(A, SCAN, TABLE, 0, 100),
     OP(A, PULL_ROWS, BOUNDED_TABLE, 0, 9),
     OP(A, INIT_TABLE, ASYNC_TABLE),

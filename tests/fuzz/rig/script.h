@@ -60,6 +60,7 @@ enum {
     OP_STREAM = 1 << 15,
     OP_LONG = 1 << 16,   /* a short sample becomes long enough for relays */
     OP_BLOCKS = 1 << 17, /* an allreduce becomes a reduce-scatter, and a broadcast an allgather */
+    OP_CLIPPED = 1 << 18,
 };
 
 /* What the library asks of shards directly. */

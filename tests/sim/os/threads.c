@@ -36,6 +36,11 @@ STAND_IN(int, pthread_create, fiber **out, const void *how, void *(*body)(void *
     return 0;
 }
 
+STAND_IN(fiber *, pthread_self, void)
+{
+    return fiber_self();
+}
+
 STAND_IN(int, pthread_join, fiber *thread, void **result)
 {
     (void)result;
