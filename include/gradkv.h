@@ -15,7 +15,7 @@
  *
  * The same program runs against servers, or with none in allreduce mode. This header reads from the
  * simple to the general: errors, tensors, connections, keys, tables, collectives, batches,
- * checkpoints, inspection.
+ * checkpoints, publications, inspection.
  *
  * Threads. Any thread may make any call, at the same time as others, except that nothing may
  * overlap gkv_close() of the same connection or gkv_request_free() of the same request.
@@ -547,6 +547,140 @@ typedef struct gkv_checkpoint_info {
 gkv_status gkv_checkpoints(gkv *kv, bool verify, gkv_list **checkpoints);
 
 const gkv_checkpoint_info *gkv_list_checkpoint(const gkv_list *list, size_t index);
+
+/* ---- Publications --------------------------------------------------------------------------- */
+
+/* A publication carries a model's weights to readers that come and go. It is a named set of tensors
+ * in a job on servers, in versions that count from 1, never change and appear whole or not at all.
+ * Only what differs from the last version travels, exactly. It stands outside the job's runs and
+ * checkpoints, and a server that has a data directory writes each version there before it counts.
+ *
+ * Publishers and followers have connections of their own, which they make again when they are lost.
+ * So neither a failure nor an interruption of these calls harms a run, unless it is collective. */
+
+#define GKV_MAX_PUBLICATIONS 1024 /* of a job */
+#define GKV_MAX_PUBLISHED_TENSORS (1 << 20)
+#define GKV_MAX_NOTE_BYTES (16 << 20)
+
+/* By custom, a U8 tensor whose name begins so is a file, such as a model's config.json. */
+#define GKV_FILE_PREFIX ".gradkv/files/"
+
+/* Of a dtype as safetensors spells it, such as "BF16" or "F8_E4M3"; 0 for any other text. */
+unsigned gkv_element_bits(const char *dtype);
+
+/* A tensor, or a box of it: in each dimension, `extent` indices from `start` on. Both are NULL for
+ * the whole tensor, as they must be where an element is less than a byte. */
+typedef struct gkv_named_tensor {
+    const char *name;
+    const char *dtype; /* as in gkv_element_bits() */
+    uint32_t ndim;
+    const uint64_t *shape; /* of the whole tensor */
+    const uint64_t *start, *extent;
+    const void *data; /* the box's elements, in row-major order */
+} gkv_named_tensor;
+
+enum {
+    /* Every rank of the run calls it, each with the boxes that it has. Together they must cover
+     * each tensor once, though of a box that several give, the lowest rank's is taken. So is its
+     * note. */
+    GKV_COLLECTIVE = 1 << 0,
+    /* Keep no copy to compare the next version with, which then sends all that has changed in full.
+     * The tensors are borrowed until the version is complete. */
+    GKV_ONCE = 1 << 1,
+};
+
+/* Makes the next version. A worker may, at any time, and so may an observer with the write role.
+ * Tensors may be added, dropped and reshaped. Those with the same data are tied, and travel once.
+ * The connection keeps a copy of them, until it closes. If another publisher begins a version of
+ * the name meanwhile, this one fails with GKV_E_BUSY.
+ *
+ * With `published` NULL it returns when readers can have the version, and gives its number unless
+ * `version` is NULL. Otherwise it returns as soon as the tensors have been read, with a request
+ * whose one result has the number. It first waits for this connection's last version of the name.
+ */
+gkv_status gkv_publish(gkv *kv, const char *name, const gkv_named_tensor *tensors, size_t count,
+                       const void *note, size_t note_bytes, uint32_t flags, uint64_t *version,
+                       gkv_request **published);
+
+/* Removes a publication. Its followers keep what they have, and wait for it to be made again. */
+gkv_status gkv_unpublish(gkv *kv, const char *name);
+
+/* A reader of one publication. It keeps a copy of its own, and never writes to the caller's tensors
+ * but in gkv_follower_apply(). Calls on one follower must not overlap. */
+typedef struct gkv_follower gkv_follower;
+
+/* The indices from `start` to before `stop` in one dimension of a tensor, or with `dim` -1 all. */
+typedef struct gkv_slice {
+    const char *name;
+    int dim;
+    uint64_t start, stop;
+} gkv_slice;
+
+enum { GKV_ONLY_LISTED = 1 << 0 }; /* the follower does not want the tensors that `slices` lacks */
+
+/* Waits for nothing: neither the job nor the publication need exist yet. */
+gkv_status gkv_follow(gkv *kv, const char *name, const gkv_slice *slices, size_t count,
+                      uint32_t flags, gkv_follower **follower);
+
+/* Accepts NULL. gkv_close() frees those that are left. */
+void gkv_follower_free(gkv_follower *follower);
+
+/* Has `progress` told, on the fetching thread, how many of a version's bytes are up to date. */
+void gkv_follower_on_progress(gkv_follower *follower,
+                              void (*progress)(void *arg, uint64_t done_bytes, uint64_t all_bytes),
+                              void *arg);
+
+/* What a follower wants of one tensor. */
+typedef struct gkv_fetched_tensor {
+    const char *name, *dtype;
+    uint32_t ndim;
+    const uint64_t *shape; /* of its slice */
+    uint64_t bytes;
+    size_t same_as; /* the index of the first tensor that it is tied to, or its own */
+} gkv_fetched_tensor;
+
+typedef struct gkv_fetched {
+    uint64_t version;
+    uint64_t history; /* differs once a publication was removed or lost, and counts from 1 again */
+    const void *note;
+    size_t note_bytes;
+    const gkv_fetched_tensor *const *tensors; /* in the publisher's order */
+    size_t tensor_count;
+} gkv_fetched;
+
+/* Waits for a version that is newer than the last one fetched, and gets the newest. It outlasts
+ * lost servers. After `timeout_s` without one it returns GKV_E_PENDING, but it finishes a transfer
+ * that has begun. A version that lacks one of the slices is GKV_E_MISMATCH.
+ *
+ * `*fetched` lasts until a later fetch begins a transfer, as does what can be applied. */
+gkv_status gkv_follower_fetch(gkv_follower *follower, double timeout_s,
+                              const gkv_fetched **fetched);
+
+/* Copies the tensors of the version that has been fetched, from the `first` on, to `count` places.
+ * NULL leaves one out. It needs no server, and may be repeated. */
+gkv_status gkv_follower_apply(gkv_follower *follower, size_t first, void *const *outs,
+                              size_t count);
+
+typedef struct gkv_follower_info {
+    const char *name;    /* its connection's `name` option */
+    const char *address; /* as the server sees it */
+    uint64_t version;    /* that it has fetched; 0 if none */
+} gkv_follower_info;
+
+typedef struct gkv_publication_info {
+    const char *name;
+    uint64_t version;
+    int64_t time_s; /* since 1970 */
+    uint64_t tensor_count;
+    uint64_t bytes;                            /* with tied tensors counted once */
+    const gkv_follower_info *const *followers; /* at most 1,024 */
+    size_t follower_count;
+} gkv_publication_info;
+
+/* Lists the job's publications, sorted by name. */
+gkv_status gkv_publications(gkv *kv, gkv_list **publications);
+
+const gkv_publication_info *gkv_list_publication(const gkv_list *list, size_t index);
 
 /* ---- Inspection ----------------------------------------------------------------------------- */
 
