@@ -15,7 +15,8 @@ const sample samples[SAMPLE_COUNT] = {
     [STATE] = {".gradkv/state/0", GKV_DTYPE_U8, 7, ""},
     [TABLE] = {"table", GKV_DTYPE_F32, 3, "dim=3 optimizer=adam lr=0.1 init=normal seed=1"},
     [BOUNDED_TABLE] = {"bounded", GKV_DTYPE_F32, 2,
-                       "dim=2 optimizer=adagrad rowwise=on max_rows=4 admit_after=2 codec=fp16"},
+                       "dim=2 optimizer=adagrad rowwise=on max_rows=4 admit_after=2 codec=fp16 "
+                       "expire_after=2"},
     [ASYNC_TABLE] = {"async", GKV_DTYPE_F32, 64,
                      "dim=64 optimizer=add consistency=async init=zeros codec=int8 zstd=on"},
 };
@@ -60,6 +61,8 @@ static const step codecs[] = {
     OP(A | B, PUSHPULL, DELTAS, 0, 1),
     OP(A | B, PUSHPULL, HALF),
     OP(A | B, PUSHPULL, SPARSE),
+    OP(A | B, PUSH, DELTAS, OP_CLIPPED | OP_BATCHED),
+    OP(A | B, PUSHPULL, HALF, OP_CLIPPED),
     CALL(A | B, REWIND, 0),
     OP(A, PULL, DELTAS),
 };
@@ -123,7 +126,9 @@ static const step tables[] = {
     OP(A | B, PULL_ROWS, TABLE, 0, 23),
     OP(A | B, PUSH_ROWS, BOUNDED_TABLE, 0, 9),
     OP(A | B, PUSH_ROWS, BOUNDED_TABLE, 0, 9),
+    OP(A, PULL_ROWS, TABLE, GKV_CHANGED, 2),
     OP(B, DELETE_ROWS, TABLE, 0, 2),
+    OP(A, PULL_ROWS, TABLE, GKV_CHANGED, 2),
     CALL(A, SCAN, TABLE, 0, 100),
     OP(A, PULL_ROWS, BOUNDED_TABLE, 0, 9),
     OP(A, INIT_TABLE, ASYNC_TABLE),
