@@ -16,11 +16,11 @@ static half_name name_half(const gkv_key_info *table, const char *suffix)
     return out;
 }
 
-static gkv_status check_free(const key_list *keys, const gkv_key_info *table, const char *suffix,
+static gkv_status check_free(const named_keys *keys, const gkv_key_info *table, const char *suffix,
                              fault *err)
 {
-    const gkv_key_info *rival = key_list_find(keys, name_half(table, suffix).text);
-    if (!rival || rival->is_table)
+    const named_key *rival = named_keys_find(keys, name_half(table, suffix).text);
+    if (!rival || rival->key->is_table)
         return GKV_OK;
     return fault_set(err, GKV_E_UNSUPPORTED,
                      "table '%s' needs the name of key '%s': leave one of them out, with a pattern",
@@ -32,12 +32,22 @@ static int by_name(const void *a, const void *b)
     return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
 }
 
-static void list_tensors(snapshot *s, const key_list *keys)
+static tensor tensor_for(const named_key *n)
 {
-    s->tensors = NEW(tensor, keys->count + s->table_count);
-    for (size_t i = 0; i < keys->count; i++)
-        if (!keys->at[i]->is_table)
-            s->tensors[s->count++] = tensor_like(keys->at[i]);
+    shape dims = {.ndim = n->key->ndim - n->is_complex};
+    for (uint32_t d = 0; d < dims.ndim; d++)
+        dims.dims[d] = n->key->shape[d];
+    return tensor_of(n->name,
+                     n->is_complex ? element_from_numpy("c8") : element_from_dtype(n->key->dtype),
+                     &dims);
+}
+
+static void list_tensors(snapshot *s)
+{
+    s->tensors = NEW(tensor, s->keys.count + s->table_count);
+    for (const named_key *n = s->keys.at; n < s->keys.at + s->keys.count; n++)
+        if (!n->key->is_table)
+            s->tensors[s->count++] = tensor_for(n);
     for (const row_set *r = s->tables; r < s->tables + s->table_count; r++) {
         s->tensors[s->count++] = tensor_of(name_half(r->table, TABLE_IDS).text,
                                            element_from_numpy("u8"), &(shape){1, {r->count}});
@@ -48,42 +58,69 @@ static void list_tensors(snapshot *s, const key_list *keys)
         s->bytes += s->tensors[i].stored_bytes;
 }
 
-gkv_status snapshot_plan(invocation *call, gkv *kv, const key_list *keys, snapshot *out, fault *err)
+gkv_status snapshot_plan(invocation *call, gkv *kv, const char *glob, snapshot *out, fault *err)
 {
-    *out = (snapshot){kv, invocation_own(call, NEW(row_set, keys->count), free)};
+    *out = (snapshot){kv};
+    const named_keys *keys = &out->keys;
+    TRY(renames_list(call, kv, glob, &out->keys, err));
+    out->tables = invocation_own(call, NEW(row_set, keys->count), free);
     for (size_t i = 0; i < keys->count; i++) {
-        const gkv_key_info *key = keys->at[i];
+        const gkv_key_info *key = keys->at[i].key;
         if (!key->is_table)
             continue;
         TRY(check_free(keys, key, TABLE_IDS, err));
         TRY(check_free(keys, key, TABLE_ROWS, err));
         TRY(row_set_scan(call, kv, key, SIZE_MAX, &out->tables[out->table_count++], err));
     }
-    list_tensors(out, keys);
+    list_tensors(out);
     return GKV_OK;
+}
+
+static const tensor *find_tensor(const snapshot *s, const char *name)
+{
+    return bsearch(&(tensor){.name = (char *)name}, s->tensors, s->count, sizeof(tensor), by_name);
 }
 
 static const tensor *find_half(const snapshot *s, const row_set *rows, const char *suffix)
 {
-    half_name name = name_half(rows->table, suffix);
-    return bsearch(&(tensor){.name = name.text}, s->tensors, s->count, sizeof(tensor), by_name);
+    return find_tensor(s, name_half(rows->table, suffix).text);
 }
 
+static int by_key(const void *a, const void *b)
+{
+    return strcmp(((const span *)a)->key, ((const span *)b)->key);
+}
+
+static gkv_status copy_values(const tensor *from, const tensor *to, fault *err)
+{
+    char chunk[64 * KIB];
+    for (uint64_t at = 0; at < to->stored_bytes; at += sizeof chunk) {
+        size_t len = min_u64(sizeof chunk, to->stored_bytes - at);
+        TRY(disk_read(place_after(from->data, at), chunk, len, err));
+        TRY(disk_write(place_after(to->data, at), chunk, len, err));
+    }
+    return GKV_OK;
+}
+
+/* A key with several names is read once, and then copied. */
 static gkv_status fill_dense(const snapshot *s, bool allow_torn, const char *label, fault *err)
 {
-    span *spans = NEW(span, s->count);
-    for (size_t i = 0; i < s->count; i++)
-        spans[i] = (span){&s->tensors[i], 0, s->tensors[i].len};
-    for (const row_set *r = s->tables; r < s->tables + s->table_count; r++) {
-        spans[find_half(s, r, TABLE_IDS) - s->tensors].tensor = NULL;
-        spans[find_half(s, r, TABLE_ROWS) - s->tensors].tensor = NULL;
-    }
-    size_t count = 0;
-    for (size_t i = 0; i < s->count; i++)
-        if (spans[i].tensor)
-            spans[count++] = spans[i];
-    gkv_status status = transfer_pull(s->kv, spans, count, allow_torn, label, err);
-    free(spans);
+    span *all = NEW(span, s->count), *read = NEW(span, s->count);
+    size_t count = 0, read_count = 0;
+    for (const named_key *n = s->keys.at; n < s->keys.at + s->keys.count; n++)
+        if (!n->key->is_table)
+            all[count++] = (span){find_tensor(s, n->name), 0, n->key->len, .key = n->key->name};
+    qsort(all, count, sizeof *all, by_key);
+    for (size_t i = 0; i < count; i++)
+        if (i == 0 || by_key(&all[i - 1], &all[i]) != 0)
+            read[read_count++] = all[i];
+    gkv_status status = transfer_pull(s->kv, read, read_count, allow_torn, label, err);
+    for (size_t i = 1; status == GKV_OK && i < count; i++)
+        if (by_key(&all[i - 1], &all[i]) == 0 &&
+            copy_values(all[i - 1].tensor, all[i].tensor, err) != GKV_OK)
+            status = fault_prefix(err, "%s", label);
+    free(all);
+    free(read);
     return status;
 }
 

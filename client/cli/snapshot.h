@@ -2,11 +2,12 @@
  * NAME.rows, in the same order. */
 #pragma once
 
-#include "client/cli/observer.h"
+#include "client/cli/renames.h"
 #include "client/cli/row_set.h"
 
 typedef struct snapshot {
     gkv *kv;
+    named_keys keys;
     row_set *tables;
     size_t table_count;
     tensor *tensors; /* sorted by name; hand them to a writer or a file, which places them */
@@ -14,9 +15,9 @@ typedef struct snapshot {
     uint64_t bytes;
 } snapshot;
 
-/* Finds the tensors' shapes, which for a table means reading its ids. */
-gkv_status snapshot_plan(invocation *call, gkv *kv, const key_list *keys, snapshot *out,
-                         fault *err);
+/* Finds the keys, as renames_list() does, and the tensors' shapes, which for a table means reading
+ * its ids. */
+gkv_status snapshot_plan(invocation *call, gkv *kv, const char *glob, snapshot *out, fault *err);
 
 /* Fills the tensors with one cut of the job. `label` names their file in messages. */
 gkv_status snapshot_fill(const snapshot *s, bool allow_torn, const char *label, fault *err);

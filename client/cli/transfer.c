@@ -78,7 +78,7 @@ gkv_status transfer_pull(gkv *kv, span *spans, size_t count, bool allow_torn, co
         gkv_op op = {
             .kind = GKV_PULL,
             .flags = (s->len < s->tensor->len ? GKV_RANGE : 0) | (allow_torn ? GKV_ALLOW_TORN : 0),
-            .key = s->tensor->name,
+            .key = s->key ? s->key : s->tensor->name,
             .out = gkv_tensor_of(s->tensor->dtype, NULL, s->len),
             .first = s->first,
         };

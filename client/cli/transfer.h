@@ -21,11 +21,12 @@ void transfer_add(transfer *b, gkv_op op, const tensor *t); /* copies the option
 /* Runs and frees it. `request` is as for gkv_execute(), but is left alone by an empty batch. */
 gkv_status transfer_finish(transfer *b, gkv *kv, progress *bar, gkv_request **request, fault *err);
 
-/* Elements of the key that has the tensor's name. They go to their own places in its `data`. */
+/* Elements of a key. They go to their own places in the tensor's `data`. */
 typedef struct span {
     const tensor *tensor;
     uint64_t first, len;
     uint64_t version; /* of the key, as it was read */
+    const char *key;  /* NULL if it has the tensor's name */
 } span;
 
 /* `label` names the file in messages. */

@@ -62,11 +62,9 @@ static gkv_status open_side(invocation *call, const char *word, const char *serv
         TRY(operand_open(call, word, &file, err));
     } else {
         gkv *kv;
-        key_list keys;
         snapshot cut;
         TRY(observe_named_job(call, word, servers, &kv, err));
-        TRY(observer_list_keys(call, kv, glob, &keys, err));
-        TRY(snapshot_plan(call, kv, &keys, &cut, err));
+        TRY(snapshot_plan(call, kv, glob, &cut, err));
         TRY(transfer_make_room(call, cut.tensors, cut.count, cut.bytes, &file, err));
         TRY(snapshot_fill(&cut, s->allow_torn, file->path, err));
     }

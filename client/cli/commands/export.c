@@ -30,11 +30,11 @@ static gkv_status write_file(const snapshot *cut, const char *path, const settin
     return status;
 }
 
-static void mention_bf16(const key_list *keys, const char *path)
+static void mention_bf16(const named_keys *keys, const char *path)
 {
     size_t count = 0;
     for (size_t i = 0; i < keys->count; i++)
-        count += keys->at[i]->dtype == GKV_DTYPE_BF16;
+        count += keys->at[i].key->dtype == GKV_DTYPE_BF16;
     if (count > 0 && strcasecmp(strrchr(path, '.'), ".safetensors") != 0)
         notice("NumPy has no bf16, so it sees %s as raw pairs of bytes (V2); 'gradkv import' and "
                ".view(ml_dtypes.bfloat16) read them",
@@ -46,17 +46,17 @@ static gkv_status run(invocation *call, fault *err)
     const settings *s = call->settings;
     const char *path = call->operands[0], *glob = call->operands[1];
     gkv *kv;
-    key_list keys;
+    snapshot cut;
     TRY(tensor_writer_check(path, s->compress, err));
     TRY(observe_job(call, &kv, err));
-    TRY(observer_list_keys(call, kv, glob, &keys, err));
-    if (keys.count == 0 && glob)
-        return fault_set(err, GKV_E_NOT_FOUND, "no key of job '%s' matches '%s'", gkv_job(kv),
-                         glob);
-    if (keys.count == 0)
-        return fault_set(err, GKV_E_NOT_FOUND, "job '%s' has no keys", gkv_job(kv));
-    snapshot cut;
-    TRY(snapshot_plan(call, kv, &keys, &cut, err));
+    TRY(snapshot_plan(call, kv, glob, &cut, err));
+    const named_keys keys = cut.keys;
+    if (keys.count == 0) {
+        free(cut.tensors);
+        return glob ? fault_set(err, GKV_E_NOT_FOUND, "no key of job '%s' matches '%s'",
+                                gkv_job(kv), glob)
+                    : fault_set(err, GKV_E_NOT_FOUND, "job '%s' has no keys", gkv_job(kv));
+    }
     TRY(write_file(&cut, path, s, err));
 
     mention_bf16(&keys, path);
@@ -75,7 +75,8 @@ const command command_export = {
     .help = "The keys are read in one batch, so a live job gives one consistent cut and is not\n"
             "held up. FILE is replaced only once the new one is whole. A .npy file takes one\n"
             "key. A table becomes NAME.ids, which ascend, and NAME.rows. It must not change\n"
-            "meanwhile, so while it trains, export a checkpoint.\n"
+            "meanwhile, so while it trains, export a checkpoint. A PyTorch model's tied\n"
+            "weights are written under each of their names.\n"
             "\n"
             "  gradkv export --job demo model.safetensors\n"
             "  gradkv export --job demo -o checkpoint=latest serving.safetensors\n"

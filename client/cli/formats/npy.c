@@ -181,9 +181,9 @@ gkv_status npy_write_header(tensor *t, place start, fault *err)
     size_t room = sizeof header - PREFIX_BYTES;
     text_append(dict, room, "{'descr': '%c%s', 'fortran_order': False, 'shape': (",
                 t->type->size_bytes == 1 ? '|' : '<', t->type->numpy);
-    for (uint32_t d = 0; d < t->shape.ndim; d++)
-        text_append(dict, room, "%s%" PRIu64, d ? ", " : "", t->shape.dims[d]);
-    text_append(dict, room, "%s), }", t->shape.ndim == 1 ? "," : "");
+    for (uint32_t d = 0; d < t->stored_shape.ndim; d++)
+        text_append(dict, room, "%s%" PRIu64, d ? ", " : "", t->stored_shape.dims[d]);
+    text_append(dict, room, "%s), }", t->stored_shape.ndim == 1 ? "," : "");
 
     size_t used = PREFIX_BYTES + strlen(dict);
     size_t total = ceil_div(used + 1, HEADER_ALIGNMENT) * HEADER_ALIGNMENT;

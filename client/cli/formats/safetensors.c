@@ -130,8 +130,8 @@ static gkv_status read_headers(tensor_file *file, fault *err)
 static json_t *describe(const tensor *t)
 {
     json_t *dims = json_array();
-    for (uint32_t d = 0; d < t->shape.ndim; d++)
-        json_array_append_new(dims, must(json_integer((json_int_t)t->shape.dims[d])));
+    for (uint32_t d = 0; d < t->stored_shape.ndim; d++)
+        json_array_append_new(dims, must(json_integer((json_int_t)t->stored_shape.dims[d])));
     uint64_t end = t->data.offset + t->stored_bytes;
     return must(json_pack("{s:s, s:o, s:[II]}", "dtype", t->type->safetensors, "shape", dims,
                           "data_offsets", (json_int_t)t->data.offset, (json_int_t)end));
@@ -140,11 +140,12 @@ static json_t *describe(const tensor *t)
 /* Wider elements go first, so that each tensor is aligned for readers that map the file. */
 static char *compose_header(tensor_writer *w)
 {
-    json_t *header = must(json_object());
+    /* Hugging Face's loaders ask which framework's layout the tensors have. */
+    json_t *header = must(json_pack("{s:{s:s}}", METADATA, "format", "pt"));
     uint64_t at = 0;
     for (size_t width = sizeof(uint64_t); width > 0; width /= 2) {
         for (tensor *t = w->tensors; t < w->tensors + w->count; t++) {
-            if (t->type->size_bytes != width)
+            if (element_bytes(t->type) != width)
                 continue;
             t->data = (place){w->draft.fd, at};
             at += t->stored_bytes;
