@@ -1,7 +1,11 @@
-"""The recipes of docs/pytorch-frameworks.md and its example, for `make test-frameworks`."""
+"""The recipes of docs/pytorch-frameworks.md and Optimizer under them and on distilgpt2.
+
+For `make test-frameworks`.
+"""
 
 import contextlib
 import functools
+import json
 import os
 import re
 import shutil
@@ -11,9 +15,12 @@ import sys
 import textwrap
 from pathlib import Path
 
+import frameworks_gpt as gpt
 import pytest
 import torch
-from conftest import ROOT, free_port
+import transformers
+from cli_support import GRADKV, cli
+from conftest import ROOT, Job, free_port
 from test_docs import FENCE, page
 from torch.testing import assert_close
 
@@ -22,7 +29,7 @@ SECTIONS = dict(part.split("\n", 1) for part in page("pytorch-frameworks.md").sp
 RECIPES = [name for name in SECTIONS if "```python" in SECTIONS[name]]
 
 
-def run(command, folder, **variables):
+def run(command, folder, restarts=False, **variables):
     """Returns what it prints. No process of it is left, though Lightning's may outlive rank 0."""
     port = str(free_port())
     env = {
@@ -53,7 +60,7 @@ def run(command, folder, **variables):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGTERM)
     assert process.returncode == 0, output
-    assert "Traceback" not in output, output
+    assert restarts or "Traceback" not in output, output
     return output
 
 
@@ -62,16 +69,24 @@ def follow(tmp_path_factory):
     """follow(recipe, ...) runs it once, and returns the steps of each rank."""
 
     @functools.cache
-    def steps(recipe, backend, servers="", compress=False):
+    def steps(recipe, backend, servers="", compress=False, optimizer=None):
         script, command, addition = (text for _, text in FENCE.findall(SECTIONS[recipe])[:3])
         if compress:
             place = re.search(r"put this before\s`(.*?)`", SECTIONS[recipe])[1]
             line = re.search(rf"^( *){re.escape(place)}", script, re.MULTILINE)
             script = script.replace(line[0], textwrap.indent(addition, line[1]) + line[0])
+        if optimizer:
+            script = script.replace("torch.optim.AdamW(model.parameters())", "task.adamw(model)")
+            script = script.replace(
+                "task.new_model(), args,",
+                "model := task.new_model(), args, optimizers=(task.adamw(model), None),",
+            )
         folder = tmp_path_factory.mktemp("recipe")
         (folder / "train.py").write_text(script.replace('"gradkv"', f'"{backend}"'))
         shutil.copy(Path(__file__).with_name("frameworks_task.py"), folder / "task.py")
-        run(command, folder, HF_HUB_OFFLINE="1", GRADKV_SERVERS=servers)
+        variables = {"GRADKV_SERVERS": servers, "TASK_OPTIMIZER": optimizer or "torch"}
+        output = run(command, folder, HF_HUB_OFFLINE="1", **variables)
+        assert ("gradients travel twice" in output) == (optimizer == "gradkv"), output
         return [torch.load(folder / f"steps-{rank}.pt") for rank in range(2)]
 
     return steps
@@ -120,3 +135,44 @@ def test_the_example_fine_tunes_distilgpt2(tmp_path):
     before, after = map(float, re.search(r"went from (\S+) to (\S+);", output).groups())
     assert after < before - 0.3
     assert (tmp_path / "finetuned" / "model.safetensors").exists()
+
+
+def test_distilgpt2_follows_ddp_is_resumed_and_exports(daemon, tmp_path):
+    def norms(output):
+        return [json.loads(line) for line in re.findall(r'\{"step".*\}', output)]
+
+    script, job = gpt.__file__, Job([daemon(data_dir=tmp_path / "data")])
+    expected = norms(run(f"torchrun --nproc-per-node 2 {script} ddp", tmp_path))
+    launch = f"{GRADKV} run -n 2 --servers {job.options['servers']} --job {job.name}"
+    command = f"{launch} --max-restarts 1 -- {sys.executable} {script} gradkv 3"
+    got = norms(run(command, tmp_path, restarts=True))
+    assert got[-2]["step"] == gpt.CHECKPOINT_AT + 1
+    assert [one["step"] for one in got].count(1) == 1 < len(got) - gpt.STEPS + 1
+    for one in got:
+        assert one["norm"] == pytest.approx(expected[one["step"] - 1]["norm"], rel=1e-3)
+        assert one["norm"] > gpt.MAX_NORM
+
+    transformers.AutoConfig.from_pretrained(gpt.NAME).save_pretrained(folder := tmp_path / "model")
+    cli("export", folder / "model.safetensors", job=job)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model, problems = load(folder, output_loading_info=True)
+    assert not any(problems.values())
+    assert model.lm_head.weight is model.transformer.wte.weight
+    start, ddp = load(gpt.NAME), torch.load(tmp_path / "ddp.pt")
+    moved = max((ddp[name] - tensor).abs().max() for name, tensor in start.state_dict().items())
+    error = max((ddp[name] - tensor).abs().max() for name, tensor in model.state_dict().items())
+    print(f"the weights moved by up to {moved:.3g}, and differ from DDP's by up to {error:.3g}")
+    assert error < moved / 100
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt.NAME)
+    prompt = tokenizer(gpt.PROMPT, return_tensors="pt")
+    texts = [tokenizer.decode(m.generate(**prompt, max_new_tokens=4)[0]) for m in (start, model)]
+    assert ["abbey" in text for text in texts] == [False, True], texts
+
+
+@pytest.mark.parametrize("recipe", ["Hugging Face Trainer", "Accelerate", "Lightning"])
+def test_a_framework_that_adds_ddp_trains_with_the_optimizer(follow, daemon, recipe):
+    ours = follow(recipe, "gloo", daemon().address, optimizer="gradkv")
+    plain = follow(recipe, "gloo", optimizer="torch")
+    assert not weights(ours)[0].equal(weights(ours)[-1])
+    assert_close(weights(ours), weights(plain), rtol=1e-4, atol=1e-6)

@@ -1,5 +1,6 @@
 """The `task` of the recipes: a tiny language model, which records each rank's every step."""
 
+import os
 import sys
 
 import torch
@@ -7,6 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import gradkv.torch
 
 WORDS, WIDTH = 50, 64
 
@@ -34,6 +37,13 @@ def new_model():
     return Model()
 
 
+def adamw(model):
+    if os.environ["TASK_OPTIMIZER"] == "torch":
+        return torch.optim.AdamW(model.parameters())
+    kv = gradkv.open(rank=dist.get_rank(), size=dist.get_world_size())
+    return gradkv.torch.Optimizer(kv, model, optimizer="adamw")
+
+
 if lightning := sys.modules.get("lightning"):
 
     class Module(lightning.LightningModule):
@@ -49,7 +59,7 @@ if lightning := sys.modules.get("lightning"):
             assert len(self.all_gather(batch["labels"][:, 0])) == 2
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
+            return adamw(self)
 
         def train_dataloader(self):
             return torch.utils.data.DataLoader(dataset, batch_size=8, num_workers=1)

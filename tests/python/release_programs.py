@@ -172,6 +172,35 @@ def hold_back(kv):
     kv.checkpoint()
 
 
+def fine_tune(kv, steps, seed=0, with_torch=False):
+    """A model with all that the release did not name as its state_dict does."""
+    import torch
+    from torch import nn
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    from gradkv.torch import Optimizer
+
+    torch.manual_seed(seed)
+    layers = [nn.Linear(3, 3, bias=False) for _ in range(4)]
+    layers[0].requires_grad_(False)
+    layers[3].weight = layers[2].weight
+    model = nn.Sequential(layers[0], checkpoint_wrapper(layers[1]), nn.BatchNorm1d(3), *layers[2:])
+    if with_torch:
+        optimizer = torch.optim.Adam(model.parameters(), lr=LR)
+    else:
+        saved = kv.restore()
+        optimizer = Optimizer(kv, model, optimizer="adam", lr=LR)
+        if saved:
+            optimizer.load_state_dict(pickle.loads(saved))
+    for step in steps:
+        optimizer.zero_grad()
+        model(torch.from_numpy(noise((5, 3), step))).sin().sum().backward()
+        optimizer.step()
+    if not with_torch:
+        kv.checkpoint(pickle.dumps(optimizer.state_dict()))
+    return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+
+
 def origin(kv):
     return gradkv.__file__
 

@@ -292,6 +292,20 @@ def test_the_old_cli_dumps_a_checkpoint(trained, daemon, undisturbed, tmp_path, 
 # ---- The release's data directories
 
 
+def test_the_releases_pytorch_job_is_resumed(durable):
+    """Under on_loss=continue it kept the frozen weights too, by another name."""
+    pytest.importorskip("gradkv.torch", exc_type=ImportError)  # as under a preloaded ASan
+    options = {"size": 1, "on_loss": "continue"}
+    with old_client(durable, programs.fine_tune, {"steps": range(2)}, [0], **options) as process:
+        returned(process)
+    with durable.open(**options) as kv:
+        released = kv.keys()
+        resumed = programs.fine_tune(kv, range(2, 4), seed=1)
+        assert kv.keys() == [".names/", *released]
+    for name, expected in programs.fine_tune(None, range(4), with_torch=True).items():
+        assert_allclose(resumed[name], expected, rtol=1e-4, atol=1e-6, err_msg=name)
+
+
 def upgrade(job, daemon, threads):
     """The same job and directories on this tree's daemons."""
     upgraded = DurableJob(daemon, job.root, len(job.daemons), threads=threads)

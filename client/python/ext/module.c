@@ -5,6 +5,12 @@
 #include <string.h>
 #include <time.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+/* For less work than this, getting the GIL back may take longer than the work. */
+#define LEAST_UNLOCKED_BYTES (1 << 20)
+
 PyTypeObject *request_type;
 
 PyObject *package_call(const char *module, const char *function, const char *format, ...)
@@ -71,7 +77,22 @@ void nap(void)
     PyEval_RestoreThread(thread);
 }
 
+/* Of the bytes at an address, since PyTorch's tensors lack the buffer protocol. */
+static PyObject *module_hash(PyObject *module, PyObject *args)
+{
+    (void)module;
+    unsigned long long address, len_bytes;
+    if (!PyArg_ParseTuple(args, "KK", &address, &len_bytes))
+        return NULL;
+    PyThreadState *thread = len_bytes >= LEAST_UNLOCKED_BYTES ? PyEval_SaveThread() : NULL;
+    uint64_t hash = XXH3_64bits((const void *)(uintptr_t)address, len_bytes);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return PyLong_FromUnsignedLongLong(hash);
+}
+
 static PyMethodDef functions[] = {
+    {"hash", module_hash, METH_VARARGS, NULL},
     {"options", module_options, METH_NOARGS, NULL},
     {NULL},
 };

@@ -5,6 +5,7 @@ from gradkv._ops import Op
 
 version: str
 
+def hash(address: int, len_bytes: int) -> int: ...
 def options() -> list[tuple[str, str, str, bool]]: ...
 
 @final

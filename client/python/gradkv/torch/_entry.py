@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 import torch
 
-from gradkv import _tensors
+from gradkv import _core, _tensors
 
 Layout: TypeAlias = tuple[torch.dtype, tuple[int, ...]]
+Digest: TypeAlias = tuple[torch.dtype, torch.Size, int]
 
 DTYPES = {short: getattr(torch, name) for short, name in _tensors.DTYPES.items()}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -51,24 +52,22 @@ def layout_of(value: torch.Tensor) -> Layout:
     return value.dtype, tuple(value.shape)
 
 
-def digest(tensor: torch.Tensor) -> torch.Tensor:
-    """The sums of the columns of its bits, which cost one read of it and little memory.
+def _column_sums(values: torch.Tensor) -> torch.Tensor:
+    """Of their bits. It stands for a tensor that would take too long to copy from its device."""
+    bits = values.reshape(-1).view(_INTEGERS[values.element_size()])
+    rows, rest = divmod(bits.numel(), _COLUMNS)
+    sums = bits[: rows * _COLUMNS].view(rows, _COLUMNS).sum(0, dtype=bits.dtype)
+    sums[:rest] += bits[rows * _COLUMNS :]
+    return sums.cpu()
+
+
+def digest(tensor: torch.Tensor) -> Digest:
+    """Changes when the tensor does. It costs one read, and no copy is kept.
 
     Autograd's version would cost nothing, but misses all that is done through `.data`.
     """
-    real = _real(tensor)
-    bits = real.reshape(-1).view(_INTEGERS[real.element_size()])
-    rows, rest = divmod(bits.numel(), _COLUMNS)
-    if not rows:
-        return bits.clone()
-    sums = bits[: rows * _COLUMNS].view(rows, _COLUMNS).sum(0, dtype=bits.dtype)
-    sums[:rest] += bits[rows * _COLUMNS :]
-    return sums
-
-
-def same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """For digests."""
-    return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
+    values = tensor.contiguous() if tensor.is_cpu else _column_sums(_real(tensor))
+    return tensor.dtype, tensor.shape, _core.hash(values.data_ptr(), values.nbytes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,17 +84,17 @@ class Entry:
     """Stands for the optimizer that updates the key, if one does."""
     was_trained: bool = False
     layout: Layout | None = None
-    """Of the key, while no optimizer updates it."""
-    _digest: torch.Tensor | None = None
+    """Of the key, if that holds the tensor as it was last marked."""
+    _digest: Digest | None = None
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
-        return self._digest is None or not same(self._digest, digest(tensor))
+        return digest(tensor) != self._digest
 
     def mark(self, tensor: torch.Tensor) -> bool:
         """Takes the tensor as unchanged from here on. Tells whether it had changed."""
         before, self._digest = self._digest, digest(tensor)
         self.tensor = weakref.ref(tensor)
-        return before is None or not same(before, self._digest)
+        return self._digest != before
 
     def take(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """Gives the tensor what was read into its `stand_in`.

@@ -165,8 +165,23 @@ class ModelKeys:
         self._remove(old)
         for parameter in parameters:
             entry = self.kv._entries[self.name(parameter)] = self._parameters[parameter]
-            entry.trainer, entry.was_trained = self._trainer, True
+            entry.trainer, entry.layout = self._trainer, None
             entry.mark(parameter)
+
+    def release(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Takes back a `claim` whose `init` has failed."""
+        for entry in map(self._parameters.__getitem__, parameters):
+            entry.trainer = entry.layout = None
+            self.kv._entries.pop(entry.key, None)
+
+    def mirror(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Says that these equal their keys between steps, and marks them.
+
+        The model's other optimizers then pass on changes to them, even when the owner has gone.
+        """
+        for parameter in parameters:
+            self._parameters[parameter].layout = _entry.layout_of(parameter)
+        self.mark(parameters)
 
     def _remove(self, keys: list[str]) -> None:
         """Once all ranks have finished with them, and before any declares them again."""
@@ -208,6 +223,8 @@ class ModelKeys:
 
     def share_untrained(self) -> None:
         """Gives the job's values, or else rank 0's, to the buffers and the unclaimed parameters."""
+        for entry in self._parameters.values():  # only now are their inits known to have worked
+            entry.was_trained |= entry.trainer is self._trainer
         unread = [(entry, tensor) for entry, tensor in self._untrained() if not entry.layout]
         if unread:
             self._read(unread, self._stored())
@@ -282,8 +299,12 @@ class ModelKeys:
         if self.kv.rank != 0:
             return
         values = {}
-        for entry, tensor in self._untrained():
-            if self._is_current(entry) and entry not in but and entry.mark(tensor):
+        for entry, tensor in self._all():
+            if entry.trainer is self._trainer or entry in but or not self._is_current(entry):
+                continue
+            if (not entry.trainer or entry.layout == _entry.layout_of(tensor)) and entry.mark(
+                tensor
+            ):
                 values[entry.key] = value = _entry.stand_in(tensor)
                 if _entry.layout_of(value) != entry.layout:
                     self.kv.delete(entry.key)

@@ -5,7 +5,7 @@ DDP inspects the hook's annotations and rejects strings, so they must not be pos
 
 import weakref
 import zlib
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.distributed import GradBucket
@@ -50,6 +50,10 @@ class HookState:
             **options,
         }
         self._notes = _notes.get(kv) or _notes.setdefault(kv, _Notes())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of the model shares it, as it would the store."""
+        return self
 
     def _check_ranks(self, parameters: list[torch.Tensor], registered: object) -> None:
         if self.process_group is not None:
