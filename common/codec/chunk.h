@@ -10,7 +10,7 @@
 /* Far above any gradient, and low enough that no sum or product within a codec can overflow. */
 #define FEEDBACK_LIMIT 0x1p116f
 
-/* int8 and 1bit have a scale for this many elements. */
+/* int8, int4 and 1bit have a scale for this many elements. */
 #define BLOCK_ELEMS 256
 
 typedef struct chunk_codec {
@@ -26,6 +26,7 @@ ISA_DECLARE(const chunk_codec, codec_int8);
 ISA_DECLARE(const chunk_codec, codec_2bit);
 ISA_DECLARE(const chunk_codec, codec_1bit);
 ISA_DECLARE(const chunk_codec, codec_topk);
+ISA_DECLARE(const chunk_codec, codec_int4);
 
 /* residual += in, held within FEEDBACK_LIMIT. */
 typedef void feedback_loop(float *residual, const float *in, size_t len);

@@ -18,6 +18,7 @@ static const struct {
     [CODEC_2BIT] = {"2bit", FEEDBACK_LIMIT, .chunks = {ISA_TABLE(codec_2bit)}},
     [CODEC_1BIT] = {"1bit", FEEDBACK_LIMIT, .chunks = {ISA_TABLE(codec_1bit)}},
     [CODEC_TOPK] = {"topk", FEEDBACK_LIMIT, .chunks = {ISA_TABLE(codec_topk)}},
+    [CODEC_INT4] = {"int4", FEEDBACK_LIMIT, .chunks = {ISA_TABLE(codec_int4)}},
 };
 
 const char *codec_name(int id)

@@ -18,6 +18,7 @@ typedef enum codec_id {
     CODEC_2BIT,
     CODEC_1BIT,
     CODEC_TOPK,
+    CODEC_INT4,
     CODEC_COUNT,
 } codec_id;
 

@@ -1,12 +1,7 @@
 /* int8: each block is scaled so that its largest magnitude becomes 127, and rounded. */
-#include "codec/chunk.h"
-#include "math/vector.h"
+#include "codec/steps.h"
 
 #define MAX_CODE 127
-
-/* Adding this to a small float rounds it to nearest even, and leaves the integer in the low bits.
- */
-#define ROUNDER 0x1.8p23f
 
 static size_t encoded_bytes(const codec_params *params, size_t len)
 {
@@ -16,21 +11,9 @@ static size_t encoded_bytes(const codec_params *params, size_t len)
 
 INLINE uint8_t *encode_block(float *values, size_t len, uint8_t *out)
 {
-    vi32 peak = {0};
-    FOR_VECTORS(at, n, len, peak = v_max(peak, v_magnitude(v_load(values, at, n))));
-    float scale = BITS_AS(float, v_max_across(peak)) / MAX_CODE;
-    if (scale < FLT_MIN) /* its inverse could overflow; the block waits in the residual */
-        scale = 0;
-    const float inverse = scale > 0 ? 1 / scale : 0;
-
-    out = put_scale(out, scale);
-    FOR_VECTORS(at, n, len, {
-        fetch_ahead(values, at);
-        vf32 v = v_load(values, at, n), shifted = v * inverse + ROUNDER;
-        vi8 codes = v_narrow_i8(BITS_AS(vi32, shifted) - BITS_AS(int32_t, ROUNDER));
-        V_WRITE(codes, int8_t, out, at, n);
-        v_store(values, at, n, v - (shifted - ROUNDER) * scale);
-    });
+    const steps s = steps_of(values, len, MAX_CODE);
+    out = put_scale(out, s.scale);
+    FOR_VECTORS(at, n, len, put_codes(out, at, n, steps_take(s, values, at, n)));
     return out + len;
 }
 
@@ -46,11 +29,7 @@ INLINE bool decode_block(reader *in, float *out, size_t len)
     const uint8_t *bytes = get_scaled(in, &scale, FEEDBACK_LIMIT / MAX_CODE, len);
     if (!bytes)
         return false;
-    FOR_VECTORS(at, n, len, {
-        vi8 codes;
-        V_READ(codes, int8_t, bytes, at, n);
-        v_store(out, at, n, v_widen_i8(codes) * scale);
-    });
+    FOR_VECTORS(at, n, len, v_store(out, at, n, get_codes(bytes, at, n) * scale));
     return true;
 }
 

@@ -93,7 +93,7 @@ static const option rows[ROW_COUNT] = {
     [ROW_STALENESS] = {"staleness", OPTION_INT, AT(staleness), NULL,
                        "under async, how many pushes a rank may be ahead and still pull", 0, 1e9},
     [ROW_CODEC] = {"codec", OPTION_CHOICE, AT(codec), "none",
-                   "for pushes: fp16, bf16, int8, 2bit, 1bit or topk", .choice = codec_name},
+                   "for pushes: fp16, bf16, int8, int4, 2bit, 1bit or topk", .choice = codec_name},
     [ROW_THRESHOLD] = {"threshold", OPTION_REAL, AT(threshold), "0.5", "what 2bit sends", 1e-30,
                        1e30},
     [ROW_RATIO] = {"ratio", OPTION_REAL, AT(ratio), "0.01", "the share that topk sends", 1e-6, 1},
@@ -372,6 +372,15 @@ bool spec_differ(const key_spec *a, const key_spec *b, char a_text[OPTION_VALUE_
         }
     }
     return false;
+}
+
+gkv_status spec_check_version(const char *key, const key_spec *spec, uint32_t version, fault *err)
+{
+    if (version >= 2 || (spec->codec != CODEC_INT4 && spec->pull_codec != CODEC_INT4))
+        return GKV_OK;
+    return fault_set(err, GKV_E_UNSUPPORTED,
+                     "key '%s' has %scodec=int4, which this client is too old for: upgrade gradkv",
+                     key, spec->codec == CODEC_INT4 ? "" : "pull_");
 }
 
 void put_spec(writer *w, const key_spec *spec)

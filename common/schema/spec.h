@@ -63,6 +63,9 @@ void spec_format_tensor(const key_spec *spec, char *out, size_t out_bytes);
 bool spec_differ(const key_spec *a, const key_spec *b, char a_text[OPTION_VALUE_BYTES],
                  char b_text[OPTION_VALUE_BYTES]);
 
+/* Refuses a key that a client of that version of the protocol would not understand. */
+gkv_status spec_check_version(const char *key, const key_spec *spec, uint32_t version, fault *err);
+
 struct writer;
 struct reader;
 void put_spec(struct writer *w, const key_spec *spec);

@@ -84,9 +84,11 @@ static gkv_status adopt(part *p, const key_spec *spec, peer *from, fault *err)
 static void answer(waiter *w)
 {
     fault why;
-    if (w->asked.flags & (FLAG_LOOKUP | FLAG_CLAIM))
+    bool is_known =
+        spec_check_version(w->part->name, &w->part->data->spec, w->peer->version, &why) == GKV_OK;
+    if (is_known && w->asked.flags & (FLAG_LOOKUP | FLAG_CLAIM))
         reply_with_key(w, 0);
-    else if (adopt(w->part, &w->declared.spec, w->peer, &why) == GKV_OK &&
+    else if (is_known && adopt(w->part, &w->declared.spec, w->peer, &why) == GKV_OK &&
              compare(w, &why) == GKV_OK)
         reply_with_key(w, w->part->data->adopted ? FLAG_ADOPT : 0);
     else

@@ -40,6 +40,10 @@ gkv_status handle_list(message *m, fault *err)
         bool wanted = part_is_ready(p) && (p->data->home || m->frame->flags & FLAG_ALL_PARTS);
         wanted &= is_state_key(p->name) == is_state_key(glob);
         if (wanted && fnmatch(glob, p->name, 0) == 0) {
+            if (spec_check_version(p->name, &p->data->spec, m->from->version, err) != GKV_OK) {
+                writer_fini(&body);
+                return err->status;
+            }
             part_info info;
             stored_describe(p->data, &info);
             put_part_info(&body, &info);

@@ -93,6 +93,10 @@ def history(kv, stops):
     return {steps: train(kv, steps, restore=False)[1] for steps in stops}
 
 
+def read(kv, key):
+    return kv.pull(key)
+
+
 def rewind(kv):
     """Restores in the middle of a run, from a checkpoint with one state, written meanwhile."""
     train(kv, 2)

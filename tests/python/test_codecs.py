@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 SPANS = 300_001  # elements: enough for a key to lie on every server and lane
 VALUES = np.random.default_rng(0).uniform(-1, 1, SPANS).astype(np.float32)
-CODECS = ["fp16", "bf16", "int8", "2bit", "1bit", "topk"]
+CODECS = ["fp16", "bf16", "int8", "int4", "2bit", "1bit", "topk"]
 WITH_FEEDBACK = CODECS[2:]
 SETTINGS = {"threshold": 1, "ratio": 0.25}
 
@@ -51,6 +52,26 @@ def test_under_an_optimizer_results_are_changes_and_readers_get_the_members_valu
     first, second = job.run(2, worker)
     assert_array_equal(first, second)
     assert norm(first - (start - VALUES)) < norm(VALUES) * (0.3 if codec == "2bit" else 0.03)
+
+
+def through_int4(x):
+    """What docs/codecs.md says that f32 values arrive as."""
+    blocks = np.pad(x, (0, -len(x) % 256)).reshape(-1, 256)
+    scale = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(7)
+    return (np.rint(blocks * (1 / scale)) * scale).ravel()[: len(x)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("direction", ["codec", "pull_codec"])
+def test_int4_gives_numpys_values_round_after_round(ps, direction, dtype):
+    given = torch.from_numpy(VALUES).to(dtype)
+    residual = np.zeros_like(VALUES)
+    with ps.open() as kv:
+        for _ in range(3):
+            owed = residual + given.float().numpy()
+            residual = owed - through_int4(owed)
+            result = kv.allreduce("x", given.clone(), **{direction: "int4"})
+            assert torch.equal(result, torch.from_numpy(through_int4(owed)).to(dtype))
 
 
 @pytest.mark.parametrize("codec", ["none", "bf16", "int8", "topk"])

@@ -157,7 +157,7 @@ def test_where_ranks_configure_different_rates_the_lowest_wins(job, caplog):
     assert "'w'" in caplog.text
 
 
-@pytest.mark.parametrize("codec", ["none", "fp16", "bf16", "int8", "2bit", "1bit", "topk"])
+@pytest.mark.parametrize("codec", ["none", "fp16", "bf16", "int8", "int4", "2bit", "1bit", "topk"])
 def test_one_nan_skips_the_round_of_every_key_everywhere(job, codec):
     """The run that met the NaN must go on as if the round had not been."""
     sizes = [10, 5000, SPANS]

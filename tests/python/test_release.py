@@ -405,3 +405,21 @@ def test_wire_2_tells_a_new_client_to_upgrade_an_old_daemon(old_daemons, role):
     job = Job([old_daemons()])
     with pytest.raises(gradkv.UnsupportedError, match="upgrade"):
         gradkv.open(**job.options, role=role).close()
+
+
+def test_wire_2_names_int4_to_an_old_client_that_meets_it(ps):
+    with ps.open() as kv:
+        kv.init("plain", np.ones(3, "f"))
+        kv.init("w", np.ones(3, "f"), optimizer="sgd", codec="int4", pull_codec="int4")
+        kv.pushpull("w", np.ones(3, "f"))
+    refusal = "key 'w'.*codec=int4.*upgrade"
+    for role in {"role": "observer"}, {"size": 1}:
+        with (
+            old_client(ps, programs.read, {"key": "w"}, **role) as process,
+            pytest.raises(gradkv.UnsupportedError, match=refusal),
+        ):
+            returned(process)
+    with pytest.raises(gradkv.UnsupportedError, match=refusal):
+        old_observer(ps, programs.contents)
+    with old_client(ps, programs.read, {"key": "plain"}, role="observer") as process:
+        assert_equal(returned(process), [[1, 1, 1]])

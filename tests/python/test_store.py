@@ -59,7 +59,7 @@ def test_mxnet_2bit_row(job):
     job.run(workers, worker, codec="2bit", threshold=0.5)
 
 
-@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "2bit", "1bit", "topk"])
+@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "int4", "2bit", "1bit", "topk"])
 def test_init_and_set_are_exact_under_a_codec(job, codec):
     first, second = np.random.default_rng(0).standard_normal((2, 20_000), np.float32)
 

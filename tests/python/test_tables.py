@@ -75,6 +75,7 @@ def test_mistakes_are_refused_by_name_and_change_nothing(job):
             (lambda: gradkv.Table(kv, "u", 4).set([1], ones(1, 4)), "no such key"),
             (lambda: kv.table("u", seed=1), "needs dim"),
             (lambda: kv.table("u", dim=4, codec="topk"), "codec=topk.*fp16, bf16 or int8"),
+            (lambda: kv.table("u", dim=4, codec="int4"), "codec=int4.*fp16, bf16 or int8"),
             (lambda: kv.table("u", dim=4, pull_codec="1bit"), "pull_codec=1bit"),
             (lambda: kv.table("u", dim=4, optimizer="sgd", rowwise=True), "optimizer=adagrad"),
             (lambda: kv.init("u", ones(1, 4), max_rows=5), "for tables"),

@@ -64,12 +64,13 @@ static void choose_update(const plan *p, key_plan *k, gkv_dtype dtype, dice *d)
 
 static void choose_codecs(const plan *p, key_plan *k, gkv_dtype dtype, dice *d)
 {
-    static const char *const codecs[] = {"none", "fp16", "bf16", "int8", "2bit", "1bit", "topk"};
+    static const char *const codecs[] = {"none", "fp16", "bf16", "int8",
+                                         "2bit", "1bit", "topk", "int4"};
     static const char *const harmless[] = {"codec=fp16", "codec=bf16"}; /* to small integers */
     /* A relay encodes the mean of what it sums, which is no integer. */
     bool stays_whole = !may_relay(p) || strstr(k->options, "=min") || strstr(k->options, "=max");
     if (k->balanced) {
-        text_append(k->options, sizeof k->options, " codec=%s", codecs[between(d, 3, 6)]);
+        text_append(k->options, sizeof k->options, " codec=%s", codecs[between(d, 3, 7)]);
     } else if (k->lossy) {
         text_append(k->options, sizeof k->options, " codec=%s", PICK(d, codecs));
         text_append(k->options, sizeof k->options, " pull_codec=%s", PICK(d, codecs));

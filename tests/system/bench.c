@@ -72,8 +72,13 @@ Test(bench, codecs_pass_the_check_and_shrink_the_wire)
         const char *flags;
         double most_bytes; /* of an element */
     } codecs[] = {
-        {"--codec fp16", 2.1}, {"--codec bf16", 2.1}, {"--codec int8", 1.2},
-        {"--codec 2bit", 0.3}, {"--codec 1bit", 0.2}, {"--codec topk -o ratio=0.02", 0.2},
+        {"--codec fp16", 2.1},
+        {"--codec bf16", 2.1},
+        {"--codec int8", 1.2},
+        {"--codec int4", 0.6},
+        {"--codec 2bit", 0.3},
+        {"--codec 1bit", 0.2},
+        {"--codec topk -o ratio=0.02", 0.2},
         {"-o zstd=on", 3.9},
     };
     for (size_t i = 0; i < 2 * COUNT_OF(codecs); i++) {

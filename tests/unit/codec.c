@@ -38,7 +38,7 @@ static void fill(sample_kind kind)
 
 Test(codec, names_and_kinds)
 {
-    const char *const names[] = {"none", "fp16", "bf16", "int8", "2bit", "1bit", "topk"};
+    const char *const names[] = {"none", "fp16", "bf16", "int8", "2bit", "1bit", "topk", "int4"};
     for (codec_id id = 0; id < CODEC_COUNT; id++) {
         cr_assert_str_eq(codec_name((int)id), names[id]);
         cr_assert_eq(codec_is_cast(id), id == CODEC_FP16 || id == CODEC_BF16);
@@ -60,6 +60,7 @@ Test(codec, bytes_are_laid_out_as_documented)
     check_layout(usual(CODEC_FP16), values, "\0\x3c\0\xc0\0\0", 6);
     check_layout(usual(CODEC_BF16), values, "\x80\x3f\0\xc0\0\0", 6);
     check_layout(usual(CODEC_INT8), (float[]){-254, 5, 7}, "\0\0\0\x40\x81\2\4", 7);
+    check_layout(usual(CODEC_INT4), (float[]){-14, 5, 7}, "\0\0\0\x40\x92\x40", 6);
     check_layout(usual(CODEC_2BIT), values, "\0\0\0\x3f\1\2", 6);
     check_layout(usual(CODEC_1BIT), values, "\0\0\x80\x3f\2", 5);
     check_layout((codec_params){CODEC_TOPK, .ratio = 0.6f}, values,
@@ -68,7 +69,7 @@ Test(codec, bytes_are_laid_out_as_documented)
 
 Test(codec, shrinks_as_much_as_promised)
 {
-    const double ratios[CODEC_COUNT] = {1, 2, 2, 3.9, 15.9, 28, 66};
+    const double ratios[CODEC_COUNT] = {1, 2, 2, 3.9, 15.9, 28, 66, 7.7};
     for (codec_id id = 0; id < CODEC_COUNT; id++) {
         codec_params params = usual(id);
         cr_assert_leq(codec_encoded_bytes(&params, MIB) * ratios[id], 4 * MIB);
@@ -91,7 +92,7 @@ Test(codec, 2bit_gives_mxnets_values)
     }
 }
 
-Test(codec, int8_and_1bit_scale_each_block_by_itself)
+Test(codec, int8_int4_and_1bit_scale_each_block_by_itself)
 {
     fill(SAMPLE_BELL);
     static double peak[LEN / BLOCK + 1], mean[LEN / BLOCK + 1];
@@ -104,10 +105,26 @@ Test(codec, int8_and_1bit_scale_each_block_by_itself)
     for (size_t i = 0; i < LEN; i++)
         if (!(fabsf(out[i] - in[i]) <= peak[i / BLOCK] / 127 * 0.5001))
             cr_assert_fail("int8 at %zu: %g for %g", i, out[i], in[i]);
+    round_trip(usual(CODEC_INT4), NULL, LEN);
+    for (size_t i = 0; i < LEN; i++)
+        if (!(fabsf(out[i] - in[i]) <= peak[i / BLOCK] / 7 * 0.5001))
+            cr_assert_fail("int4 at %zu: %g for %g", i, out[i], in[i]);
     round_trip(usual(CODEC_1BIT), NULL, LEN);
     for (size_t i = 0; i < LEN; i++)
         if (!(fabs(out[i] / copysign(mean[i / BLOCK], in[i]) - 1) < 1e-6))
             cr_assert_fail("1bit at %zu: %g for %g", i, out[i], in[i]);
+}
+
+Test(codec, int4_carries_every_pair_of_codes_at_every_length)
+{
+    for (size_t len = 3; len <= BLOCK; len++) {
+        for (size_t shift = 0; shift < 15; shift++) {
+            for (size_t i = 0; i < len; i++)
+                in[i] = (float)((i < len / 2 ? i : i + shift) % 15) - 7;
+            cr_assert_eq(round_trip(usual(CODEC_INT4), NULL, len), 4 + (len + 1) / 2);
+            cr_assert_arr_eq(out, in, len * sizeof *in, "%zu elements", len);
+        }
+    }
 }
 
 static int by_magnitude_then_index(const void *a, const void *b)
@@ -248,12 +265,15 @@ Test(codec, cut_short_extended_or_damaged_input_is_safe)
 Test(codec, bad_scales_are_refused)
 {
     const float scales[] = {1, NAN, INFINITY, -1};
-    for (codec_id id = CODEC_INT8; id <= CODEC_1BIT; id++) {
+    for (codec_id id = CODEC_INT8; id < CODEC_COUNT; id++) {
+        if (id == CODEC_TOPK)
+            continue;
         const size_t bytes = round_trip(usual(id), NULL, 5);
         for (size_t i = 0; i < COUNT_OF(scales); i++)
             cr_assert_eq(decodes(id, memcpy(wire, &scales[i], 4), bytes, 5), i == 0);
     }
     cr_assert_not(decodes(CODEC_INT8, "\xff\xff\x7f\x7f\2", 5, 1), "the product overflows");
+    cr_assert_not(decodes(CODEC_INT4, "\xff\xff\x7f\x7f\x20", 5, 1), "the product overflows");
     cr_assert_not(decodes(CODEC_2BIT, "\0\0\0\x3f\1\1", 6, 1), "both up and down");
 }
 

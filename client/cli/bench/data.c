@@ -79,12 +79,13 @@ static uint64_t check_lossy_chunk(const dataset *d, uint64_t first, const float 
     }
     pass_through(&d->pull_codec, sum, len);
 
-    /* A sum in another order may round to the neighbouring step of bf16 or int8. */
+    /* A sum in another order may round to the neighbouring step of bf16, int8 or int4. */
+    const float steps = d->pull_codec.id == CODEC_INT4 ? 6 : 100;
     for (size_t i = 0; i < len; i++)
         largest = fmaxf(largest, fabsf(sum[i]));
     uint64_t wrong = 0;
     for (size_t i = 0; i < len; i++)
-        wrong += !(fabsf(result[i] - sum[i]) <= largest / 100);
+        wrong += !(fabsf(result[i] - sum[i]) <= largest / steps);
     return wrong;
 }
 
