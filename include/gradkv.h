@@ -154,6 +154,7 @@ int gkv_size(const gkv *kv);         /* 0 for an observer */
 const char *gkv_mode(const gkv *kv); /* "ps", "allreduce" or "hybrid" */
 const char *gkv_job(const gkv *kv);  /* "" for an observer that has no job */
 bool gkv_resumed(const gkv *kv);     /* whether the job held keys when it was opened */
+bool gkv_joined_late(const gkv *kv); /* whether a gkv_regroup() let it into a live run */
 
 /* GKV_OK while the run lives. Once it has failed, why it did: every request then fails in the same
  * way, and all that is left to do is gkv_close(). */

@@ -37,7 +37,7 @@ struct gkv {
     link_note *links;                       /* by link */
     int group[MAX_GROUP_RANKS], group_size; /* the ranks that it sums with, itself too; or none */
     bool sums_first; /* stored keys are summed over all hosts before they go to the servers */
-    bool resumed;
+    bool resumed, joined_late;
     bool durable;           /* every shard can keep checkpoints */
     fault no_job;           /* why an observer cannot use keys, if it cannot */
     atomic_bool unreadable; /* its job's condition forbade reading, when it last asked */

@@ -183,6 +183,11 @@ bool gkv_resumed(const gkv *kv)
     return kv->resumed;
 }
 
+bool gkv_joined_late(const gkv *kv)
+{
+    return kv->joined_late;
+}
+
 uint64_t gkv_bytes_sent(const gkv *kv)
 {
     return kv->loop->bytes_out;

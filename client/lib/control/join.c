@@ -252,7 +252,7 @@ gkv_status join_run(gkv *kv, fault *err)
     gkv_status status = move_in(kv, &place, addresses, &keys, err);
     gkv_request_free(r);
     TRY(status);
-    kv->newcomer = place.regrouped;
+    kv->newcomer = kv->joined_late = place.regrouped;
     kv->resumed = keys > 0;
     if (kv->resumed && place.rank == 0 && !place.regrouped)
         log_warn(&kv->log, "resuming job '%s' with its %" PRIu64 " key%s%s", s->job, keys,

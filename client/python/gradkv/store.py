@@ -64,6 +64,8 @@ class Store:
     job: str
     resumed: bool
     """Whether the job held keys when it was opened."""
+    joined_late: bool
+    """Whether a `regroup` let it into a live run."""
 
     def __init__(self, **options: Any) -> None:
         self._options = _ops.expand(options)
@@ -84,7 +86,8 @@ class Store:
             raise
 
     def _describe(self) -> None:
-        self.rank, self.size, self.mode, self.job, self.resumed = self._connection.describe()
+        facts = self._connection.describe()
+        self.rank, self.size, self.mode, self.job, self.resumed, self.joined_late = facts
 
     def _given(self, *names: str) -> dict[str, Any]:
         """Those of the named options that were given to `open`, or by the environment."""
