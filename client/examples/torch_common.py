@@ -7,6 +7,7 @@ gradkv run -n 4 --job demo --data-dir /tmp/demo -- python torch_optimizer.py --c
 
 import argparse
 import io
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,8 +27,8 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def new_model() -> nn.Module:
-    torch.manual_seed(0)
+def new_model(seed: int = 0) -> nn.Module:
+    torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
 
 
@@ -40,6 +41,12 @@ def batches(
     for step, batch in enumerate(order, 1):
         if step > done:
             yield step, torch.from_numpy(images[batch]), torch.from_numpy(labels[batch])
+
+
+def follow_cosine(optimizer: torch.optim.Optimizer, peak: float, progress: float) -> None:
+    """Sets the rate for that share of the training. Unlike a scheduler it can start anywhere."""
+    for group in optimizer.param_groups:
+        group["lr"] = peak * (1 + math.cos(math.pi * progress)) / 2
 
 
 def save(step: int, *parts: Any) -> bytes:

@@ -8,6 +8,7 @@ from .backend import backend
 from .checkpoint import checkpoint
 from .crew import Absent, hire
 from .ddp import ddp
+from .diloco import diloco
 from .hosts import hosts, hybrid
 from .network import Network, line_time_us
 from .ranks import ranks
@@ -161,7 +162,15 @@ def slow(setup: Setup, table: Table) -> None:
 
 def codecs(setup: Setup, table: Table) -> None:
     """a step of 4 workers and 4 servers at 200 Mbit/s, with a codec in both directions"""
-    gains = {"fp16": None, "bf16": 1.9, "int8": 3.5, "int4": None, "2bit": 8, "1bit": None, "topk": 8}
+    gains = {
+        "fp16": None,
+        "bf16": 1.9,
+        "int8": 3.5,
+        "int4": None,
+        "2bit": 8,
+        "1bit": None,
+        "topk": 8,
+    }
     systems = {"none": Gradkv(4, note="no codec")}
     for codec in gains:
         options = {"codec": codec, "pull_codec": codec}
@@ -185,7 +194,15 @@ def kernels(setup: Setup, table: Table) -> None:
             table.add(f"sum, {row['backend']}", size_label(row["bytes"]), row["algbw_gbs"])
         elif row["backend"] == row["best"]:
             table.add(row["kernel"], size_label(row["bytes"]), row["algbw_gbs"])
-    for codec, rate in {"fp16": 3, "bf16": 3, "int8": 3, "int4": 3, "2bit": 2, "1bit": 2, "topk": 1}.items():
+    for codec, rate in {
+        "fp16": 3,
+        "bf16": 3,
+        "int8": 3,
+        "int4": 3,
+        "2bit": 2,
+        "1bit": 2,
+        "topk": 1,
+    }.items():
         for kernel in (f"{codec} encode", f"{codec} decode"):
             slower = min(table[kernel, column] for column in table.columns)
             table.aim(f"{kernel}, GB/s at the slower size", slower, ">=", rate)
@@ -297,6 +314,7 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "codecs": (codecs, "us"),
     "ddp": (ddp, "us"),
     "backend": (backend, "us"),
+    "diloco": (diloco, "%"),
     "tables": (tables, "M rows/s"),
     "bigtable": (bigtable, "M rows/s"),
     "kernels": (kernels, "GB/s"),

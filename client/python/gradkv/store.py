@@ -75,6 +75,7 @@ class Store:
         # that brings the job up to date with those.
         self._entries: dict[str, Any] = {}
         self._savers = weakref.WeakSet[Any]()
+        self._restores = 0
         self._connection = _core.Connection()
         self._switching = threading.Lock()
         self._mail = threading.Thread(
@@ -514,6 +515,7 @@ class Store:
         if state is None:
             return None
         self._entries.clear()
+        self._restores += 1
         return bytes(state[0][1])
 
     def checkpoints(self, *, verify: bool = False) -> list[info.CheckpointInfo]:
