@@ -67,7 +67,7 @@ with gradkv.open() as kv:
     test_images, test_labels = map(torch.from_numpy, fashion_mnist.load("t10k"))
     rows = ["| training | test accuracy, by seed | mean | steps of each worker | moved by rank 0 |"]
     rows.append("| --- | ---: | ---: | ---: | ---: |")
-    means = []
+    means: list[float] = []
     for name, way in WAYS.items():
         accuracies, steps, before = [], np.zeros(kv.size), kv.bytes_sent + kv.bytes_received
         for seed in SEEDS:

@@ -27,7 +27,7 @@ class PacedSGD(torch.optim.SGD):
         super().__init__(model.parameters(), lr=0.1)
         self.model, self.pace_s, self.busy_s = model, pace_s, 0.0
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         began = time.perf_counter()
         backward(self.model, torch.randn(BATCH, WIDTH))
         super().step()

@@ -408,7 +408,7 @@ def test_a_newcomer_gets_the_count_and_the_weights_and_blocks_nobody(
 ):
     """The second outer step is undone, and the third admits it with the first's checkpoint."""
     models = [new_model(seed) for seed in range(3)]
-    invited = threading.Event()
+    invited, arrivals = threading.Event(), {}
 
     def worker(index):
         model = models[index]
@@ -420,7 +420,7 @@ def test_a_newcomer_gets_the_count_and_the_weights_and_blocks_nobody(
             if state := kv.restore():
                 load(state, model, optimizer)
                 nn.init.constant_(model[0].bias, 1000)
-            first = optimizer.outer_step
+            first, arrivals[index] = optimizer.outer_step, saved(model, optimizer)
             for outer_step in range(first, 5):
                 if checkpoints == "before its steps":
                     kv.checkpoint(saved(model, optimizer), range(1, kv.size))
@@ -439,6 +439,12 @@ def test_a_newcomer_gets_the_count_and_the_weights_and_blocks_nobody(
     assert in_threads(3, worker) == [(0, 3), (0, 3), (3, 3)]
     assert_same(models)
     assert models[0][0].bias.abs().max() < 10
+
+    with durable.open() as kv:  # nor do the weights that it arrived with come back in a later run
+        optimizer = adamw(kv, models[2], **schedule)
+        load(arrivals[2], models[2], optimizer)
+        optimizer.sync()
+    assert_same(models)
 
 
 def test_a_newcomer_to_the_example_ends_with_the_others(durable, monkeypatch):

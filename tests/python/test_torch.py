@@ -1,18 +1,13 @@
 """gradkv.torch against PyTorch's own DDP and optimizers."""
 
 import copy
-import itertools
-import multiprocessing
-import os
 import re
-import signal
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import ROOT, Job, in_threads, until
+from conftest import ROOT, Job
 from launch import torchrun
 from torch import nn
 from torch.optim import lr_scheduler

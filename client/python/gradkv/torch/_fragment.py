@@ -180,7 +180,7 @@ class Fragment:
         return checksum
 
     def state(self) -> tuple[Any, ...]:
-        """A checkpoint waits for the exchange under way too, so the job's values are the anchors."""
+        """A checkpoint also waits for the exchange under way, and so holds these anchors."""
         self.wait()
         return self.steps, self._checksum(), tuple(self._sent.get(w) for w in self.weights)
 

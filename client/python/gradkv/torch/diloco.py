@@ -87,7 +87,7 @@ class DiLoCo(_Wrapper):
         self._declare_new()
         self._keys.share_untrained()
         self._tally = Tally(kv, self._fragments[-1].weights[0].key)
-        self._must_greet = self._tally.is_newcomer
+        self._must_greet = self._must_rewind = self._tally.is_newcomer
         self._has_stepped = False
         self._failures = 0
         self._begin_outer_step()
@@ -133,9 +133,9 @@ class DiLoCo(_Wrapper):
     def _catch_up(self) -> None:
         """With what the user has done since the last call, and with those that a regroup let in."""
         self._declare_new()
-        if self._tally.is_newcomer:  # what its program loads at the start is older than the job
+        if self._must_rewind:  # what a newcomer's program loads is older than the job
             self._rewind()
-            self._tally.is_newcomer = False
+        self._must_rewind = self._tally.is_newcomer = False
         for fragment in self._fragments:
             fragment.store_loaded()
         self._greet()
@@ -322,6 +322,7 @@ class DiLoCo(_Wrapper):
         return {
             "outer_step": self.outer_step,
             "local_steps": self.local_steps,
+            "must_rewind": self._must_rewind,
             "turns": (self._sent, self._received),
             "fragments": tuple(fragment.state() for fragment in self._fragments),
         }
@@ -337,6 +338,7 @@ class DiLoCo(_Wrapper):
                 fragment.resume(self.local_steps)
             return
         self._tally.set(progress["outer_step"])
+        self._must_rewind = progress["must_rewind"]
         states = progress["fragments"]
         alike = len(states) == len(self._fragments)
         if alike:
