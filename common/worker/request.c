@@ -1,4 +1,5 @@
 #include "worker/request.h"
+#include "base/text.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -29,8 +30,8 @@ static const form forms[] = {
     [GKV_INIT_TABLE] = {"init", NEVER, NEVER, true, true, .like = GKV_INIT},
     [GKV_PUSH_ROWS] = {"push", MAYBE, NEVER, true, .flags = GKV_WEIGHTED | GKV_SKIP | GKV_DETACH,
                        .like = GKV_PUSH},
-    [GKV_PULL_ROWS] = {"pull", NEVER, ALWAYS, true, .flags = GKV_NEWER | GKV_ALLOW_TORN,
-                       .like = GKV_PULL},
+    [GKV_PULL_ROWS] = {"pull", NEVER, ALWAYS, true,
+                       .flags = GKV_NEWER | GKV_ALLOW_TORN | GKV_CHANGED, .like = GKV_PULL},
     [GKV_SET_ROWS] = {"set", ALWAYS, NEVER, true, .like = GKV_SET},
     [GKV_DELETE_ROWS] = {"delete", NEVER, NEVER, true, .like = GKV_SET},
     [GKV_REDUCE_SCATTER] = {"reduce_scatter", ALWAYS, ALWAYS, true, true, .flags = GKV_WEIGHTED},
@@ -113,6 +114,24 @@ static gkv_status check_ids(const op *o, fault *err)
     return GKV_OK;
 }
 
+static gkv_status prepare_clipping(const op *o, fault *err)
+{
+    request *r = o->request;
+    double limit = o->args.max_grad_norm;
+    if (o->args.kind != GKV_PUSH && o->args.kind != GKV_PUSHPULL)
+        return fault_set(err, GKV_E_UNSUPPORTED, "only a push of a dense key takes max_grad_norm");
+    if (!(limit > 0))
+        return fault_set(err, GKV_E_INVALID, "max_grad_norm must be above 0");
+    if (r->norm && r->norm->limit != limit)
+        return fault_set(err, GKV_E_INVALID,
+                         "a request has one max_grad_norm, and not both %s and %s",
+                         text_real(r->norm->limit).text, text_real(limit).text);
+    if (!r->norm && !(r->norm = calloc(1, sizeof *r->norm)))
+        return fault_no_memory(err);
+    r->norm->limit = limit;
+    return GKV_OK;
+}
+
 static gkv_status check_arguments(op *o, fault *err)
 {
     const form *f = &forms[o->args.kind];
@@ -123,8 +142,10 @@ static gkv_status check_arguments(op *o, fault *err)
     if ((a->options && *a->options && !f->takes_options) || (a->stream && !f->takes_stream))
         return fault_set(err, GKV_E_INVALID, "%s takes no %s", f->verb,
                          a->stream ? "stream" : "options");
-    if (a->array > (o->kind == GKV_SET || o->kind == GKV_PULL ? GKV_ARRAY_STATE_2 : 0U))
+    if (a->array > (o->kind == GKV_SET || o->kind == GKV_PULL ? GKV_ARRAY_LAST_PUSH : 0U))
         return fault_set(err, GKV_E_INVALID, "%s cannot take array %u", f->verb, a->array);
+    if (a->max_grad_norm != 0)
+        TRY(prepare_clipping(o, err));
     TRY(check_ids(o, err));
     TRY(check_tensor(o, &a->in, f->in, "input", err));
     TRY(check_tensor(o, &a->out, f->out, "output", err));
@@ -135,6 +156,9 @@ static gkv_status check_arguments(op *o, fault *err)
     if (a->weight != 0 && a->weight != 1 && a->in.dtype && !dtypes[a->in.dtype].is_float)
         return fault_set(err, GKV_E_UNSUPPORTED, "%s values cannot be weighted",
                          dtypes[a->in.dtype].name);
+    if (a->flags & GKV_NEWER && a->flags & GKV_CHANGED)
+        return fault_set(err, GKV_E_INVALID,
+                         "a pull of what has changed cannot wait for a version");
     if (a->flags & GKV_NEWER && a->newer_than == UINT64_MAX)
         return fault_set(err, GKV_E_INVALID, "no version can be newer than 2^64 - 1");
     return op_has_blocks(o) ? GKV_OK : check_pair(a, err); /* blocks depend on the run */
@@ -307,6 +331,8 @@ void request_fini(request *r)
         writer_fini(&r->ops[i].call.body);
         free((void *)r->ops[i].result.skipped);
     }
+    if (r->ops)
+        free(r->norm);
     free(r->ops);
     r->ops = NULL;
 }

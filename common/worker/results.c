@@ -1,7 +1,9 @@
 #include "worker/results.h"
 
+#include "worker/clip.h"
 #include "worker/keys.h"
 #include "worker/relay.h"
+#include "worker/rows.h"
 #include "worker/send.h"
 #include "worker/stall.h"
 #include "worker/tensor.h"
@@ -93,7 +95,8 @@ static gkv_status result_take(op *o, piece *p, const frame *f, slice payload, fa
     p->batch = f->batch;
     p->fresh = f->flags & FLAG_FRESH;
     p->pin = f->flags & FLAG_PIN ? f->pin : 0;
-    if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && p->received != piece_wanted(p).len)
+    if (f->flags & FLAG_LAST && !(f->flags & FLAG_NOT_YET) && !rows_come_sparse(o) &&
+        p->received != piece_wanted(p).len)
         return fault_protocol(err, "too few values of '%s'", o->args.key);
     return GKV_OK;
 }
@@ -130,6 +133,8 @@ static gkv_status take_key_answer(worker_link *c, const frame *f, slice payload,
     op *o = p->op;
     if (f->type == FRAME_SKIPPED)
         return take_skipped(o, &body, err);
+    if (f->type == FRAME_SQUARES)
+        return clip_take(p, &body, err);
     if (f->type == FRAME_REFUSAL) {
         take_refusal(c, o, &body);
     } else if (f->type == FRAME_RESULT) {
@@ -172,6 +177,7 @@ gkv_status answer_take(worker_link *c, const frame *f, slice payload, fault *err
     case FRAME_REFUSAL:
     case FRAME_RESULT:
     case FRAME_SKIPPED:
+    case FRAME_SQUARES:
         return f->call ? take_call_answer(c, f, &body, err) : take_key_answer(c, f, payload, err);
     default:
         return relay_take(c, f, payload, err);
