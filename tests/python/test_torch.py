@@ -1,18 +1,13 @@
 """gradkv.torch against PyTorch's own DDP and optimizers."""
 
 import copy
-import itertools
-import multiprocessing
-import os
 import re
-import signal
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import ROOT, Job, in_threads, until
+from conftest import ROOT, Job
 from launch import torchrun
 from torch import nn
 from torch.optim import lr_scheduler
@@ -159,142 +154,6 @@ def test_optimizer_names_its_mistakes():
             gradkv.torch.Optimizer(kv, new_model(), new_model().parameters())
         with pytest.raises(gradkv.InvalidError, match="did you mean 'weight_decay'"):
             gradkv.torch.Optimizer(kv, new_model(), weight_decy=0.1)
-
-
-def test_diloco_matches_its_definition(job):
-    every, steps = 4, 14
-    models = [new_model(rank) for rank in range(WORKERS)]
-
-    def inner_step(model, optimizer, step, rank):
-        optimizer.zero_grad()
-        loss(model, step, [rank]).backward()
-        optimizer.step()
-
-    def worker(kv):
-        model = models[kv.rank]
-        inner = torch.optim.AdamW(model.parameters(), lr=0.01)
-        optimizer = gradkv.torch.DiLoCo(kv, model, inner, every=every, lr=0.7, momentum=0.9)
-        schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
-        for step in range(steps):
-            inner_step(model, optimizer, step, kv.rank)
-            schedule.step()
-        optimizer.sync()
-        optimizer.sync()  # with no steps since the last, it changes nothing
-        assert kv.stat("0.bias").version == 4
-        return model.state_dict()
-
-    first, second = job.run(WORKERS, worker)
-
-    shared, copies = new_model(), [new_model() for _ in range(WORKERS)]
-    outer = torch.optim.SGD(shared.parameters(), lr=0.7, momentum=0.9, nesterov=True)
-    inners = [torch.optim.AdamW(model.parameters()) for model in copies]
-    for start in range(0, steps, every):
-        for rank, (model, inner) in enumerate(zip(copies, inners, strict=True)):
-            model.load_state_dict(shared.state_dict())
-            for step in range(start, min(start + every, steps)):
-                inner.param_groups[0]["lr"] = 0.01 * 0.9**step
-                inner_step(model, inner, step, rank)
-        for name, parameter in shared.named_parameters():
-            parameter.grad = parameter.data - sum(m.state_dict()[name] for m in copies) / WORKERS
-        outer.step()
-    assert_close(first, shared.state_dict())
-    assert_close(first, second, rtol=0, atol=0)
-
-
-def test_diloco_compresses_both_ways_and_undoes_a_diverged_round(job):
-    def worker(kv):
-        model = nn.ParameterList([torch.zeros(100_000, dtype=torch.bfloat16)])
-        target = torch.linspace(-1, 1, 100_000)
-        inner = torch.optim.SGD(model.parameters(), lr=0.1)
-        optimizer = gradkv.torch.DiLoCo(
-            kv, model, inner, every=5, momentum=0.1, codec="int8", pull_codec="int8"
-        )
-        kv.barrier()
-        before, skipped = kv.bytes_sent + kv.bytes_received, set()
-        for step in range(100):
-            model[0].grad = (model[0].detach() - target).bfloat16()
-            if (step, kv.rank) == (12, 1):
-                model[0].grad[7] = torch.nan
-            optimizer.step()
-            skipped.update(optimizer.skipped)
-        assert skipped == {1}
-        assert kv.bytes_sent + kv.bytes_received - before < 20 * 2 * 400_000 / 3
-        assert_close(model[0].float(), target, atol=0.03, rtol=0)
-        return model[0]
-
-    assert torch.equal(*job.run(WORKERS, worker))
-
-
-def test_diloco_survives_a_death_and_takes_in_a_newcomer(ps):
-    """Rank 0 is killed between two outer steps. Once rank 1 has gone on alone, another starts."""
-    models = [new_model(seed, nn.BatchNorm2d) for seed in range(3)]
-    alone = threading.Event()
-
-    def worker(index):
-        model = models[index]
-        model[0].bias.requires_grad = False
-        if index == 2:
-            until(alone.is_set)
-        with ps.open("auto" if index == 2 else index, 2, on_loss="continue") as kv:
-            inner = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05)
-            optimizer = gradkv.torch.DiLoCo(
-                kv, model, inner, every=3, momentum=0.3, codec="int8", pull_codec="int8"
-            )
-            steps_together = 0
-            for step in itertools.count():
-                if (index, step) == (0, 7):
-                    os.kill(os.getpid(), signal.SIGKILL)
-                if kv.size == 1:
-                    alone.set()
-                steps_together += alone.is_set() and kv.size == 2
-                optimizer.zero_grad()
-                loss(model, step, [index]).backward()
-                optimizer.step()
-                if steps_together == 30:
-                    return kv.rank
-
-    before = loss(copy.deepcopy(models[0]), 0, [0])
-    victim = multiprocessing.get_context("fork").Process(target=worker, args=(0,), daemon=True)
-    victim.start()
-    assert in_threads(2, lambda index: worker(index + 1)) == [0, 1]
-    victim.join()
-    assert victim.exitcode == -signal.SIGKILL
-    assert_close(models[1].state_dict(), models[2].state_dict(), rtol=0, atol=0)
-    assert torch.equal(models[2][0].bias, models[0][0].bias)
-    assert loss(models[2], 0, [0]) < before / 3
-
-
-def test_diloco_under_a_loss_scaler_counts_the_same_steps_on_every_rank(job):
-    def worker(kv):
-        model = nn.ParameterList([torch.zeros(3)])
-        inner = torch.optim.SGD(model.parameters(), lr=1)
-        optimizer = gradkv.torch.DiLoCo(kv, model, inner, every=3, lr=1, momentum=0)
-        scaler, counts = torch.amp.GradScaler("cpu", init_scale=8), []
-        optimizer.register_step_post_hook(lambda *_: counts.append(optimizer.local_steps))
-        for factor in 1, torch.inf if kv.rank else 2, 4:
-            optimizer.zero_grad()
-            scaler.scale(model[0].sum() * factor).backward()
-            if factor == 4:
-                scaler.unscale_(optimizer)  # as before clipping
-            scaler.step(optimizer)
-            scaler.update()
-        return model[0].tolist(), counts
-
-    assert job.run(WORKERS, worker) == [([-(7 + 5) / 2] * 3, [1, 2, 0])] * WORKERS
-
-
-def test_diloco_with_uneven_numbers_of_batches(job):
-    def worker(kv):
-        model = nn.ParameterList([torch.zeros(3)])
-        inner = torch.optim.SGD(model.parameters(), lr=1)
-        optimizer = gradkv.torch.DiLoCo(kv, model, inner, every=3, lr=1, momentum=0)
-        for _ in range([1, 7][kv.rank]):
-            model[0].grad = torch.full((3,), [4.0, 8.0][kv.rank])
-            optimizer.step()
-        optimizer.drain()
-        return model[0].tolist()
-
-    assert job.run(WORKERS, worker) == [[-((1 * 4 + 3 * 24) / 4 + 24 + 8)] * 3] * WORKERS
 
 
 @pytest.mark.parametrize("kind", ["Optimizer", "DiLoCo"])

@@ -65,6 +65,8 @@ class Store:
     job: str
     resumed: bool
     """Whether the job held keys when it was opened."""
+    joined_late: bool
+    """Whether a `regroup` let it into a live run."""
 
     def __init__(self, **options: Any) -> None:
         self._options = _ops.expand(options)
@@ -73,6 +75,7 @@ class Store:
         # that brings the job up to date with those.
         self._entries: dict[str, Any] = {}
         self._savers = weakref.WeakSet[Any]()
+        self._restores = 0
         self._connection = _core.Connection()
         self._switching = threading.Lock()
         self._mail = threading.Thread(
@@ -89,7 +92,8 @@ class Store:
             raise
 
     def _describe(self) -> None:
-        self.rank, self.size, self.mode, self.job, self.resumed = self._connection.describe()
+        facts = self._connection.describe()
+        self.rank, self.size, self.mode, self.job, self.resumed, self.joined_late = facts
 
     def _given(self, *names: str) -> dict[str, Any]:
         """Those of the named options that were given to `open`, or by the environment."""
@@ -514,6 +518,7 @@ class Store:
         if state is None:
             return None
         self._entries.clear()
+        self._restores += 1
         return bytes(state[0][1])
 
     def checkpoints(self, *, verify: bool = False) -> list[info.CheckpointInfo]:
