@@ -387,6 +387,9 @@ enum {
      * version `newer_than`, so only rows that may have changed need to come. That pull must have
      * been on this connection, since the last restore and the table's creation. */
     GKV_CHANGED = 1 << 6,
+    /* Push of rows, with no tensor: the batch did not use the table. The weight counts in the mean,
+     * as with no ids, but a round to which no rank brings a tensor is not an update or a step. */
+    GKV_UNUSED = 1 << 7,
 };
 
 /* Stands in for the memory of a tensor too large to hold: fills `data` for an init or set, and

@@ -33,6 +33,7 @@ static gkv_status begin_contribution(open_round *r, const message *m, fault *err
                  (FLAG_SKIP | FLAG_WANT | FLAG_BASE | (from->traits.lends ? FLAG_IN_PLACE : 0)),
         .priority = f->priority,
         .weight = brings ? f->weight : 0,
+        .unused_weight = !brings && f->flags & FLAG_UNUSED ? f->weight : 0,
         .batch = f->batch,
         .base_version = f->version,
         .bundles = f->flags & FLAG_RELAYED ? f->bundles : 0,

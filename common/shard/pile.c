@@ -22,7 +22,7 @@ typedef struct pile {
     size_t count;
     uint64_t *ids; /* once they are counted, each group's */
     reduce_input *gradients;
-    double weight;
+    double weight, unused_weight;
     id_groups groups;
 
     row_counts more;
@@ -56,6 +56,7 @@ static gkv_status pile_init(pile *all, const contribution *first, size_t count, 
     for (const contribution *s = first; s < all->end; s++) {
         all->count += contributes(s) ? s->rows.count : 0;
         all->weight += contributes(s) ? weight_of(p, s) : 0;
+        all->unused_weight += s->unused_weight;
     }
     size_t bytes = all->count * (sizeof *all->ids + sizeof *all->gradients) +
                    batch_rows(all) * p->data->table->dim * sizeof *all->sums;
@@ -146,12 +147,13 @@ static const float *reduce_group(pile *all, size_t index, float *room)
         s->inputs[count++] = all->gradients[at];
     while ((at = all->groups.next[at]) && count < COUNT_OF(s->inputs));
     all->effort -= (int64_t)(ID_ELEMS + count * dim);
-    bool divides = data->spec.reduce == REDUCE_MEAN && all->weight != 1;
+    double divisor = all->weight + all->unused_weight;
+    bool divides = data->spec.reduce == REDUCE_MEAN && divisor != 1;
     if (count == 1 && s->inputs[0].weight == 1 && !divides)
         return s->inputs[0].data;
     s->tools.kernels->reduce(data->spec.reduce, GKV_DTYPE_F32, room, s->inputs, count, dim);
     if (divides)
-        s->tools.kernels->divide(GKV_DTYPE_F32, room, all->weight, dim);
+        s->tools.kernels->divide(GKV_DTYPE_F32, room, divisor, dim);
     return room;
 }
 

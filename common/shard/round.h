@@ -25,7 +25,8 @@ typedef struct contribution {
     bool holds;  /* its values are held, and not added as they come */
     uint32_t flags;
     int32_t priority;
-    double weight; /* 0 if it brings nothing */
+    double weight;        /* 0 if it brings nothing */
+    double unused_weight; /* what it then adds to the divisor of a table's mean */
     uint64_t cursor;
     uint64_t batch, base_version;
     uint32_t bundles; /* as in its first frame */

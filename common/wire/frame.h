@@ -108,6 +108,7 @@ enum {
     FLAG_RELAYED = 1 << 26,   /* push: the round is to wait for `bundles`; open: from a relay */
     FLAG_CARRIED = 1 << 27,   /* push: its values come in those, and it stands for the whole part */
     FLAG_IN_PLACE = 1 << 28,  /* push, within a process: the sum may be made in its values */
+    FLAG_UNUSED = 1 << 30,    /* push of rows: though it is empty, its weight counts in a mean */
 };
 
 typedef struct frame {

@@ -97,6 +97,7 @@ void contribute(op *o, frame header, bool skips)
     header.weight = o->args.weight;
     header.priority = op_priority(o);
     header.flags = (skips ? FLAG_SKIP : 0) | (skips || !brings_values(o) ? FLAG_EMPTY : 0);
+    header.flags |= o->args.flags & GKV_UNUSED ? FLAG_UNUSED : 0;
     if (o->args.out.dtype) {
         header.flags |= FLAG_WANT | (may_sum_in_place(o) ? FLAG_IN_PLACE : 0);
         op_expect_values(o, &header);

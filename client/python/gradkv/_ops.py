@@ -19,7 +19,7 @@ INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIE
 )
 INIT_TABLE, PUSH_ROWS, PULL_ROWS, SET_ROWS, DELETE_ROWS = range(12, 17)
 REDUCE_SCATTER, ALLGATHER, SEND, RECEIVE = range(17, 21)
-WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN, CHANGED = (1 << bit for bit in range(7))
+WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN, CHANGED, UNUSED = (1 << bit for bit in range(8))
 # As in gkv_array.
 ARRAYS = ("value", "master", "residual", "state_0", "state_1", "state_2", "last_push")
 
