@@ -65,6 +65,10 @@ def push_flags(weight: float | None, skip: bool) -> int:
     return (0 if weight is None else WEIGHTED) | (SKIP if skip else 0)
 
 
+def newer_flag(newer_than: int | None) -> int:
+    return NEWER if newer_than is not None and newer_than >= 0 else 0
+
+
 def array_number(array: str) -> int:
     if array not in ARRAYS:
         raise InvalidError(f"array={array!r}: expected one of {', '.join(ARRAYS)}")

@@ -14,7 +14,7 @@ from gradkv._ops import Key, Keys, Op
 from gradkv._tensors import Tensor
 from gradkv.errors import Error, InvalidError, MismatchError
 from gradkv.request import Request
-from gradkv.table import Table
+from gradkv.table import Table, each
 
 _log = logging.getLogger("gradkv")
 _LEVELS = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO, 4: logging.DEBUG}
@@ -190,9 +190,7 @@ class Store:
         `array` names another of `KeyInfo.arrays`, such as "state_0" for Adam's first moment. Those
         of f16 and bf16 keys are f32.
         """
-        flags = _ops.ALLOW_TORN if allow_torn else 0
-        if newer_than is not None and newer_than >= 0:
-            flags |= _ops.NEWER
+        flags = _ops.newer_flag(newer_than) | (_ops.ALLOW_TORN if allow_torn else 0)
         if first is not None:
             if out is None or first < 0:
                 raise InvalidError("a pull of a range needs `out`, and `first` from 0 up")
@@ -291,6 +289,8 @@ class Store:
             self._layouts.pop(name, None)
         return self._run([(_ops.DELETE, name) for name in names], wait)
 
+    # ---- Tables
+
     def table(self, name: Key, dim: int | None = None, **options: Any) -> Table:
         """Declares an embedding table, as `init` does a tensor. One that exists is kept.
 
@@ -308,6 +308,76 @@ class Store:
                 raise MismatchError(f"key '{name}': it is a dense tensor, and not a table")
             dim = stat.shape[1]
         return Table(self, name, int(dim))
+
+    def pull_rows(
+        self,
+        tables: Sequence[Table],
+        ids: Sequence[Any],
+        out: Sequence[Tensor] | None = None,
+        *,
+        newer_than: int | None = None,
+        allow_torn: bool = False,
+        array: str = "value",
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """`Table.pull` for several tables, as one request. It returns a list of their rows.
+
+        Tables that are always written by one batch are read from the same round.
+        """
+        pulls = [
+            table._pull_op(its_ids, its_out, newer_than, allow_torn, array, priority)
+            for table, its_ids, its_out in each(self, tables, ids=ids, out=out)
+        ]
+        ops, rows = [op for op, _ in pulls], [rows for _, rows in pulls]
+        return self._read(ops, _ops.newer_flag(newer_than), wait, rows)
+
+    def push_rows(
+        self,
+        tables: Sequence[Table],
+        ids: Sequence[Any],
+        grads: Sequence[Tensor],
+        *,
+        weight: float | None = None,
+        skip: bool = False,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """`Table.push` for several tables, as one request. A table that repeats has one round.
+
+        If any gradient is not finite, the round of every table changes nothing.
+        """
+        flags = _ops.push_flags(weight, skip) | (_ops.DETACH if wait else 0)
+        ops = [
+            table._op(
+                _ops.PUSH_ROWS,
+                () if its_ids is None else its_ids,
+                rows,
+                flags=flags,
+                weight=weight,
+                priority=priority,
+            )
+            for table, its_ids, rows in each(self, tables, ids=ids, grads=grads)
+        ]
+        return self._run(ops, wait)
+
+    def set_rows(
+        self,
+        tables: Sequence[Table],
+        ids: Sequence[Any],
+        rows: Sequence[Tensor],
+        *,
+        array: str = "value",
+        wait: bool = True,
+    ) -> Any:
+        """`Table.set` for several tables, as one request."""
+        batch = each(self, tables, ids=ids, rows=rows)
+        return self._run([t._op(_ops.SET_ROWS, i, r, array=array) for t, i, r in batch], wait)
+
+    def delete_rows(self, tables: Sequence[Table], ids: Sequence[Any], *, wait: bool = True) -> Any:
+        """`Table.delete` for several tables, as one request."""
+        batch = each(self, tables, ids=ids)
+        return self._run([table._op(_ops.DELETE_ROWS, its_ids) for table, its_ids in batch], wait)
 
     # ---- Collectives
 

@@ -1,7 +1,7 @@
 """Embedding tables: any 64-bit id to a row of float32."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,6 +69,7 @@ class Table:
         newer_than: int = 0,
         array: str = "value",
     ) -> Op:
+        ids = _as_ids(ids, self.name)
         shape: tuple[int, ...] = getattr(rows, "shape", ())
         if len(shape) > 1 and shape != ids.shape and shape[-1] != self.dim:
             raise MismatchError(
@@ -91,6 +92,30 @@ class Table:
             _ops.array_number(array),
         )
 
+    def _pull_op(
+        self,
+        ids: Any,
+        out: Tensor,
+        newer_than: int | None,
+        allow_torn: bool,
+        array: str,
+        priority: int,
+    ) -> tuple[Op, Tensor]:
+        """The operation, and where its rows go."""
+        numbers = _as_ids(ids, self.name)
+        if out is None:
+            out = _tensors._empty("float32", (*numbers.shape, self.dim), _tensors._is_torch(ids))
+        op = self._op(
+            _ops.PULL_ROWS,
+            numbers,
+            out,
+            flags=_ops.newer_flag(newer_than) | (_ops.ALLOW_TORN if allow_torn else 0),
+            priority=priority,
+            newer_than=newer_than or 0,
+            array=array,
+        )
+        return op, out
+
     def pull(
         self,
         ids: Any,
@@ -107,22 +132,8 @@ class Table:
         Returns `out`, or else a new array, or a new tensor on the CPU if the ids are PyTorch's.
         The other arguments are those of `Store.pull`.
         """
-        numbers = _as_ids(ids, self.name)
-        if out is None:
-            out = _tensors._empty("float32", (*numbers.shape, self.dim), _tensors._is_torch(ids))
-        flags = _ops.ALLOW_TORN if allow_torn else 0
-        if newer_than is not None and newer_than >= 0:
-            flags |= _ops.NEWER
-        op = self._op(
-            _ops.PULL_ROWS,
-            numbers,
-            out,
-            flags=flags,
-            priority=priority,
-            newer_than=newer_than or 0,
-            array=array,
-        )
-        return self._kv._read([op], flags, wait, out)
+        op, out = self._pull_op(ids, out, newer_than, allow_torn, array, priority)
+        return self._kv._read([op], _ops.newer_flag(newer_than), wait, out)
 
     def push(
         self,
@@ -138,24 +149,17 @@ class Table:
 
         A push of no ids counts in the round's mean. With `grads=None` it contributes nothing.
         """
-        op = self._op(
-            _ops.PUSH_ROWS,
-            _as_ids(() if ids is None else ids, self.name),
-            grads,
-            flags=_ops.push_flags(weight, skip) | (_ops.DETACH if wait else 0),
-            weight=weight,
-            priority=priority,
+        return self._kv.push_rows(
+            [self], [ids], [grads], weight=weight, skip=skip, priority=priority, wait=wait
         )
-        return self._kv._run([op], wait)
 
     def set(self, ids: Any, rows: Tensor, *, array: str = "value", wait: bool = True) -> Any:
         """Replaces rows exactly and keeps their optimizer state. It involves no other rank."""
-        op = self._op(_ops.SET_ROWS, _as_ids(ids, self.name), rows, array=array)
-        return self._kv._run([op], wait)
+        return self._kv.set_rows([self], [ids], [rows], array=array, wait=wait)
 
     def delete(self, ids: Any, *, wait: bool = True) -> Any:
         """Makes rows as if they had never been written. `Store.delete` removes the whole table."""
-        return self._kv._run([self._op(_ops.DELETE_ROWS, _as_ids(ids, self.name))], wait)
+        return self._kv.delete_rows([self], [ids], wait=wait)
 
     def configure(self, **hyperparameters: Any) -> None:
         """Changes numeric hyperparameters, such as `lr`, from this rank's next round."""
@@ -185,3 +189,22 @@ class Table:
 
     def __repr__(self) -> str:
         return f"<gradkv.Table {self.name!r}, dim {self.dim}>"
+
+
+def each(kv: "Store", tables: Sequence[Table], **lists: Any) -> Iterator[tuple[Any, ...]]:
+    """The tables of a batch, each with its member of every list. None is a list of Nones."""
+    if not isinstance(tables, _ops.LISTS) or not all(isinstance(t, Table) for t in tables):
+        raise InvalidError("a batch takes a list of tables, as kv.table(name) returns them")
+    for table in tables:
+        if table._kv is not kv:
+            raise InvalidError(
+                f"table '{table.name}' is another store's: find it with this one's table(name)"
+            )
+    for what, given in lists.items():
+        if given is not None and (not isinstance(given, _ops.LISTS) or len(given) != len(tables)):
+            found = len(given) if isinstance(given, _ops.LISTS) else f"one {type(given).__name__}"
+            raise InvalidError(
+                f"{what}: {len(tables)} tables need a list of {len(tables)}, not {found}"
+            )
+    columns = ([None] * len(tables) if given is None else given for given in lists.values())
+    return zip(tables, *columns, strict=True)
