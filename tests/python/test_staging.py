@@ -50,6 +50,16 @@ def pool_is_whole():
     return _gpu.pool().take(LIMIT_BYTES) is not None
 
 
+def test_a_pull_of_changed_rows_keeps_the_others(kv):
+    table, out = kv.table("t", 1, optimizer="add", init="zeros"), full(0, 3)
+    table.set(range(3), torch.tensor([1.0, 2, 3]))
+    version = table.pull(range(3), out, wait=False).version
+    table.pull(range(3), out, changed_since=version)  # from which on the table keeps track
+    kv.allreduce("a", full(9, 3))  # leaves other values in the pool
+    table.push([1], torch.ones(1))
+    assert table.pull(range(3), out, changed_since=version).tolist() == [1, 3, 3]
+
+
 def test_every_call_gives_what_it_does_on_the_cpu(job):
     def calls(kv, place):
         def new(*shape, dtype=torch.float32):

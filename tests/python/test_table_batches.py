@@ -85,3 +85,24 @@ def test_an_observer_reads_all_tables_from_one_round(ps, count):
             enough.set()
 
     in_threads(3, lambda i: train(i) if i < 2 else watch())
+
+
+def test_changed_since_fills_in_what_has_changed_even_through_a_copy(job):
+    def worker(kv):
+        tables, ids = declare(kv, [2, 3], reduce="sum"), [range(50), range(50)]
+        kv.push_rows(tables, ids, [full(50, 2, 1), full(50, 3, 1)])
+        out = [full(50, 2, 0), full(50, 6, 0)[:, ::2]]
+        versions = kv.pull_rows(tables, ids, out, wait=False).versions
+        kv.pull_rows(tables, ids, out, changed_since=versions)  # a table's first has it keep track
+        kv.push_rows(tables, [[kv.rank]] * 2, [full(1, 2, 5), full(1, 3, 5)])
+        kv.pull_rows(tables, ids, out, changed_since=versions)
+        assert [rows[:, 0].tolist() for rows in out] == [[7, 7] + [2] * 48] * 2
+
+        out[0][:] = -1  # which shows what comes
+        tables[0].pull(ids[0], out[0], changed_since=versions[0])
+        assert out[0][:2, 0].tolist() == [7, 7]
+        assert (out[0] == -1).mean() > 0.5
+        with pytest.raises(gradkv.InvalidError, match="needs the `out`"):
+            tables[0].pull(ids[0], changed_since=versions[0])
+
+    job.run(2, worker)

@@ -77,8 +77,8 @@ static bool parse_op(loan *l, PyObject *item, gkv_op *op)
         return false;
     if (in == out)
         op->out = op->in;
-    else if (out != Py_None)
-        return loan_borrow(l, out, op->key, false, true, &op->out);
+    else if (out != Py_None) /* one that goes through a copy must keep the rows that do not come */
+        return loan_borrow(l, out, op->key, op->flags & GKV_CHANGED, true, &op->out);
     return true;
 }
 

@@ -26,7 +26,7 @@ from gradkv.errors import Error, OperatingSystemError
 from gradkv.request import warn_unseen
 
 _WAIT_SLICE_S = 0.05
-_IN, _OUT = 2, 3  # in an Op
+_IN, _OUT, _FLAGS = 2, 3, 5  # in an Op
 _MAY_BE_IN_PLACE = (_ops.PUSHPULL, _ops.ALLREDUCE)
 
 # A connection's methods that need not come after the calls that wait for their copies.
@@ -75,6 +75,8 @@ def _plan(ops: list[Op]) -> tuple[list[list[Any]], list[_Stage]]:
                 stage = op[place] = stages.setdefault(view, _Stage(t))
                 stage.uses += 1
                 setattr(stage, "source" if place == _IN else "target", t)
+                if op[0] == _ops.PULL_ROWS and op[_FLAGS] & _ops.CHANGED:
+                    stage.source = t  # for the rows that do not come
     for op in planned:
         if op[0] in _MAY_BE_IN_PLACE:
             given, wanted = op[_IN], op[_OUT]

@@ -68,11 +68,14 @@ class Store:
     def __init__(self, **options: Any) -> None:
         self._options = _ops.expand(options)
         self._layouts: dict[str, tuple[str, tuple[int, ...]] | None] = {}
+        self._restores = 0
         self._connection = _core.Connection()
         self._switching = threading.Lock()
         self._mail = threading.Thread(
             target=self._connection.read_mail, args=(_log_line,), name="gradkv", daemon=True
         )
+        self._learners: dict[str, Any] = {}  # gradkv.torch's, of the tables that modules train
+        self._replacements = 0  # of tables, as far as this rank can know
         self.mode = ""
         self._mail.start()
         try:
@@ -287,6 +290,8 @@ class Store:
         names = _ops.names(key)
         for name in names:
             self._layouts.pop(name, None)
+            self._learners.pop(name, None)
+        self._replacements += 1
         return self._run([(_ops.DELETE, name) for name in names], wait)
 
     # ---- Tables
@@ -302,6 +307,7 @@ class Store:
             spelled = _ops.spell({"dim": dim, **options})
             self._run([(_ops.INIT_TABLE, name, None, None, spelled)], True)
             self._layouts.pop(name, None)
+            self._replacements += 1
         if dim is None:
             stat = self.stat(name)
             if not stat.is_table:
@@ -320,14 +326,17 @@ class Store:
         array: str = "value",
         priority: int = 0,
         wait: bool = True,
+        changed_since: Sequence[int | None] | None = None,
     ) -> Any:
         """`Table.pull` for several tables, as one request. It returns a list of their rows.
 
-        Tables that are always written by one batch are read from the same round.
+        Tables that are always written by one batch are read from the same round. `changed_since`
+        has a version for each table, such as an earlier request's `versions`.
         """
+        batch = each(self, tables, ids=ids, out=out, changed_since=changed_since)
         pulls = [
-            table._pull_op(its_ids, its_out, newer_than, allow_torn, array, priority)
-            for table, its_ids, its_out in each(self, tables, ids=ids, out=out)
+            table._pull_op(its_ids, its_out, newer_than, since, allow_torn, array, priority)
+            for table, its_ids, its_out, since in batch
         ]
         ops, rows = [op for op, _ in pulls], [rows for _, rows in pulls]
         return self._read(ops, _ops.newer_flag(newer_than), wait, rows)
@@ -570,6 +579,7 @@ class Store:
         """
         self._layouts = dict.fromkeys(self._layouts)
         state = self._connection.restore()
+        self._restores += state is not None
         return None if state is None else bytes(state[0][1])
 
     def checkpoints(self, *, verify: bool = False) -> list[info.CheckpointInfo]:

@@ -97,19 +97,28 @@ class Table:
         ids: Any,
         out: Tensor,
         newer_than: int | None,
+        changed_since: int | None,
         allow_torn: bool,
         array: str,
         priority: int,
     ) -> tuple[Op, Tensor]:
         """The operation, and where its rows go."""
         numbers = _as_ids(ids, self.name)
+        flags = _ops.newer_flag(newer_than) | (_ops.ALLOW_TORN if allow_torn else 0)
+        if changed_since is not None:
+            if out is None or changed_since < 0:
+                raise InvalidError(
+                    f"table '{self.name}': changed_since needs the `out` and the version of an "
+                    "earlier pull of these ids"
+                )
+            flags, newer_than = flags | _ops.CHANGED, changed_since
         if out is None:
             out = _tensors._empty("float32", (*numbers.shape, self.dim), _tensors._is_torch(ids))
         op = self._op(
             _ops.PULL_ROWS,
             numbers,
             out,
-            flags=_ops.newer_flag(newer_than) | (_ops.ALLOW_TORN if allow_torn else 0),
+            flags=flags,
             priority=priority,
             newer_than=newer_than or 0,
             array=array,
@@ -126,13 +135,16 @@ class Table:
         array: str = "value",
         priority: int = 0,
         wait: bool = True,
+        changed_since: int | None = None,
     ) -> Any:
         """Reads rows after the round of this rank's last push. Pulling stores nothing.
 
         Returns `out`, or else a new array, or a new tensor on the CPU if the ids are PyTorch's.
-        The other arguments are those of `Store.pull`.
+        The other arguments are those of `Store.pull`, but for `changed_since`. That is the version
+        at which this store pulled the same ids into `out`, after any restore and the table's
+        creation. Only the rows that may have changed since then travel.
         """
-        op, out = self._pull_op(ids, out, newer_than, allow_torn, array, priority)
+        op, out = self._pull_op(ids, out, newer_than, changed_since, allow_torn, array, priority)
         return self._kv._read([op], _ops.newer_flag(newer_than), wait, out)
 
     def push(
