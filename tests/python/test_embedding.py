@@ -1,9 +1,10 @@
 """gradkv.torch.Embedding and EmbeddingBag, against PyTorch's own."""
 
+import copy
 import re
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, in_threads
 from launch import torchrun
 
 import gradkv
@@ -94,6 +95,149 @@ def test_manual_steps_accumulate_and_padding_is_never_stored(job):
             return module(torch.tensor([0, 4])).tolist(), len(module.table)
 
     assert job.run(2, worker) == [([[0], [-3]], 1)] * 2
+
+
+def test_ddp_averages_the_rest_of_the_model_as_the_table_does_its_rows(ps, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist = torch.distributed
+    meeting, head = dist.HashStore(), torch.nn.Linear(DIM, 1)
+
+    def train(model, ranks):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.cat([ids_of(rank, step) for rank in ranks])).sin().mean().backward()
+            optimizer.step()
+
+    def worker(kv):
+        table = gradkv.torch.Embedding(kv, "e", DIM, scale=1, lr=0.1)
+        model, initial = torch.nn.Sequential(table, copy.deepcopy(head)), table(torch.arange(ROWS))
+        group = dist.ProcessGroup(meeting, kv.rank, 2)  # a process has only one default group
+        gloo = dist.ProcessGroupGloo(meeting, kv.rank, 2)
+        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
+        group._set_default_backend(group.BackendType.GLOO)
+        train(torch.nn.parallel.DistributedDataParallel(model, process_group=group), [kv.rank])
+        return initial.detach(), [table(torch.arange(ROWS)), *model.parameters()]
+
+    initial, trained = ps.run(2, worker)[1]
+    twin = torch.nn.Sequential(torch.nn.Embedding(ROWS, DIM, _weight=initial), head)
+    train(twin, [0, 1])
+    torch.testing.assert_close(trained, [*twin.parameters()])
+
+
+def modules(kv, names, **options):
+    options = {"init": "zeros", "lr": 1, **options}
+    return [gradkv.torch.Embedding(kv, name, 1, **options) for name in names]
+
+
+def test_a_rank_that_leaves_a_module_out_stays_in_step_and_counts_in_the_mean(job):
+    """Rank 1 leaves out `ad`, then both modules. Nobody uses `idle`, which takes no step."""
+    one = torch.tensor(1)
+
+    def worker(kv):
+        user, ad, idle = modules(kv, ["user", "ad", "idle"])
+        seen = []
+        for used in [user], [], [user, ad]:
+            if used := used if kv.rank else [user, ad]:
+                sum(module(one) for module in used).backward()
+            user.optimizer.step()
+            ad.optimizer.step()
+            seen.append([module.table.pull(1).item() for module in (user, ad)])
+        return seen, idle.table.pull([], wait=False).version, kv.stat("idle").steps
+
+    assert job.run(2, worker) == [([[-1, -0.5], [-1.5, -1], [-2.5, -2]], 0, 0)] * 2
+
+
+def test_frozen_deleted_and_asynchronous_tables_hold_nobody_up(job):
+    def worker(kv):
+        trained, frozen, _ = modules(kv, ["trained", "frozen", "deleted"])
+        (free,) = modules(kv, ["free"], consistency="async")
+        frozen.freeze = True
+        kv.barrier()
+        kv.delete("deleted")
+        for _ in range(3 * kv.rank):
+            free(torch.tensor(1)).backward()
+        (trained(torch.tensor(1)) + frozen(torch.tensor(1))).backward()
+        kv.barrier()
+        return [module.table.pull(1).item() for module in (trained, frozen, free)]
+
+    assert job.run(2, worker) == [[-1, 0, -3]] * 2
+
+
+def test_threads_that_train_one_module_at_once_lose_no_gradient(ps):
+    with ps.open() as kv:
+        (module,) = modules(kv, ["t"], consistency="async", optimizer="sgd")
+        in_threads(3, lambda i: [module(torch.arange(i + 1)).sum().backward() for _ in range(40)])
+        assert module(torch.arange(3)).flatten().tolist() == [-120, -80, -40]
+
+
+def test_a_second_module_of_a_table_must_say_what_it_wants():
+    one = torch.tensor([[1]])
+    with gradkv.open() as kv:
+        (first,) = modules(kv, ["t"], optimizer="adagrad")
+        with pytest.raises(gradkv.InvalidError, match=r"'t' is already trained.*share=True"):
+            modules(kv, ["t"], optimizer="adagrad")
+        with pytest.raises(gradkv.MismatchError, match="the same auto_step"):
+            modules(kv, ["t"], optimizer="adagrad", share=True, auto_step=False)
+        (reader,) = modules(kv, ["t"], optimizer="adagrad", freeze=True)
+        tied = gradkv.torch.EmbeddingBag(
+            kv, "t", 1, init="zeros", lr=1, optimizer="adagrad", share=True
+        )
+        (first(one) + tied(one) + reader(one)).sum().backward()
+        assert reader(one).item() == -1  # Adagrad's first step, and no second one
+
+        kv.delete("t")
+        (new,) = modules(kv, ["t"])
+        assert new(one).item() == 0
+        with pytest.raises(gradkv.InvalidError, match="outlived its table"):
+            first(one).backward()
+
+
+def test_an_observers_module_reads_and_cannot_be_thawed(ps):
+    with ps.open() as kv, ps.observe() as observer:
+        (trained,), (reader,) = modules(kv, ["t"]), modules(observer, ["t"])
+        trained(torch.tensor(1)).backward()
+        trained.table.pull([])
+        rows = reader(torch.tensor(1))
+        assert (rows.item(), rows.requires_grad) == (-1, False)
+        with pytest.raises(gradkv.InvalidError, match="observer cannot train"):
+            reader.requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [("sgd", torch.optim.SGD, {"momentum": 0.5}), ("adam", torch.optim.Adam, {})],
+)
+def test_a_scheduler_cycles_the_momentum_too(name, kind, options):
+    """Every step uses every row, so that the table's lazy updates are PyTorch's dense ones."""
+
+    def train(module, optimizer):
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=8)
+        for _ in range(7):
+            optimizer.zero_grad()
+            module(torch.arange(3)).sin().sum().backward()
+            optimizer.step()
+            scheduler.step()
+        return module(torch.arange(3))
+
+    with gradkv.open() as kv:
+        ours = gradkv.torch.Embedding(kv, "e", 2, scale=1, optimizer=name, **options)
+        twin = torch.nn.Embedding(3, 2, _weight=ours.table.pull(torch.arange(3)))
+        torch.testing.assert_close(
+            train(ours, ours.optimizer), train(twin, kind(twin.parameters(), **options))
+        )
+
+
+def test_the_rate_after_a_restore_is_the_schedulers_or_else_the_checkpoints(tmp_path):
+    with gradkv.open(job="j", data_dir=tmp_path) as kv:
+        scheduled, by_hand = both = modules(kv, ["scheduled", "by hand"])
+        by_hand.table.configure(lr=3)
+        kv.checkpoint()
+        scheduled.optimizer.param_groups[0]["lr"] = 5
+        for _ in range(2):
+            sum(module(torch.tensor(1)) for module in both).backward()
+            assert [module.table.pull(1).item() for module in both] == [-5, -3]
+            kv.restore()
 
 
 def test_the_example_learns_from_wordnet(daemon):

@@ -165,5 +165,8 @@ def test_a_configured_bound_lasts_until_the_declaration_changes(daemon, tmp_path
 
 
 def test_a_deterministic_run_refuses_a_bound(ps):
-    with ps.open(deterministic=True) as kv, pytest.raises(gradkv.UnsupportedError, match="max_rows"):
+    with (
+        ps.open(deterministic=True) as kv,
+        pytest.raises(gradkv.UnsupportedError, match="max_rows"),
+    ):
         kv.table("t", dim=3).configure(max_rows=5)

@@ -6,9 +6,11 @@
 - `Optimizer` is a torch.optim.Optimizer whose update runs in gradkv. It needs no process group.
 - `DiLoCo` trains locally and exchanges only every so many steps, for slow links.
 - `Embedding` and `EmbeddingBag` keep their rows in a table, which may be larger than any worker.
+- `EmbeddingBagCollection` has many such tables, and takes one request for all of them.
 """
 
 from gradkv.torch.backend import ProcessGroup
+from gradkv.torch.collection import EmbeddingBagCollection
 from gradkv.torch.compression import compress
 from gradkv.torch.ddp import HookState, ddp_hook
 from gradkv.torch.diloco import DiLoCo
@@ -19,6 +21,7 @@ __all__ = [
     "DiLoCo",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "HookState",
     "Optimizer",
     "ProcessGroup",
