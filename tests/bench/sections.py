@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from . import network
 from .backend import backend
 from .checkpoint import checkpoint
+from .collection import collection
 from .crew import Absent, hire
 from .ddp import ddp
 from .hosts import hosts, hybrid
@@ -299,6 +300,7 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "backend": (backend, "us"),
     "tables": (tables, "M rows/s"),
     "bigtable": (bigtable, "M rows/s"),
+    "collection": (collection, "us"),
     "kernels": (kernels, "GB/s"),
     "delay": (delay, "Mbit/s"),
     "priority": (priority, "us"),
