@@ -102,6 +102,7 @@ void contribute(op *o, frame header, bool skips)
         header.flags |= FLAG_CLIP;
         clip_expect(o);
     }
+    header.flags |= o->args.flags & GKV_UNUSED ? FLAG_UNUSED : 0;
     if (o->args.out.dtype) {
         header.flags |= FLAG_WANT | (may_sum_in_place(o) ? FLAG_IN_PLACE : 0);
         op_expect_values(o, &header);

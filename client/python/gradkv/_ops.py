@@ -20,7 +20,7 @@ INIT, PUSH, PULL, PUSHPULL, SET, DELETE, CONFIGURE, ALLREDUCE, BROADCAST, BARRIE
 )
 INIT_TABLE, PUSH_ROWS, PULL_ROWS, SET_ROWS, DELETE_ROWS = range(12, 17)
 REDUCE_SCATTER, ALLGATHER, SEND, RECEIVE = range(17, 21)
-WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN, CHANGED = (1 << bit for bit in range(7))
+WEIGHTED, SKIP, DETACH, NEWER, RANGE, ALLOW_TORN, CHANGED, UNUSED = (1 << bit for bit in range(8))
 # As in gkv_array.
 ARRAYS = ("value", "master", "residual", "state_0", "state_1", "state_2", "last_push")
 
@@ -74,6 +74,10 @@ def clipped(ops: list[Op], max_grad_norm: float | None) -> list[Op]:
         raise InvalidError(f"max_grad_norm={max_grad_norm}: it must be above 0, or None")
     blank = (0, None, None, None, None, 0, 0, 0, 0, 0, 0, None, 0, float(max_grad_norm))
     return [op + blank[len(op) :] if op[0] in (PUSH, PUSHPULL) else op for op in ops]
+
+
+def newer_flag(newer_than: int | None) -> int:
+    return NEWER if newer_than is not None and newer_than >= 0 else 0
 
 
 def array_number(array: str) -> int:
