@@ -2,7 +2,7 @@
 # once more for each instruction set of the target.
 
 VECTOR_SOURCES := $(addprefix common/math/,loops.c reduce.c update_f32.c) \
-	$(addprefix common/codec/,feedback.c int4.c int8.c onebit.c topk.c twobit.c)
+	$(addprefix common/codec/,changes.c feedback.c int4.c int8.c onebit.c topk.c twobit.c)
 
 ISAS_x86_64 := avx2 avx512
 ISAS_aarch64 := neon
