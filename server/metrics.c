@@ -106,6 +106,7 @@ void metrics_add_host(void *arg, shard_host *h)
     host_stats stats = host_get_stats(h);
     add_counters(&m->hosts, &stats, sizeof stats);
     shard_each_job(host_shard(h), add_job, m);
+    m->out_of_memory |= !publication_metrics_add(&m->publications, host_shard(h));
 }
 
 /* By name, and then the most ranks first: lanes differ while a run starts. */
@@ -252,6 +253,7 @@ void metrics_write(metrics *m, FILE *out)
         for (size_t i = 0; i < m->job_count; i++)
             derived_series[row].write(out, &m->jobs[i]);
     }
+    publication_metrics_write(&m->publications, out);
 }
 
 void metrics_fini(metrics *m)
@@ -259,4 +261,5 @@ void metrics_fini(metrics *m)
     for (size_t i = 0; i < m->job_count; i++)
         free(m->jobs[i].kept_waiting_us);
     free(m->jobs);
+    publication_metrics_fini(&m->publications);
 }

@@ -3,6 +3,7 @@
 
 #include "host/host.h"
 #include "net/acceptor.h"
+#include "server/publication_metrics.h"
 
 #include <stdio.h>
 
@@ -21,6 +22,7 @@ typedef struct metrics {
     host_stats hosts;
     job_sample *jobs; /* one per job and lane */
     size_t job_count, job_capacity;
+    publication_metrics publications;
     bool out_of_memory;
 } metrics;
 

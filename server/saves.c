@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "host/host.h"
 #include "shard/saving.h"
+#include "store/published.h"
 #include "store/startup.h"
 
 #define REPORT_PERIOD_US 2000000
@@ -135,6 +136,10 @@ static gkv_status load_all(effort *e, fault *err)
 {
     const saves *s = e->saves;
     TRY(store_each_job(s->store, s->log, load_job, e, err));
+    shard *shards[MAX_LANES];
+    for (uint32_t lane = 0; lane < s->count; lane++)
+        shards[lane] = host_shard(s->hosts[lane]);
+    TRY(store_load_publications(s->store, shards, s->count, s->log, &e->request.progress_us, err));
     return store_each_job(s->store, s->log, discard_save, e, err);
 }
 

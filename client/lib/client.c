@@ -171,6 +171,8 @@ gkv_status client_start(gkv *kv, fault *err)
 {
     static const logger silent = {0}; /* the worker reports whatever its own shard would */
     list_init(&kv->completed);
+    list_init(&kv->asides.all);
+    pthread_mutex_init(&kv->asides.lock, NULL);
     gate_init(&kv->gate);
     kv->unforked = map_unforked();
     kv->base = new_base();
@@ -271,8 +273,17 @@ void client_fail(gkv *kv, const fault *why, uint32_t flags)
         driver_release(&kv->driver);
 }
 
+static _Thread_local const atomic_bool *own_interruption;
+
+void interrupt_this_thread_by(const atomic_bool *flag)
+{
+    own_interruption = flag;
+}
+
 bool client_interrupted(const gkv *kv)
 {
+    if (own_interruption)
+        return *own_interruption;
     return kv->hooks.interrupted && kv->hooks.interrupted(kv->hooks.arg);
 }
 

@@ -43,6 +43,13 @@ struct gkv {
     atomic_bool unreadable; /* its job's condition forbade reading, when it last asked */
     driver driver;
 
+    gkv *parent; /* of an aside */
+    struct {
+        pthread_mutex_t lock; /* guards the list */
+        list all;
+        _Atomic uint64_t bytes_in, bytes_out;
+    } asides;
+
     /* For any thread. */
     _Atomic int rank, size;
     _Atomic uint64_t run;
@@ -111,6 +118,10 @@ gkv_status client_check_blocking(const gkv *kv, fault *err); /* and that this th
 gkv_status client_health(const gkv *kv, fault *err);
 void client_fail(gkv *kv, const fault *why, uint32_t flags);
 bool client_interrupted(const gkv *kv);
+
+/* For a thread of the library's own: its waits are interrupted by this flag, and not by the hook.
+ */
+void interrupt_this_thread_by(const atomic_bool *flag);
 
 /* As driver_wait(), and asks the `interrupted` hook meanwhile. GKV_E_PENDING at the deadline. */
 gkv_status client_wait(gkv *kv, bool (*done)(void *arg), void *arg, uint64_t deadline_us);

@@ -119,3 +119,8 @@ const gkv_checkpoint_info *gkv_list_checkpoint(const gkv_list *list, size_t inde
 {
     return item_of(list, LIST_OF_CHECKPOINTS, index);
 }
+
+const gkv_publication_info *gkv_list_publication(const gkv_list *list, size_t index)
+{
+    return item_of(list, LIST_OF_PUBLICATIONS, index);
+}

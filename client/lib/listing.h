@@ -7,7 +7,8 @@ typedef enum list_kind {
     LIST_OF_TENSORS,
     LIST_OF_KEYS,
     LIST_OF_JOBS,
-    LIST_OF_CHECKPOINTS
+    LIST_OF_CHECKPOINTS,
+    LIST_OF_PUBLICATIONS,
 } list_kind;
 
 struct gkv_list {

@@ -5,6 +5,7 @@
 #include "client/lib/control/join.h"
 #include "client/lib/control/leave.h"
 #include "client/lib/control/observe.h"
+#include "client/lib/publish/aside.h"
 #include "roster/run.h"
 #include "store/store.h"
 
@@ -116,6 +117,7 @@ gkv_status gkv_close(gkv *kv)
     /* The child of a fork has no background thread, and shares the kernel's side of the loop. */
     if (kv->pid != getpid()) {
         conns_close_descriptors(kv->loop);
+        asides_close_descriptors(kv);
         if (kv->acceptor)
             acceptor_close_descriptors(kv->acceptor);
         if (kv->store)
@@ -123,6 +125,7 @@ gkv_status gkv_close(gkv *kv)
         return GKV_OK;
     }
     TRY(client_check_blocking(kv, thread_fault()));
+    asides_free(kv);
     fault why;
     gkv_status status = leave_run(kv, &why);
     dispose(kv, status == GKV_OK ? NULL : &why);
@@ -190,10 +193,10 @@ bool gkv_joined_late(const gkv *kv)
 
 uint64_t gkv_bytes_sent(const gkv *kv)
 {
-    return kv->loop->bytes_out;
+    return kv->loop->bytes_out + kv->asides.bytes_out;
 }
 
 uint64_t gkv_bytes_received(const gkv *kv)
 {
-    return kv->loop->bytes_in;
+    return kv->loop->bytes_in + kv->asides.bytes_in;
 }

@@ -132,6 +132,28 @@ static void post(gkv_request *r, bool will_wait)
     driver_post(&r->kv->driver, &r->link, will_wait);
 }
 
+void request_submit(gkv_request *r)
+{
+    post(r, false);
+}
+
+gkv_request *request_share(gkv_request *r)
+{
+    r->refs++;
+    return r;
+}
+
+void request_conclude(gkv_request *r, const fault *why)
+{
+    gkv *kv = r->kv;
+    if (why)
+        r->core.error = *why;
+    driver_claim(&kv->driver);
+    list_append(&kv->completed, &r->link);
+    requests_complete(kv);
+    driver_release(&kv->driver);
+}
+
 void request_submit_held(gkv_request *r)
 {
     r->refs++;

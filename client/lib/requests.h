@@ -18,7 +18,14 @@ gkv_status request_new(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
                        fault *err);
 gkv_status request_new_blank(gkv *kv, int kind, size_t count, gkv_request **out, fault *err);
 gkv_status request_execute(gkv_request *r, fault *err); /* submits and waits, and frees nothing */
-void request_submit_held(gkv_request *r);               /* by the thread that holds the loop */
+void request_submit(gkv_request *r);
+void request_submit_held(gkv_request *r); /* by the thread that holds the loop */
+
+gkv_request *request_share(gkv_request *r); /* a further handle */
+
+/* Completes a request that no worker has got, from any thread, and takes the handle. `why` is NULL
+ * if all went well. */
+void request_conclude(gkv_request *r, const fault *why);
 
 /* Waits until every earlier operation has finished, or has been sent to a round. */
 gkv_status settle_requests(gkv *kv, fault *err);

@@ -37,6 +37,8 @@ typedef struct settings {
 } settings;
 
 gkv_status settings_init(settings *s, const char *options, fault *err);
+/* Those of an observer that goes to the same servers and job in the same way. */
+gkv_status settings_for_observer(settings *s, const settings *of, fault *err);
 void settings_fini(settings *s); /* also after a failure */
 
 /* Names each GRADKV_ variable that is nearly an option's; others may be the user's own. Also warns

@@ -24,3 +24,8 @@ void map_remove(map *m, uint64_t key);
 
 /* The most that an entry takes. */
 #define MAP_ENTRY_BYTES (4 * sizeof(map_cell))
+
+/* In no order. The body must not change the map. */
+#define MAP_EACH(type, item, m)                                                                    \
+    for (size_t item##_at = 0; item##_at < (m)->capacity; item##_at++)                             \
+        for (type *item = (m)->cells[item##_at].value; (item); (item) = NULL)

@@ -32,6 +32,7 @@ typedef struct peer {
     /* The rest is the shard's. */
     account memory; /* of an observer */
     uint32_t disk_requests;
+    struct subscription *subscription; /* to a publication; may be NULL */
     struct {
         list all;
         map by_part; /* and kind */

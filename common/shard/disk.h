@@ -21,6 +21,11 @@ typedef enum disk_task {
     DISK_FETCH_VALUES, /* `data` gets a run of an array */
     DISK_FETCH_CELLS,  /* `ids` and `data` get the ids and weights of a run of a table's rows */
     DISK_FETCH_ROWS,   /* `data` gets for each of `ids` a float, 1 if it is stored, and its row */
+
+    /* These touch the seat's files of a publication. */
+    DISK_WRITE_EDITION,  /* for good, in place of those that were never committed */
+    DISK_PRUNE_EDITIONS, /* notes a commit, and removes the files that it does not need */
+    DISK_ERASE_EDITIONS,
 } disk_task;
 
 typedef struct fetch {
@@ -29,6 +34,13 @@ typedef struct fetch {
     uint64_t first, count;
     size_t floats; /* of each row's weights: all, or none */
 } fetch;
+
+typedef struct edition_task {
+    char name[GKV_MAX_KEY_BYTES + 1];
+    struct edition *edition;
+    uint64_t serial;
+    uint64_t first_serial; /* of the file with all the pages, which the others change */
+} edition_task;
 
 typedef struct disk_request {
     list link;         /* for the disk */
@@ -42,6 +54,7 @@ typedef struct disk_request {
     uint64_t useful_bytes; /* of the pool's unused buffers */
     struct file_view *view;
     fetch fetch;
+    edition_task filing;
     writer ids, data;
     fault error;
     _Atomic uint64_t progress_us; /* when the disk last got on with it */

@@ -1,5 +1,6 @@
 #include "shard/disk_requests.h"
 
+#include "base/text.h"
 #include "shard/chore.h"
 
 #include <stdlib.h>
@@ -19,6 +20,16 @@ disk_request *disk_request_new(job *j, disk_task kind, const seat *at, generatio
         return NULL;
     *e = (disk_request){.queue = j, .kind = kind, .seat = *at, .generation = g, .owner = j};
     memcpy(e->job, j->name, sizeof e->job);
+    return e;
+}
+
+disk_request *publication_disk_request(const publication *p, disk_task kind)
+{
+    disk_request *e = disk_request_new(p->job, kind, &p->seat, (generation){0});
+    if (e) {
+        e->queue = &p->job->shelf;
+        text_copy(e->filing.name, sizeof e->filing.name, p->name);
+    }
     return e;
 }
 
@@ -85,7 +96,7 @@ void shard_disk_done(disk_request *e, uint64_t now_us)
 uint64_t disk_idle_us(const peer *p)
 {
     LIST_EACH (disk_request, e, &p->job->checkpoints.requests, in_job)
-        if (e->queue == p->job || e->queue == p)
+        if (p->subscription ? e->queue == &p->job->shelf : e->queue == p->job || e->queue == p)
             return p->shard->now_us - min_u64(e->progress_us, p->shard->now_us);
     return UINT64_MAX;
 }

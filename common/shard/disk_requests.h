@@ -6,6 +6,9 @@
 /* NULL when out of memory. It is in the job's queue, and has no asker. */
 disk_request *disk_request_new(job *j, disk_task kind, const seat *at, generation g);
 
+/* The same for a publication. Those have a queue of their own, so no checkpoint waits for them. */
+disk_request *publication_disk_request(const publication *p, disk_task kind);
+
 /* The same for the sender of a frame, who is told the outcome. */
 gkv_status disk_request_for(const message *m, disk_task kind, generation g, disk_request **out,
                             fault *err);

@@ -245,7 +245,7 @@ void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job
     LIST_EACH (job, j, &s->jobs, link) {
         const run *r = j->roster.run;
         job_stats stats = job_get_stats(j);
-        if (job_exists(j) && !j->is_view)
+        if ((job_exists(j) || j->shelf.stocked) && !j->is_view)
             visit(arg, &(job_view){j->name, job_live_run(j) != NULL, &stats, r ? r->size : 0,
                                    r ? r->kept_waiting_us : NULL});
     }

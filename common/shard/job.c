@@ -37,6 +37,7 @@ static gkv_status job_new(shard *s, const char *name, list *before, job **out, f
     list_init(&j->in_busy);
     list_init(&j->viewing.queue);
     list_init(&j->checkpoints.requests);
+    shelf_init(j);
     list_append(before, &j->link);
     s->job_count++;
     *out = j;
@@ -89,6 +90,7 @@ void job_wipe(job *j)
 void job_free(job *j)
 {
     job_wipe(j);
+    shelf_clear(j);
     slot_fini(&j->slot);
     roster_fini(&j->roster);
     if (j->memory.budget)
@@ -120,6 +122,7 @@ job_stats job_get_stats(const job *j)
 {
     job_stats stats = j->stats;
     stats.stored = j->slot.totals;
-    stats.memory_bytes = j->memory.stored_bytes + j->memory.working_bytes;
+    stats.memory_bytes =
+        j->memory.stored_bytes + j->memory.working_bytes + j->shelf.press.memory.stored_bytes;
     return stats;
 }

@@ -3,12 +3,14 @@
 
 #include "roster/roster.h"
 #include "shard/disk.h"
+#include "shard/publication.h"
 
 #define MAX_JOBS 4096
 
 struct shard {
     shard_config config;
     scratch tools;
+    delta_coder *delta_coder;
     disk disk; /* its `send` is NULL if there is none */
     uint64_t clock_origin_us;
     uint64_t now_us; /* of the event in hand */
@@ -87,6 +89,7 @@ typedef struct job {
     checkpoints checkpoints;
     restoring restoring;
     viewing viewing;
+    shelf shelf;
     job_stats stats; /* but for what job_get_stats() adds */
 } job;
 
@@ -106,7 +109,8 @@ gkv_status job_obtain(shard *s, const char *name, bool is_view, job **out, fault
 void job_unuse(job *j);
 void job_free(job *j);
 
-/* Forgets its data. Its last run's id stays, so that the run's stragglers are still refused. */
+/* Forgets its data, but for its publications. Its last run's id stays, so that the run's stragglers
+ * are still refused. */
 void job_wipe(job *j);
 
 /* Every change of its slot goes through here. */
@@ -130,7 +134,7 @@ static inline bool job_exists(const job *j)
 /* Whether there is anything of it, in memory or on disk. */
 static inline bool job_is_known(const job *j)
 {
-    return job_exists(j) || j->checkpoints.exist || j->checkpoints.forgotten;
+    return job_exists(j) || j->checkpoints.exist || j->checkpoints.forgotten || j->shelf.stocked;
 }
 
 static inline run *job_live_run(const job *j)

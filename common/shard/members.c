@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "shard/checkpoint.h"
 #include "shard/close.h"
+#include "shard/following.h"
 #include "shard/pin.h"
 #include "shard/restore.h"
 #include "shard/round.h"
@@ -115,8 +116,10 @@ static void ended(roster *t, const fault *why, bool regrouped)
     h.failed &= why != NULL;
     job_rewrite_history(j, h);
     j->stats.failed_runs += why && roster_speaks(t);
-    if (j->temporary)
+    if (j->temporary) {
+        shelf_clear(j);
         job_wipe(j);
+    }
 }
 
 const roster_ops job_roster_ops = {prepare, forget, close_rounds, end_waits, ended};
@@ -213,6 +216,7 @@ void job_detach(peer *p, const fault *why)
         restore_call_off(j);
     write_cut_off(p);
     view_close(j);
+    subscription_end(p);
     LIST_EACH (disk_request, e, &j->checkpoints.requests, in_job)
         if (e->asker == p)
             e->asker = NULL;

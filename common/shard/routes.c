@@ -9,9 +9,11 @@
 #include "shard/collective.h"
 #include "shard/contribute.h"
 #include "shard/declare.h"
+#include "shard/following.h"
 #include "shard/inspect.h"
 #include "shard/members.h"
 #include "shard/pin.h"
+#include "shard/publishing.h"
 #include "shard/restore.h"
 #include "shard/rows.h"
 #include "shard/standing.h"
@@ -89,6 +91,15 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_LOAD] = {handle_load, FROM_RESTORER},
     [FRAME_INSTALL] = {handle_install, FROM_RESTORER},
     [FRAME_PRUNE] = {handle_prune, FROM_WRITER},
+
+    [FRAME_LOOK] = {handle_look, FROM_READER, .since_version = 2},
+    [FRAME_DRAFT] = {handle_draft, FROM_AUTHOR, .since_version = 2},
+    [FRAME_STAGE] = {handle_stage, FROM_AUTHOR, .since_version = 2},
+    [FRAME_SEAL] = {handle_seal, FROM_AUTHOR, .since_version = 2},
+    [FRAME_PROMOTE] = {handle_promote, FROM_AUTHOR, .since_version = 2},
+    [FRAME_READ] = {handle_read, FROM_READER, .since_version = 2},
+    [FRAME_PUBLICATIONS] = {handle_publications, FROM_READER, .since_version = 2},
+    [FRAME_UNPUBLISH] = {handle_unpublish, FROM_AUTHOR, .since_version = 2},
 };
 
 effect route_effect(const frame *f)

@@ -105,6 +105,7 @@ void shard_free(shard *s)
         return;
     LIST_EACH (job, j, &s->jobs, link)
         job_free(j);
+    delta_coder_free(s->delta_coder);
     scratch_fini(&s->tools);
     free(s);
 }
@@ -136,8 +137,9 @@ static void free_spare_buffers(shard *s)
 {
     uint64_t reserved_bytes = SPARE_BUFFER_BYTES;
     LIST_EACH (job, j, &s->jobs, link)
-        reserved_bytes += j->memory.stored_bytes + j->memory.kept_bytes +
-                          j->checkpoints.borrowed_bytes + (j->users ? ALLOWANCE_BYTES : 0);
+        reserved_bytes += j->memory.stored_bytes + j->shelf.press.memory.stored_bytes +
+                          j->memory.kept_bytes + j->checkpoints.borrowed_bytes +
+                          (j->users ? ALLOWANCE_BYTES : 0);
     s->shrinking = pool_shrink(s->tools.pool, reserved_bytes);
     if (s->now_us - s->trimmed_us >= TRIM_PERIOD_US) {
         s->trimmed_us = s->now_us;
@@ -150,6 +152,7 @@ void shard_tick(shard *s, uint64_t now_us)
     s->now_us = now_us;
     pins_give_way(s);
     LIST_EACH (job, j, &s->jobs, link) {
+        press_give_way(&j->shelf.press);
         if (!list_empty(&j->backlogs))
             job_wake(j);
         if (!list_empty(&j->chores))

@@ -8,6 +8,7 @@
 #include "slot/watch.h"
 #include "wire/endpoint.h"
 #include "wire/hello.h"
+#include "wire/pages.h"
 
 typedef struct shard shard;
 
@@ -96,3 +97,17 @@ typedef struct job_view {
 
 /* Shows each job to `visit`. The view lasts for the call. */
 void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job), void *arg);
+
+typedef struct follower_view {
+    const char *name, *address;
+    uint64_t version; /* that it has; 0 if none */
+} follower_view;
+
+typedef struct publication_visitor {
+    void (*publication)(void *arg, const char *job, const char *name, const edition_info *newest);
+    void (*follower)(void *arg, const follower_view *follower); /* of the last publication */
+    void *arg;
+} publication_visitor;
+
+/* Shows the publications whose home it is. */
+void shard_each_publication(const shard *s, const publication_visitor *v);

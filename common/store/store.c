@@ -2,6 +2,7 @@
 
 #include "store/blocks.h"
 #include "store/directory.h"
+#include "store/editions.h"
 #include "store/snapshot_file.h"
 #include "store/view.h"
 
@@ -240,6 +241,12 @@ gkv_status store_run(const store *s, disk_request *e)
         return read_snapshot(s, e);
     case DISK_CATALOG:
         return each_entry(job_path(s, e->job).text, catalog_one, e, &e->error);
+    case DISK_WRITE_EDITION:
+        return edition_write(s, e);
+    case DISK_PRUNE_EDITIONS:
+        return editions_prune(s, e);
+    case DISK_ERASE_EDITIONS:
+        return editions_erase(s, e);
     case DISK_MARK:
         return mark(s, e);
     case DISK_PRUNE:

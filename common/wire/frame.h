@@ -77,6 +77,16 @@ typedef enum frame_type {
     FRAME_RETURN = 70, /* or from a relay */
     FRAME_SQUARES = 71,
 
+    /* To a shard, about publications. */
+    FRAME_LOOK = 72,
+    FRAME_DRAFT = 73,
+    FRAME_STAGE = 74,
+    FRAME_SEAL = 75,
+    FRAME_PROMOTE = 76,
+    FRAME_READ = 77,
+    FRAME_PUBLICATIONS = 78,
+    FRAME_UNPUBLISH = 79,
+
     FRAME_TYPE_LIMIT,
 } frame_type;
 
@@ -133,6 +143,7 @@ typedef struct frame {
     union {
         uint64_t version;
         uint64_t ticket; /* of a CREATE, and of the reply that asks for it */
+        uint64_t serial; /* of an edition of a publication */
     };
     union {
         uint64_t batch;         /* which keys were written together, and by which write */

@@ -96,6 +96,7 @@ struct op {
         frame frame;
         writer body;  /* goes out, and is replaced by the reply's */
         bool one_way; /* there is no reply */
+        bool patient; /* its wait is no stall, however long */
     } call;
 
     uint32_t pair[2]; /* of a transfer or a step of the ring: the sender and the receiver */

@@ -171,6 +171,6 @@ void call_start(op *o)
         return;
     }
     out->broken |= !map_put(&w->calls, o->call.frame.call, o);
-    if (o->call.frame.type != FRAME_JOIN) /* which the roster has its own patience for */
+    if (!o->call.patient)
         list_append(&w->in_flight, &o->step.in_flight);
 }

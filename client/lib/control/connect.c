@@ -99,7 +99,7 @@ gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how
     how.give_up = give_up;
     how.arg = a;
     how.shares_memory = kv->settings.shared_memory == CHOICE_AUTO;
-    if (how.once)
+    if (!how.deadline_us)
         how.deadline_us = a->began_us + max_u64(kv->settings.timeout_us, FIRST_WARNING_US);
     dialled got;
     gkv_status status = dial(to, &greeting, &how, &got, err);
@@ -126,7 +126,8 @@ static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, 
     attempt a = {kv, .role = TO_SLOT};
     snprintf(a.label, sizeof a.label, "server %s", address_format(to).text);
     welcome first, other;
-    TRY(link_to(&a, to, 0, (dial_config){.deadline_us = deadline_us}, &first, err));
+    TRY(link_to(&a, to, 0, (dial_config){.deadline_us = deadline_us, .once = kv->parent != NULL},
+                &first, err));
     kv->server_ids[index] = first.server_id;
     if (index == 0)
         *own = a.own;

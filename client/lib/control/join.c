@@ -204,6 +204,7 @@ static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_
     TRY(calls_new(kv, to, (frame){FRAME_JOIN}, NULL, &r, err));
     for (uint32_t i = 0; i < r->core.count; i++) {
         op *o = &r->core.ops[i];
+        o->call.patient = true; /* the roster has a patience of its own */
 
         o->call.one_way = i > 0;
         put_form(&o->call.body, kv, place, o->call.shard, own_address, seen.all.last_id);

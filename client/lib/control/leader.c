@@ -1,6 +1,7 @@
 #include "client/lib/control/leader.h"
 #include "client/lib/control/checkpoint.h"
 #include "client/lib/gather.h"
+#include "client/lib/publish/publisher.h"
 
 /* The others bring nothing to the sum, so it is the leader's message, or zeros if that has gone. It
  * is one chunk, and so comes whole or not at all. */
@@ -42,6 +43,7 @@ gkv_status lead(gkv *kv, leader_task work, void *arg, uint64_t news[MOST_NEWS], 
 
 gkv_status come_to_rest(gkv *kv, int32_t word, int32_t *words, fault *err)
 {
+    TRY(await_collective_versions(kv, err));
     TRY(settle_requests(kv, err));
     TRY(await_rounds(kv, err));
     TRY(await_checkpoint(kv, err));

@@ -7,6 +7,7 @@
 #include "client/lib/control/join.h"
 #include "client/lib/control/recovery.h"
 #include "client/lib/control/reports.h"
+#include "client/lib/publish/shelf.h"
 
 #include <string.h>
 
@@ -228,6 +229,8 @@ gkv_status gkv_drop(gkv *kv)
     TRY(check_observer(kv, err));
     TRY(gate_hold(kv, ACTION_DROP, err));
     gkv_status status = administer(kv, (frame){FRAME_DROP}, &(writer){0}, err);
+    if (status == GKV_OK && (status = unpublish_everywhere(kv, "", err)) == GKV_E_NOT_FOUND)
+        status = GKV_OK;
     if (status == GKV_OK)
         start_anew(kv, JOB_ABSENT);
     return gate_release(kv, 0, status, err);
