@@ -3,12 +3,14 @@
 #include "tests/sim/launcher.h"
 #include "tests/sim/life/life.h"
 #include "tests/sim/os/kernel.h"
+#include "tests/sim/publish/publish.h"
 
 #include <getopt.h>
 #include <inttypes.h>
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -18,12 +20,13 @@
 #define SEED_LIMIT_S 300
 #define MOST_FAILURES 20
 
-static bool only_life, only_relays;
+static const char *only = ""; /* the one kind of seed, as its flag names it */
 
 static _Noreturn void usage(const char *program)
 {
     fprintf(stderr,
-            "usage: %s [--seed FIRST] [--count SEEDS] [--life | --relays] [--verbose] [--census]\n",
+            "usage: %s [--seed FIRST] [--count SEEDS] [--life | --relays | --publish] "
+            "[--verbose] [--census]\n",
             program);
     exit(2);
 }
@@ -37,6 +40,16 @@ static uint64_t number(const char *program, const char *text)
     return value;
 }
 
+static void simulate(uint64_t seed)
+{
+    if (*only ? strcmp(only, "life") == 0 : seed % 3 == 0)
+        simulate_life(seed);
+    else if (*only ? strcmp(only, "publish") == 0 : seed % 12 == 1)
+        simulate_publication(seed);
+    else
+        simulate_training(seed, *only);
+}
+
 /* Runs seeds in a child, which counts `*seed` up to `end`. False if it fails. */
 static bool run_seeds(uint64_t *seed, uint64_t end)
 {
@@ -45,10 +58,7 @@ static bool run_seeds(uint64_t *seed, uint64_t end)
         for (; *seed < end; ++*seed) {
             alarm(SEED_LIMIT_S);
             census_next_seed();
-            if (only_life || (!only_relays && *seed % 3 == 0))
-                simulate_life(*seed);
-            else
-                simulate_training(*seed, only_relays);
+            simulate(*seed);
         }
         exit(EXIT_SUCCESS);
     }
@@ -59,23 +69,18 @@ static bool run_seeds(uint64_t *seed, uint64_t end)
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"seed", required_argument, NULL, 's'},
-        {"count", required_argument, NULL, 'n'},
-        {"life", no_argument, NULL, 'l'},
-        {"verbose", no_argument, NULL, 'v'},
-        {"census", no_argument, NULL, 'c'},
-        {"relays", no_argument, NULL, 'r'},
-        {0},
+        {"seed", required_argument, NULL, 's'}, {"count", required_argument, NULL, 'n'},
+        {"life", no_argument, NULL, 'l'},       {"verbose", no_argument, NULL, 'v'},
+        {"census", no_argument, NULL, 'c'},     {"relays", no_argument, NULL, 'r'},
+        {"publish", no_argument, NULL, 'p'},    {0},
     };
     uint64_t first = 1, count = 1, failed = 0;
     bool wants_census = false;
-    for (int c; (c = getopt_long(argc, argv, "s:n:lrvc", options, NULL)) != -1;) {
+    for (int c; (c = getopt_long(argc, argv, "s:n:lrpvc", options, NULL)) != -1;) {
         if (c == 's' || c == 'n')
             *(c == 's' ? &first : &count) = number(*argv, optarg);
-        else if (c == 'l')
-            only_life = true;
-        else if (c == 'r')
-            only_relays = true;
+        else if (c == 'l' || c == 'r' || c == 'p')
+            only = c == 'l' ? "life" : c == 'r' ? "relays" : "publish";
         else if (c == 'v')
             sim_verbose = true;
         else if (c == 'c')
@@ -98,7 +103,7 @@ int main(int argc, char **argv)
         if (run_seeds(seed, end))
             continue;
         failed++;
-        printf("FAILED: %s%s", *argv, only_life ? " --life" : only_relays ? " --relays" : "");
+        printf("FAILED: %s%s%s", *argv, *only ? " --" : "", only);
         if (*seed == end)
             printf(" --seed %" PRIu64 " --count %" PRIu64 "\n", from, end - from);
         else

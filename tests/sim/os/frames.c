@@ -18,7 +18,9 @@ static const char *const type_names[FRAME_TYPE_LIMIT] = {
     TYPE(CATALOG),   TYPE(VERIFY),    TYPE(LOAD),     TYPE(INSTALL),     TYPE(PRUNE),
     TYPE(PUSH_ROWS), TYPE(PULL_ROWS), TYPE(SET_ROWS), TYPE(DELETE_ROWS), TYPE(SCAN),
     TYPE(BUNDLE),    TYPE(CLIP),      TYPE(SQUARES),  TYPE(DESCRIBE),    TYPE(OFFER),
-    TYPE(SHARE),     TYPE(EXCUSE),    TYPE(GOODBYE),  TYPE(RETURN),
+    TYPE(SHARE),     TYPE(EXCUSE),    TYPE(GOODBYE),  TYPE(RETURN),      TYPE(LOOK),
+    TYPE(DRAFT),     TYPE(STAGE),     TYPE(SEAL),     TYPE(PROMOTE),     TYPE(READ),
+    TYPE(UNPUBLISH),
 };
 
 static const char *const flag_names[] = {
