@@ -271,6 +271,28 @@ gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size
 gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t *ids, size_t *count,
                          gkv_tensor rows);
 
+/* What brings a copy of a table up to date. Later versions add members at its end. */
+typedef struct gkv_changes {
+    const uint64_t *ids; /* of the rows to store; they ascend */
+    const float *rows;   /* exact, and `dim` values for each */
+    size_t count, dim;
+    const uint64_t
+        *deleted; /* to remove, if the copy has them; they ascend, and none is in `ids` */
+    size_t deleted_count;
+    const char *cursor; /* for the next call, on any connection: under 64 letters, digits and '-' */
+    bool complete;      /* these are all the rows, so the copy must drop any other */
+} gkv_changes;
+
+enum { GKV_IDS_ONLY = 1 << 0 }; /* `rows` is NULL */
+
+/* Reads the rows that were pushed or set, and the ids that were deleted, evicted or expired, since
+ * the call that gave the cursor `since`. With NULL or "0" it gives every row. So it does if the
+ * servers cannot tell what has changed, as after a restore or a restart. It may span rounds, as a
+ * scan does, and what changes meanwhile comes again with the next call. */
+gkv_status gkv_table_changes(gkv *kv, const char *table, const char *since, uint32_t flags,
+                             gkv_changes **changes);
+void gkv_changes_free(gkv_changes *changes); /* accepts NULL */
+
 /* A tool moves a whole table between runs like this. gkv_stat() gives its `options`, `version`,
  * `steps` and `arrays`, and gkv_scan_rows() its ids and weights. GKV_PULL_ROWS with `array` set to
  * GKV_ARRAY_STATE_0 and so on then reads those rows' optimizer state, exactly. To write it all,

@@ -78,6 +78,22 @@ gkv_status row_set_scan(invocation *call, gkv *kv, const gkv_key_info *table, si
     return GKV_OK;
 }
 
+static void free_changes(void *changes)
+{
+    gkv_changes_free(changes);
+}
+
+gkv_status row_set_changed(invocation *call, gkv *kv, const gkv_key_info *table, const char *since,
+                           row_set *out, fault *err)
+{
+    gkv_changes *c;
+    TRY(library(gkv_table_changes(kv, table->name, since, GKV_IDS_ONLY, &c), err));
+    *out = (row_set){table, (uint64_t *)c->ids, c->count,
+                     .all_on_disk = observer_named_checkpoint(call) != NULL,
+                     .changes = invocation_own(call, c, free_changes)};
+    return GKV_OK;
+}
+
 tensor row_set_tensor(const row_set *rows, const char *name)
 {
     shape dims = {2, {rows->count, rows->table->shape[1]}};
@@ -106,7 +122,8 @@ static gkv_status pull_piece(row_set *rows, gkv *kv, size_t first, gkv_tensor ou
     uint64_t before = rows->version;
     rows->version = gkv_request_result(request, 0)->version;
     gkv_request_free(request);
-    return first == 0 || rows->version == before || allow_torn ? GKV_OK : changed(rows, err);
+    bool may_span_rounds = allow_torn || rows->changes;
+    return first == 0 || rows->version == before || may_span_rounds ? GKV_OK : changed(rows, err);
 }
 
 /* Rows on their way to a file. */

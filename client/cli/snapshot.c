@@ -44,7 +44,7 @@ static tensor tensor_for(const named_key *n)
 
 static void list_tensors(snapshot *s)
 {
-    s->tensors = NEW(tensor, s->keys.count + s->table_count);
+    s->tensors = NEW(tensor, s->keys.count + 3 * s->table_count);
     for (const named_key *n = s->keys.at; n < s->keys.at + s->keys.count; n++)
         if (!n->key->is_table)
             s->tensors[s->count++] = tensor_for(n);
@@ -52,26 +52,56 @@ static void list_tensors(snapshot *s)
         s->tensors[s->count++] = tensor_of(name_half(r->table, TABLE_IDS).text,
                                            element_from_numpy("u8"), &(shape){1, {r->count}});
         s->tensors[s->count++] = row_set_tensor(r, name_half(r->table, TABLE_ROWS).text);
+        if (!r->changes)
+            continue;
+        s->tensors[s->count++] =
+            tensor_of(name_half(r->table, TABLE_DELETED).text, element_from_numpy("u8"),
+                      &(shape){1, {r->changes->deleted_count}});
+        s->tensors[s->count++] = tensor_of(name_half(r->table, TABLE_COMPLETE).text,
+                                           element_from_numpy("b1"), &(shape){0});
     }
     qsort(s->tensors, s->count, sizeof *s->tensors, by_name);
     for (size_t i = 0; i < s->count; i++)
         s->bytes += s->tensors[i].stored_bytes;
 }
 
-gkv_status snapshot_plan(invocation *call, gkv *kv, const char *glob, snapshot *out, fault *err)
+static gkv_status check_one_table(const named_keys *keys, fault *err)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < keys->count; i++)
+        count += keys->at[i].key->is_table;
+    if (count == 1 || keys->count == 0)
+        return GKV_OK;
+    return fault_set(err, GKV_E_INVALID,
+                     "--since is for one table, and these keys include %zu: name it after the file",
+                     count);
+}
+
+static gkv_status plan_table(invocation *call, snapshot *s, const gkv_key_info *table,
+                             const char *since, fault *err)
+{
+    row_set *rows = &s->tables[s->table_count++];
+    TRY(check_free(&s->keys, table, TABLE_IDS, err));
+    TRY(check_free(&s->keys, table, TABLE_ROWS, err));
+    if (!since)
+        return row_set_scan(call, s->kv, table, SIZE_MAX, rows, err);
+    TRY(check_free(&s->keys, table, TABLE_DELETED, err));
+    TRY(check_free(&s->keys, table, TABLE_COMPLETE, err));
+    return row_set_changed(call, s->kv, table, since, rows, err);
+}
+
+gkv_status snapshot_plan(invocation *call, gkv *kv, const char *glob, const char *since,
+                         snapshot *out, fault *err)
 {
     *out = (snapshot){kv};
     const named_keys *keys = &out->keys;
     TRY(renames_list(call, kv, glob, &out->keys, err));
     out->tables = invocation_own(call, NEW(row_set, keys->count), free);
-    for (size_t i = 0; i < keys->count; i++) {
-        const gkv_key_info *key = keys->at[i].key;
-        if (!key->is_table)
-            continue;
-        TRY(check_free(keys, key, TABLE_IDS, err));
-        TRY(check_free(keys, key, TABLE_ROWS, err));
-        TRY(row_set_scan(call, kv, key, SIZE_MAX, &out->tables[out->table_count++], err));
-    }
+    if (since)
+        TRY(check_one_table(keys, err));
+    for (size_t i = 0; i < keys->count; i++)
+        if (keys->at[i].key->is_table)
+            TRY(plan_table(call, out, keys->at[i].key, since, err));
     list_tensors(out);
     return GKV_OK;
 }
@@ -124,16 +154,31 @@ static gkv_status fill_dense(const snapshot *s, bool allow_torn, const char *lab
     return status;
 }
 
-/* The dense keys go in one batch, and no table may change from before that until after it. */
+static gkv_status fill_half(const snapshot *s, const row_set *rows, const char *suffix,
+                            const void *data, fault *err)
+{
+    const tensor *t = find_half(s, rows, suffix);
+    return disk_write(t->data, data, t->stored_bytes, err);
+}
+
+static gkv_status fill_all_but_rows(const snapshot *s, const row_set *r, fault *err)
+{
+    TRY(fill_half(s, r, TABLE_IDS, r->ids, err));
+    if (!r->changes)
+        return GKV_OK;
+    TRY(fill_half(s, r, TABLE_DELETED, r->changes->deleted, err));
+    return fill_half(s, r, TABLE_COMPLETE, &r->changes->complete, err);
+}
+
+/* The dense keys go in one batch, and no whole table may change from before that until after it. */
 gkv_status snapshot_fill(const snapshot *s, bool allow_torn, const char *label, fault *err)
 {
     TRY(fill_dense(s, allow_torn, label, err));
     for (row_set *r = s->tables; r < s->tables + s->table_count; r++) {
-        const tensor *ids = find_half(s, r, TABLE_IDS);
-        if (disk_write(ids->data, r->ids, ids->stored_bytes, err) != GKV_OK)
+        if (fill_all_but_rows(s, r, err) != GKV_OK)
             return fault_prefix(err, "%s", label);
         TRY(row_set_read(r, s->kv, find_half(s, r, TABLE_ROWS)->data, allow_torn, label, err));
-        if (!allow_torn)
+        if (!allow_torn && !r->changes)
             TRY(row_set_check_whole(r, s->kv, err));
     }
     return GKV_OK;

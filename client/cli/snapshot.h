@@ -1,5 +1,5 @@
 /* A job's keys as the tensors of a file. A table becomes two: NAME.ids, which ascend, and
- * NAME.rows, in the same order. */
+ * NAME.rows, in the same order. Its changes also have NAME.deleted and NAME.complete. */
 #pragma once
 
 #include "client/cli/renames.h"
@@ -16,8 +16,9 @@ typedef struct snapshot {
 } snapshot;
 
 /* Finds the keys, as renames_list() does, and the tensors' shapes, which for a table means reading
- * its ids. */
-gkv_status snapshot_plan(invocation *call, gkv *kv, const char *glob, snapshot *out, fault *err);
+ * its ids. With a cursor `since` there must be one table, of which it takes only the changes. */
+gkv_status snapshot_plan(invocation *call, gkv *kv, const char *glob, const char *since,
+                         snapshot *out, fault *err);
 
 /* Fills the tensors with one cut of the job. `label` names their file in messages. */
 gkv_status snapshot_fill(const snapshot *s, bool allow_torn, const char *label, fault *err);

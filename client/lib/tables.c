@@ -1,5 +1,6 @@
 /* The calls on tables. */
-#include "client/lib/keys.h"
+#include "client/lib/tables.h"
+
 #include "wire/rows.h"
 
 #include <inttypes.h>
@@ -43,6 +44,18 @@ gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size
 
 /* ---- Scanning ---- */
 
+gkv_status await_table(gkv *kv, const char *table)
+{
+    return gkv_pull_rows(kv, table, NULL, 0, GKV_F32(NULL, 0));
+}
+
+gkv_status look_up_table(gkv *kv, const char *table, part_info *info, fault *err)
+{
+    TRY(look_up_key(kv, table, info, err));
+    return info->spec.dim ? GKV_OK
+                          : fault_set(err, GKV_E_MISMATCH, "it is a dense tensor, and not a table");
+}
+
 /* A cursor is a shard in its upper half, and a cell of that shard in its lower half. */
 typedef struct scan {
     uint64_t cursor;
@@ -72,10 +85,8 @@ static gkv_status take_page(scan *s, reader *reply, fault *err)
 static gkv_status scan_table(gkv *kv, const char *table, scan *s, gkv_tensor rows, fault *err)
 {
     part_info info;
-    TRY(look_up_key(kv, table, &info, err));
+    TRY(look_up_table(kv, table, &info, err));
     s->dim = (size_t)info.spec.dim;
-    if (s->dim == 0)
-        return fault_set(err, GKV_E_MISMATCH, "it is a dense tensor, and not a table");
     if (rows.dtype && (rows.dtype != GKV_DTYPE_F32 || !rows.data || rows.len % s->dim != 0 ||
                        rows.len / s->dim != s->capacity))
         return fault_set(err, GKV_E_MISMATCH,
@@ -107,8 +118,7 @@ gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t 
     scan s = {.cursor = *cursor, .rows = rows.dtype ? rows.data : NULL, .capacity = *count};
     s.ids = ids;
     *count = 0;
-    /* This waits behind the caller's earlier operations on the table. */
-    TRY(gkv_pull_rows(kv, table, NULL, 0, GKV_F32(NULL, 0)));
+    TRY(await_table(kv, table));
     if (scan_table(kv, table, &s, rows, err) != GKV_OK)
         return fault_prefix(err, "key '%s'", table);
     *cursor = s.cursor;

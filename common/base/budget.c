@@ -68,3 +68,31 @@ bool budget_is_overdrawn(const budget *b)
             return true;
     return false;
 }
+
+static bool has_free(const budget *b, uint64_t bytes)
+{
+    for (; b; b = b->parent)
+        if (b->used_bytes + b->borrowed_bytes + b->cached_bytes + bytes > b->limit_bytes)
+            return false;
+    return true;
+}
+
+bool budget_cache(budget *b, uint64_t bytes)
+{
+    if (!has_free(b, bytes))
+        return false;
+    for (; b; b = b->parent)
+        b->cached_bytes += bytes;
+    return true;
+}
+
+void budget_uncache(budget *b, uint64_t bytes)
+{
+    for (; b; b = b->parent)
+        b->cached_bytes -= bytes;
+}
+
+bool budget_is_crowded(const budget *b)
+{
+    return !has_free(b, 0);
+}

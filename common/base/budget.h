@@ -8,6 +8,7 @@
 typedef struct budget {
     _Atomic uint64_t used_bytes;
     _Atomic uint64_t borrowed_bytes; /* of the rest, until a reservation needs it */
+    _Atomic uint64_t cached_bytes;   /* of what is left then, until either needs it */
     uint64_t limit_bytes;
     const char *label; /* for messages: "the daemon's --max-memory" */
     struct budget *parent;
@@ -25,3 +26,9 @@ void budget_force(budget *b, uint64_t bytes);
 gkv_status budget_borrow(budget *b, uint64_t bytes, fault *err);
 void budget_repay(budget *b, uint64_t bytes);
 bool budget_is_overdrawn(const budget *b);
+
+/* A cache takes only what is free, and stands in nobody's way, not even a borrower's. It must go
+ * once the budget is crowded. */
+bool budget_cache(budget *b, uint64_t bytes);
+void budget_uncache(budget *b, uint64_t bytes);
+bool budget_is_crowded(const budget *b);

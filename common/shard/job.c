@@ -120,6 +120,6 @@ job_stats job_get_stats(const job *j)
 {
     job_stats stats = j->stats;
     stats.stored = j->slot.totals;
-    stats.memory_bytes = j->memory.stored_bytes + j->memory.working_bytes;
+    stats.memory_bytes = j->memory.stored_bytes + j->memory.working_bytes + j->slot.journals.bytes;
     return stats;
 }

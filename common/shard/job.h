@@ -18,7 +18,7 @@ struct shard {
     size_t job_count;
     size_t waiting_pulls;
     list pinning; /* pins that have borrowed memory */
-    uint64_t next_pin;
+    uint64_t next_pin, last_journal;
     list busy; /* jobs that may have work for shard_work() */
     void (*wake)(void *arg);
     void *wake_arg;

@@ -13,6 +13,7 @@
 #include "shard/members.h"
 #include "shard/pin.h"
 #include "shard/restore.h"
+#include "shard/row_changes.h"
 #include "shard/rows.h"
 #include "shard/standing.h"
 
@@ -62,6 +63,7 @@ static const route routes[FRAME_TYPE_LIMIT] = {
     [FRAME_SET_ROWS] = {handle_rows, FROM_WRITER, REFUSE, ALTERS},
     [FRAME_DELETE_ROWS] = {handle_rows, FROM_WRITER, REFUSE, ALTERS},
     [FRAME_SCAN] = {handle_scan, FROM_READER},
+    [FRAME_CHANGES] = {handle_changes, FROM_READER, .since_version = 2},
     [FRAME_JOIN] = {handle_join, FROM_ANYONE, DISMISS},
     [FRAME_ENTER] = {handle_enter, FROM_ANYONE},
     [FRAME_DRAIN] = {handle_drain, FROM_MEMBER},

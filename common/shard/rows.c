@@ -11,12 +11,20 @@
 
 #define SCAN_PAGE_CELLS 65536
 
-static part *find_table(const message *m, fault *err)
+part *rows_find_table(const message *m, fault *err)
 {
     part *p = part_find(m, err);
     if (p && !p->data->table)
         fault_format(err, GKV_E_MISMATCH, "it is not a table");
     return p && p->data->table ? p : NULL;
+}
+
+/* Its id counts the calendar's microseconds, so that it does not repeat after a restart. */
+void rows_keep_journal(part *p)
+{
+    shard *s = p->job->shard;
+    s->last_journal = max_u64(s->last_journal + 1, s->clock_origin_us + s->now_us);
+    slot_keep_journal(&p->job->slot, p->data, s->last_journal);
 }
 
 gkv_status rows_evict(part *p, uint64_t round, fault *err)
@@ -144,7 +152,7 @@ static gkv_status answer_some(chore *c, fault *err)
 static void answer_pull(waiter *w)
 {
     if (w->asked.flags & FLAG_BASE)
-        slot_keep_journal(&w->part->job->slot, w->part->data);
+        rows_keep_journal(w->part);
     start_chore(w, answer_some);
 }
 
@@ -229,7 +237,7 @@ gkv_status handle_rows(message *m, fault *err)
     if (w && (f->flags & FLAG_FIRST || f->type != w->asked.type))
         return fault_protocol(err, "two operations on '%s' at once", p->name);
     if (f->flags & FLAG_FIRST) {
-        if (!(p = find_table(m, err)))
+        if (!(p = rows_find_table(m, err)))
             return err->status;
         if (f->array > GKV_ARRAY_LAST_PUSH || !(row_arrays(&p->data->spec) >> f->array & 1))
             return fault_protocol(err, "rows of array %u, which '%s' lacks", f->array, p->name);
@@ -282,7 +290,7 @@ const part_kind table_kind = {.push_type = FRAME_PUSH_ROWS,
 gkv_status handle_scan(message *m, fault *err)
 {
     const frame *f = m->frame;
-    part *p = find_table(m, err);
+    part *p = rows_find_table(m, err);
     if (!p)
         return err->status;
     if (p->data->filed.arrays)

@@ -154,6 +154,7 @@ void shard_tick(shard *s, uint64_t now_us)
             job_wake(j);
         if (!list_empty(&j->chores))
             continue;
+        slot_give_way(&j->slot);
         roster_tick(&j->roster, now_us);
         pulls_expire(j);
     }

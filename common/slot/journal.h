@@ -4,32 +4,39 @@
  * what is stored: without it, every row counts as changed. */
 #pragma once
 
+#include "base/budget.h"
 #include "slot/rowmap.h"
+#include "slot/stamps.h"
+
+/* What all the journals of a slot take. For its budget they are a cache. */
+typedef struct journal_memory {
+    budget *budget;
+    uint64_t bytes;
+} journal_memory;
 
 typedef struct journal {
-    uint64_t origin;  /* the version at which it began. A stamp is a version less this. */
-    uint64_t floor;   /* it knows all that has happened since this version */
-    uint32_t *stamps; /* by cell: of the last write */
-    size_t capacity;
-    rowmap removed; /* ids, each with the stamp of its last removal */
+    uint64_t id;        /* that no other journal in its place has had */
+    uint64_t origin;    /* the version at which it began. A stamp is a version less this. */
+    uint64_t forgotten; /* the version of the last removal that it has let go of, or 0 */
+    uint64_t events;    /* counts the writes and removals */
+    stamps written;     /* by the table's cell: of the last write */
+    rowmap removed_ids;
+    stamps removed; /* by their cell: of the last removal */
+    journal_memory *memory;
+    uint64_t bytes;
 } journal;
 
-journal *journal_new(uint64_t version, uint32_t cells); /* NULL when out of memory */
-void journal_free(journal *j);                          /* accepts NULL */
-
-/* With room for so many cells. 0 for NULL. */
-uint64_t journal_bytes(const journal *j, uint64_t cells);
+/* For a table that has so many cells. NULL if there is no room. */
+journal *journal_new(journal_memory *memory, uint64_t id, uint64_t version, uint32_t cells);
+void journal_free(journal *j); /* accepts NULL */
 
 /* Each notes what that version brings. If it fails, the journal is of no more use. The table's
  * count of `rows` limits how many removals are kept. */
 bool journal_write(journal *j, uint32_t cell, uint64_t version);
 bool journal_remove(journal *j, uint64_t id, uint64_t version, uint64_t rows);
 
-/* These are for versions from `floor` on. */
-static inline bool journal_written_since(const journal *j, uint32_t cell, uint64_t version)
+/* What came after that version has a stamp above this. */
+static inline uint64_t journal_stamp_of(const journal *j, uint64_t version)
 {
-    return cell < j->capacity && j->origin + j->stamps[cell] > version;
+    return version - min_u64(version, j->origin);
 }
-
-/* The cell is one of `removed`, or NO_CELL. */
-bool journal_removed_since(const journal *j, uint32_t cell, uint64_t version);

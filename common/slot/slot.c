@@ -13,7 +13,7 @@ typedef struct edit {
 
 void slot_init(slot *s, scratch *tools, account *memory, slot_tap tap)
 {
-    *s = (slot){tools, memory, tap};
+    *s = (slot){tools, memory, tap, .journals.budget = memory->budget};
     list_init(&s->parts);
 }
 
@@ -55,21 +55,11 @@ static gkv_status reserve(slot *s, stored *p, fault *err)
     return account_resize(s->memory, stored_use(p), &p->reserved_bytes, stored_bytes(p), err);
 }
 
-static gkv_status reserve_rows(slot *s, table *t, row_counts more, fault *err)
-{
-    uint64_t needed = max_u64(t->reserved_bytes, table_bytes(t, more));
-    if (account_resize(s->memory, stored_use(t->part), &t->reserved_bytes, needed, err) == GKV_OK)
-        return GKV_OK;
-    if (!t->journal)
-        return err->status;
-    table_drop_journal(t);
-    return account_resize(s->memory, stored_use(t->part), &t->reserved_bytes, table_bytes(t, more),
-                          err);
-}
-
 gkv_status slot_reserve_rows(slot *s, const stored *p, row_counts more, fault *err)
 {
-    if (reserve_rows(s, p->table, more, err) != GKV_OK)
+    table *t = p->table;
+    uint64_t needed = max_u64(t->reserved_bytes, table_bytes(t, more));
+    if (account_resize(s->memory, stored_use(p), &t->reserved_bytes, needed, err) != GKV_OK)
         return fault_prefix(err,
                             "table '%s' cannot grow (declare it with a max_rows below its present "
                             "rows, which keeps the newest)",
@@ -77,12 +67,18 @@ gkv_status slot_reserve_rows(slot *s, const stored *p, row_counts more, fault *e
     return GKV_OK;
 }
 
-void slot_keep_journal(slot *s, const stored *p)
+void slot_keep_journal(slot *s, const stored *p, uint64_t id)
 {
-    table *t = p->table;
-    fault ignored;
-    if (!t->journal && (t->journal = journal_new(p->version, t->sets[ROWS_STORED].rows.cells)))
-        reserve_rows(s, t, (row_counts){0}, &ignored);
+    table_keep_journal(p->table, &s->journals, id);
+}
+
+void slot_give_way(slot *s)
+{
+    if (s->journals.bytes == 0 || !budget_is_crowded(s->journals.budget))
+        return;
+    LIST_EACH (stored, p, &s->parts, link)
+        if (p->table)
+            table_drop_journal(p->table);
 }
 
 /* ---- Checking and reserving ---- */

@@ -18,6 +18,7 @@ typedef struct slot {
     map by_id;
     list parts; /* oldest first */
     slot_totals totals;
+    journal_memory journals;
 } slot;
 
 void slot_init(slot *s, scratch *tools, account *memory, slot_tap tap);
@@ -35,5 +36,7 @@ gkv_status slot_apply(slot *s, const change *c, fault *err);
 /* Rows are reserved for a whole operation, ahead of the changes that write them. */
 gkv_status slot_reserve_rows(slot *s, const stored *p, row_counts more, fault *err);
 
-/* Gives a table a journal, if it has none and there is room. That alters nothing that is stored. */
-void slot_keep_journal(slot *s, const stored *p);
+/* Gives a table a journal of that id, if it has none and there is room; and takes all journals away
+ * if their memory is needed. Neither alters anything that is stored. */
+void slot_keep_journal(slot *s, const stored *p, uint64_t id);
+void slot_give_way(slot *s);

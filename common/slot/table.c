@@ -42,6 +42,16 @@ table *table_new(const stored *p)
     return t;
 }
 
+/* A new max_rows evicts between two versions, so the present one may not be all that came before.
+ */
+void table_keep_journal(table *t, journal_memory *memory, uint64_t id)
+{
+    if (t->journal)
+        return;
+    t->journal = journal_new(memory, id, t->part->version, t->sets[ROWS_STORED].rows.cells);
+    t->journal_floor = max_u64(t->part->version, t->last_removal);
+}
+
 void table_drop_journal(table *t)
 {
     journal_free(t->journal);
@@ -124,11 +134,12 @@ void table_read(const table *t, gkv_array which, const uint64_t *ids, size_t cou
 static bool has_changed(const table *t, uint64_t id, uint64_t version)
 {
     const journal *j = t->journal;
-    if (!j || version < j->floor || version > t->part->version)
+    if (!j || version < max_u64(t->journal_floor, j->forgotten) || version > t->part->version)
         return true;
     uint32_t cell = rowmap_find(&t->sets[ROWS_STORED], id);
-    return cell == NO_CELL ? journal_removed_since(j, rowmap_find(&j->removed, id), version)
-                           : journal_written_since(j, cell, version);
+    uint32_t stamp = cell == NO_CELL ? stamps_get(&j->removed, rowmap_find(&j->removed_ids, id))
+                                     : stamps_get(&j->written, cell);
+    return stamp > journal_stamp_of(j, version);
 }
 
 size_t table_pick_changed(const table *t, uint64_t version, const uint64_t *ids, size_t count,
@@ -159,8 +170,7 @@ void table_visit(const table *t, uint64_t at, uint64_t len, value_visitor visit,
 
 uint64_t table_bytes(const table *t, row_counts more)
 {
-    const row_slabs *s = &t->sets[ROWS_STORED].rows;
-    uint64_t bytes = journal_bytes(t->journal, max_u64(s->cells, s->count + more.of[ROWS_STORED]));
+    uint64_t bytes = 0;
     for (int i = 0; i < ROW_SET_COUNT; i++)
         bytes += rowmap_bytes(&t->sets[i], more.of[i]);
     return bytes;
@@ -204,6 +214,8 @@ static bool remove_row(table *t, row_set set, uint32_t cell)
     if (set == ROWS_STORED && t->journal &&
         !journal_remove(t->journal, row_at(s, cell)->id, t->part->version + 1, s->count))
         table_drop_journal(t);
+    if (set == ROWS_STORED)
+        t->last_removal = t->part->version + 1;
     aging_interrupt(&t->aging[set]);
     return rowmap_remove(&t->sets[set], cell);
 }

@@ -13,13 +13,16 @@ typedef struct table {
     uint32_t state_at[OPTIMIZER_MAX_STATES]; /* within a row, after its weights; 0 if unused */
     rowmap sets[ROW_SET_COUNT];
     aging aging[ROW_SET_COUNT];
-    journal *journal; /* may be NULL */
+    journal *journal;       /* may be NULL */
+    uint64_t journal_floor; /* it has seen all that came after this version */
+    uint64_t last_removal;  /* the version that this is part of */
     uint64_t reserved_bytes;
 } table;
 
 table *table_new(const stored *p); /* NULL when out of memory */
 void table_free(table *t);         /* accepts NULL */
 
+void table_keep_journal(table *t, journal_memory *memory, uint64_t id);
 void table_drop_journal(table *t);
 
 /* Makes an empty table refer to the rows, without their index. False when out of memory. */

@@ -33,6 +33,7 @@ typedef enum frame_type {
     FRAME_SET_ROWS = 26,
     FRAME_DELETE_ROWS = 27,
     FRAME_SCAN = 28,
+    FRAME_CHANGES = 29,
 
     /* To a shard, about a run or a job. */
     FRAME_JOIN = 32,

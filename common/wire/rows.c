@@ -133,3 +133,25 @@ void get_scan_page(reader *outer, scan_page *page)
     page->count = get_u32(&r);
     outer->failed |= r.failed;
 }
+
+void put_journal_mark(writer *w, const journal_mark *mark)
+{
+    size_t record = put_record(w);
+    put_u64(w, mark->table);
+    put_u64(w, mark->version);
+    put_u64(w, mark->journal);
+    put_u64(w, mark->forgotten);
+    put_u64(w, mark->events);
+    put_record_end(w, record);
+}
+
+void get_journal_mark(reader *outer, journal_mark *mark)
+{
+    reader r = get_record(outer);
+    mark->table = get_u64(&r);
+    mark->version = get_u64(&r);
+    mark->journal = get_u64(&r);
+    mark->forgotten = get_u64(&r);
+    mark->events = get_u64(&r);
+    outer->failed |= r.failed;
+}

@@ -60,3 +60,18 @@ static inline uint64_t scan_page_rows(const frame *f, size_t row_bytes)
 
 void put_scan_page(writer *w, const scan_page *page);
 void get_scan_page(reader *r, scan_page *page);
+
+/* The `array` of a CHANGES. */
+enum { CHANGES_WRITTEN, CHANGES_REMOVED };
+
+/* The reply to CHANGES begins with this. If there is a journal, it goes on as that to SCAN. */
+typedef struct journal_mark {
+    uint64_t table; /* differs once the part has been restored */
+    uint64_t version;
+    uint64_t journal;   /* its id, or 0 if there is none */
+    uint64_t forgotten; /* it lacks some of the removals up to this version */
+    uint64_t events;    /* counts the writes and removals that it has seen */
+} journal_mark;
+
+void put_journal_mark(writer *w, const journal_mark *mark);
+void get_journal_mark(reader *r, journal_mark *mark);

@@ -64,7 +64,7 @@ static gkv_status open_side(invocation *call, const char *word, const char *serv
         gkv *kv;
         snapshot cut;
         TRY(observe_named_job(call, word, servers, &kv, err));
-        TRY(snapshot_plan(call, kv, glob, &cut, err));
+        TRY(snapshot_plan(call, kv, glob, NULL, &cut, err));
         TRY(transfer_make_room(call, cut.tensors, cut.count, cut.bytes, &file, err));
         TRY(snapshot_fill(&cut, s->allow_torn, file->path, err));
     }

@@ -1,4 +1,5 @@
 #include "client/cli/formats/tensor_writer.h"
+#include "client/cli/must.h"
 #include "client/cli/snapshot.h"
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
@@ -9,6 +10,7 @@
 
 typedef struct settings {
     bool compress, allow_torn;
+    char *since;
 } settings;
 
 static const flag flags[] = {
@@ -16,6 +18,10 @@ static const flag flags[] = {
      NULL,
      {"compress", OPTION_BOOL, offsetof(settings, compress), NULL, "deflate a .npz file"}},
     {0, NULL, {"allow_torn", OPTION_BOOL, offsetof(settings, allow_torn), NULL, HELP_ALLOW_TORN}},
+    {0,
+     "CURSOR",
+     {"since", OPTION_TEXT, offsetof(settings, since), NULL,
+      "write only a table's changes; 0 for the first time"}},
 };
 
 static gkv_status write_file(const snapshot *cut, const char *path, const settings *s, fault *err)
@@ -41,15 +47,44 @@ static void mention_bf16(const named_keys *keys, const char *path)
                spell_count(count, "key").text);
 }
 
+static void print_json(const snapshot *cut, const char *path, const gkv_changes *c)
+{
+    json_t *done = json_of_transfer(gkv_job(cut->kv), path, cut->keys.count, cut->bytes);
+    if (c)
+        json_object_update_new(
+            done, must(json_pack("{s:o, s:o, s:b, s:s}", "rows", json_of_count(c->count), "deleted",
+                                 json_of_count(c->deleted_count), "complete", c->complete, "cursor",
+                                 c->cursor)));
+    json_print(done);
+}
+
+static void print_text(const snapshot *cut, const char *path, const gkv_changes *c)
+{
+    say(stdout, TONE_PLAIN, "wrote %s (%s) of job '%s' to %s",
+        spell_count(cut->keys.count, "key").text, text_size(cut->bytes).text, gkv_job(cut->kv),
+        path);
+    if (!c)
+        return;
+    const char *table = cut->tables->table->name;
+    if (c->complete)
+        say(stdout, TONE_PLAIN, "table '%s' is complete, with %s", table,
+            spell_count(c->count, "row").text);
+    else
+        say(stdout, TONE_PLAIN, "table '%s' has %s written and %zu deleted", table,
+            spell_count(c->count, "row").text, c->deleted_count);
+    say(stdout, TONE_PLAIN, "next cursor: %s", c->cursor);
+}
+
 static gkv_status run(invocation *call, fault *err)
 {
     const settings *s = call->settings;
     const char *path = call->operands[0], *glob = call->operands[1];
+    const char *since = s->since || !option_given(&call->flags, "since") ? s->since : "0";
     gkv *kv;
     snapshot cut;
     TRY(tensor_writer_check(path, s->compress, err));
     TRY(observe_job(call, &kv, err));
-    TRY(snapshot_plan(call, kv, glob, &cut, err));
+    TRY(snapshot_plan(call, kv, glob, since, &cut, err));
     const named_keys keys = cut.keys;
     if (keys.count == 0) {
         free(cut.tensors);
@@ -60,11 +95,7 @@ static gkv_status run(invocation *call, fault *err)
     TRY(write_file(&cut, path, s, err));
 
     mention_bf16(&keys, path);
-    if (call->json)
-        json_print(json_of_transfer(gkv_job(kv), path, keys.count, cut.bytes));
-    else
-        say(stdout, TONE_PLAIN, "wrote %s (%s) of job '%s' to %s",
-            spell_count(keys.count, "key").text, text_size(cut.bytes).text, gkv_job(kv), path);
+    (call->json ? print_json : print_text)(&cut, path, since ? cut.tables->changes : NULL);
     return GKV_OK;
 }
 
@@ -78,8 +109,13 @@ const command command_export = {
             "meanwhile, so while it trains, export a checkpoint. A PyTorch model's tied\n"
             "weights are written under each of their names.\n"
             "\n"
+            "With --since, one table's rows are those written since that cursor, even while\n"
+            "it trains. NAME.deleted has the ids that have gone, and NAME.complete is true if\n"
+            "the rows are all that there are. The command prints the next cursor.\n"
+            "\n"
             "  gradkv export --job demo model.safetensors\n"
             "  gradkv export --job demo -o checkpoint=latest serving.safetensors\n"
+            "  gradkv export --job demo --since 0 first.safetensors users\n"
             "  gradkv export --job demo -z biases.npz '*.bias'",
     .min_operands = 1,
     .max_operands = 2,

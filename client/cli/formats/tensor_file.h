@@ -15,7 +15,11 @@
 /* A file holds a table as two tensors, whose names are the table's with these endings. */
 #define TABLE_IDS ".ids"
 #define TABLE_ROWS ".rows"
-#define TENSOR_MAX_NAME_BYTES (GKV_MAX_KEY_BYTES + sizeof TABLE_ROWS - 1) /* when writing */
+
+/* Its changes have two more. */
+#define TABLE_DELETED ".deleted"
+#define TABLE_COMPLETE ".complete"
+#define TENSOR_MAX_NAME_BYTES (GKV_MAX_KEY_BYTES + sizeof TABLE_COMPLETE - 1) /* when writing */
 
 typedef struct tensor {
     char *name; /* of a .npy file, the file's own without the extension */

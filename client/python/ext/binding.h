@@ -131,6 +131,7 @@ PyObject *build_ranks(const int *ranks, size_t count);
 
 PyObject *connection_gather(connection *conn, PyObject *args);
 PyObject *connection_scan(connection *conn, PyObject *args);
+PyObject *connection_changes(connection *conn, PyObject *args);
 PyObject *connection_keys(connection *conn, PyObject *args);
 PyObject *connection_stat(connection *conn, PyObject *args);
 PyObject *connection_jobs(connection *conn, PyObject *Py_UNUSED(args));

@@ -216,7 +216,8 @@ static PyObject *connection_describe(connection *conn, PyObject *Py_UNUSED(args)
     if (!connection_check_open(conn))
         return NULL;
     return Py_BuildValue("(iisO&NN)", gkv_rank(conn->kv), gkv_size(conn->kv), gkv_mode(conn->kv),
-                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)), PyBool_FromLong(gkv_joined_late(conn->kv)));
+                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)),
+                         PyBool_FromLong(gkv_joined_late(conn->kv)));
 }
 
 static PyObject *connection_traffic(connection *conn, PyObject *Py_UNUSED(args))
@@ -332,6 +333,7 @@ static PyMethodDef methods[] = {
     {"execute", (PyCFunction)connection_execute, METH_O, NULL},
     {"submit", (PyCFunction)connection_submit, METH_O, NULL},
     {"gather", (PyCFunction)connection_gather, METH_VARARGS, NULL},
+    {"changes", (PyCFunction)connection_changes, METH_VARARGS, NULL},
     {"scan", (PyCFunction)connection_scan, METH_VARARGS, NULL},
     {"keys", (PyCFunction)connection_keys, METH_VARARGS, NULL},
     {"stat", (PyCFunction)connection_stat, METH_VARARGS, NULL},

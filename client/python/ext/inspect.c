@@ -150,6 +150,34 @@ PyObject *connection_scan(connection *conn, PyObject *args)
     return result;
 }
 
+static PyObject *build_bytes(const void *data, size_t len_bytes)
+{
+    return PyByteArray_FromStringAndSize(data, (Py_ssize_t)len_bytes);
+}
+
+static PyObject *build_changes(const gkv_changes *c)
+{
+    return Py_BuildValue("(NNnNsN)", build_bytes(c->ids, c->count * sizeof *c->ids),
+                         build_bytes(c->rows, c->count * c->dim * sizeof *c->rows),
+                         (Py_ssize_t)c->dim,
+                         build_bytes(c->deleted, c->deleted_count * sizeof *c->deleted), c->cursor,
+                         PyBool_FromLong(c->complete));
+}
+
+PyObject *connection_changes(connection *conn, PyObject *args)
+{
+    const char *name, *since;
+    call c;
+    if (!PyArg_ParseTuple(args, "O&O&", text_from_object, &name, text_from_object, &since) ||
+        !call_begin(&c, conn))
+        return NULL;
+    gkv_changes *changes = NULL;
+    gkv_status status = gkv_table_changes(conn->kv, name, since, 0, &changes);
+    PyObject *result = call_end(&c, status) ? build_changes(changes) : NULL;
+    gkv_changes_free(changes);
+    return result;
+}
+
 PyObject *connection_keys(connection *conn, PyObject *args)
 {
     const char *glob;

@@ -48,7 +48,7 @@ from gradkv.request import Request
 from gradkv.server import Server
 from gradkv.store import Store
 from gradkv.store import open as open  # not in __all__, where it would hide the built-in
-from gradkv.table import Table
+from gradkv.table import Changes, Table
 
 __version__: str = _core.version
 
@@ -56,6 +56,7 @@ __all__ = [
     "AbortedError",
     "BusyError",
     "CancelledError",
+    "Changes",
     "CheckpointInfo",
     "DataError",
     "DeniedError",

@@ -2,9 +2,11 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from gradkv import _ops, _tensors
 from gradkv._ops import Op
@@ -42,6 +44,22 @@ def _as_ids(ids: Any, table: str) -> Any:
     if array.dtype.kind not in "iu":
         raise InvalidError(f"table '{table}': ids are integers, not {array.dtype}")
     return array.astype(np.int64, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Changes:
+    """What brings a copy of a table up to date. `Table.changes` makes it.
+
+    Store the `rows` under their `ids`, and remove those of `deleted` that the copy has. Both kinds
+    of ids ascend, and none is in both. If `complete`, these are all the rows, so drop any other.
+    `cursor` is for the next call, which another process may make.
+    """
+
+    ids: npt.NDArray[np.uint64]
+    rows: npt.NDArray[np.float32]
+    deleted: npt.NDArray[np.uint64]
+    cursor: str
+    complete: bool
 
 
 class Table:
@@ -190,6 +208,26 @@ class Table:
             cursor, count = self._kv._connection.scan(self.name, cursor, ids, rows)
             if count:
                 yield ids[:count].view(np.uint64), rows[:count]
+
+    def changes(self, since: str | None = None) -> Changes:
+        """The rows that were written, and the ids that were removed, since a cursor.
+
+        With None it gives every row. So it does if the servers cannot tell what has changed, as
+        after a restore or a restart. What changes during the call comes again with the next.
+        """
+        if not isinstance(since, str | None):
+            raise InvalidError(
+                f"table '{self.name}': since is the cursor of earlier changes, which is a str, "
+                f"not {type(since).__name__}"
+            )
+        ids, rows, dim, deleted, cursor, complete = self._kv._connection.changes(self.name, since)
+        return Changes(
+            np.frombuffer(ids, np.uint64),
+            np.frombuffer(rows, np.float32).reshape(-1, dim),
+            np.frombuffer(deleted, np.uint64),
+            cursor,
+            complete,
+        )
 
     def __len__(self) -> int:
         """How many rows are stored, after the round of this rank's last push."""

@@ -507,6 +507,7 @@ static void make_call(const client *c, uint32_t index, const step *s, op *call)
         [CALL_BEGIN_WRITE] = FRAME_BEGIN_WRITE,
         [CALL_CONFIRM] = FRAME_CONFIRM,
         [CALL_ESTABLISH] = FRAME_ESTABLISH,
+        [CALL_CHANGES] = FRAME_CHANGES,
     };
     const sample *key = &samples[s->with % SAMPLE_COUNT];
     uint64_t id = key_id(key->name);
@@ -546,6 +547,12 @@ static void make_call(const client *c, uint32_t index, const step *s, op *call)
         break;
     case FRAME_SCAN:
         f->len_elems = (uint32_t)s->value;
+        f->offset = s->value >> 32;
+        break;
+    case FRAME_CHANGES:
+        f->array = s->value % 2;
+        f->len_elems = (uint8_t)(s->value >> 1);
+        f->version = (uint8_t)(s->value >> 9);
         f->offset = s->value >> 32;
         break;
     case FRAME_EVICT:

@@ -86,6 +86,7 @@ typedef enum call_kind {
     CALL_BEGIN_WRITE,
     CALL_CONFIRM,
     CALL_ESTABLISH,
+    CALL_CHANGES,
     CALL_COUNT,
 } call_kind;
 

@@ -52,6 +52,22 @@ static gkv_status inspect(gkv *kv, bool trusting)
     return GKV_OK;
 }
 
+static gkv_status follow_table(gkv *kv, bool trusting)
+{
+    gkv_changes *first, *next = NULL;
+    TRY(gkv_table_changes(kv, "t", NULL, 0, &first));
+    bool whole = first->complete && first->count == 2 && first->ids[1] == 9 && first->rows[3] == 4;
+    gkv_status status = gkv_delete_rows(kv, "t", (uint64_t[]){5}, 1);
+    if (status == GKV_OK)
+        status = gkv_table_changes(kv, "t", first->cursor, 0, &next);
+    bool told = next && !next->complete && next->deleted_count == 1 && next->deleted[0] == 5;
+    gkv_changes_free(first);
+    gkv_changes_free(next);
+    TRY(status);
+    EXPECT(whole && told);
+    return GKV_OK;
+}
+
 static gkv_status use_table(gkv *kv, bool trusting)
 {
     uint64_t ids[3] = {5, 9}, cursor = 0;
@@ -61,7 +77,7 @@ static gkv_status use_table(gkv *kv, bool trusting)
     TRY(gkv_push_rows(kv, "t", ids, 2, GKV_F32(rows, 4)));
     TRY(gkv_scan_rows(kv, "t", &cursor, ids, &count, GKV_F32(rows, 6)));
     EXPECT(count == 2 && ids[0] + ids[1] == 14 && rows[0] + rows[3] == 5);
-    return GKV_OK;
+    return follow_table(kv, trusting);
 }
 
 static gkv_status go_back(gkv *kv, gkv_tensor w, bool trusting)
