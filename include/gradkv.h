@@ -157,7 +157,11 @@ bool gkv_resumed(const gkv *kv);     /* whether the job held keys when it was op
 bool gkv_joined_late(const gkv *kv); /* whether a gkv_regroup() let it into a live run */
 
 /* GKV_OK while the run lives. Once it has failed, why it did: every request then fails in the same
- * way, and all that is left to do is gkv_close(). */
+ * way, and all that is left to do is gkv_close().
+ *
+ * But an observer that has lost a server connects again in its next call outside a callback, which
+ * may block for `connect_timeout`, even in gkv_submit(). No request is repeated. If the job was
+ * lost or replaced meanwhile, the next write or wait for a version fails, once, with GKV_E_DATA. */
 gkv_status gkv_health(gkv *kv);
 
 /* Ends the run for every rank, with `why` in their error. Completes all of this rank's requests.

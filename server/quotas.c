@@ -29,7 +29,7 @@ void quotas_fini(quotas *q)
 void quotas_sweep(quotas *q)
 {
     enum { SWEEPS = 3, ROUTINE_S = 30 };
-    uint64_t bytes = q->total.used_bytes + q->total.borrowed_bytes;
+    uint64_t bytes = q->total.used_bytes + q->total.borrowed_bytes + q->total.cached_bytes;
     if (bytes + 8 * MIB < q->peak_bytes) {
         q->sweeps_due = SWEEPS;
         q->peak_bytes = bytes;

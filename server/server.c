@@ -73,7 +73,8 @@ static gkv_status write_metrics(void *arg, FILE *out, fault *err)
     metrics m = {.sum = s->shards.kernels->name,
                  .start_time_s = s->start_time_s,
                  .lanes = s->lane_count,
-                 .memory_bytes = s->quotas.total.used_bytes + s->quotas.total.borrowed_bytes,
+                 .memory_bytes = s->quotas.total.used_bytes + s->quotas.total.borrowed_bytes +
+                                 s->quotas.total.cached_bytes,
                  .memory_limit_bytes = s->settings->max_memory,
                  .job_memory_limit_bytes = s->settings->max_job_memory,
                  .failed_reloads = s->failed_reloads,

@@ -41,6 +41,7 @@ static gkv_status connect_to(const invocation *call, const char *job, const char
     writer options = {0};
     put_bytes(&options, given, strlen(given));
     put_assignment(&options, "role", "observer");
+    put_assignment(&options, "reconnect", "false"); /* a command's calls must all see one job */
     put_assignment(&options, "servers", servers ? servers : observer_servers(call));
     if (job)
         put_assignment(&options, "job", job);

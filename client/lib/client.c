@@ -121,11 +121,11 @@ static struct event_base *new_base(void)
     return base;
 }
 
-static bool start_worker(gkv *kv)
+worker *client_new_worker(gkv *kv)
 {
     const settings *s = &kv->settings;
     uint64_t salt = hash_text(kv->greeting.who.host, (uintptr_t)kv ^ (uint64_t)kv->pid);
-    kv->worker = worker_new(&(worker_config){
+    return worker_new(&(worker_config){
         .kernels = kernels_best(),
         .log = &kv->log,
         .stall_warning_us = s->stall_warning_us,
@@ -141,7 +141,12 @@ static bool start_worker(gkv *kv)
         .parted = on_parting,
         .arg = kv,
     });
-    struct timeval period = timeval_from_us(tick_period_us(s));
+}
+
+static bool start_worker(gkv *kv)
+{
+    kv->worker = client_new_worker(kv);
+    struct timeval period = timeval_from_us(tick_period_us(&kv->settings));
     kv->ticked_us = clock_now_us();
     kv->ticker = event_new(kv->base, -1, EV_PERSIST, on_tick, kv);
     return kv->worker && kv->ticker && event_add(kv->ticker, &period) == 0;
@@ -217,6 +222,7 @@ void client_free(gkv *kv)
     tracer_free(kv->tracer);
     worker_free(kv->worker);
     driver_fini(&kv->driver);
+    reconnection_fini(&kv->reconnection);
     if (kv->ticker)
         event_free(kv->ticker);
     if (kv->base)
@@ -274,6 +280,11 @@ void client_fail(gkv *kv, const fault *why, uint32_t flags)
 bool client_interrupted(const gkv *kv)
 {
     return kv->hooks.interrupted && kv->hooks.interrupted(kv->hooks.arg);
+}
+
+bool client_is_idle(gkv *kv)
+{
+    return worker_idle(kv->worker) && list_empty(&kv->completed) && gate_is_idle(kv);
 }
 
 typedef struct goal {

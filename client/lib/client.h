@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/lib/control/gate.h"
+#include "client/lib/control/reconnect.h"
 #include "client/lib/driver.h"
 #include "client/lib/errors.h"
 #include "client/lib/settings.h"
@@ -23,7 +24,7 @@ typedef struct link_note {
 } link_note;
 
 struct gkv {
-    /* Fixed once it is open. */
+    /* Fixed once it is open, but for an observer's reconnection. */
     settings settings;
     gkv_hooks hooks;
     logger log;
@@ -42,12 +43,14 @@ struct gkv {
     fault no_job;           /* why an observer cannot use keys, if it cannot */
     atomic_bool unreadable; /* its job's condition forbade reading, when it last asked */
     driver driver;
+    reconnection reconnection;
 
     /* For any thread. */
     _Atomic int rank, size;
     _Atomic uint64_t run;
-    _Atomic bool newcomer;  /* a regroup has let it in, and it has yet to meet the others */
-    _Atomic bool replacing; /* between gkv_begin_replace() and gkv_end_replace() */
+    _Atomic bool newcomer;      /* a regroup has let it in, and it has yet to meet the others */
+    _Atomic bool replacing;     /* between gkv_begin_replace() and gkv_end_replace() */
+    _Atomic uint64_t job_birth; /* as an observer last saw it; 0 if it does not know */
     _Atomic bool failed;
     fault failure; /* set before `failed` */
 
@@ -105,12 +108,14 @@ seat seat_of(const gkv *kv, uint32_t index);
 address_text server_of(const gkv *kv, uint32_t server);
 
 gkv_status client_start(gkv *kv, fault *err);
+worker *client_new_worker(gkv *kv); /* NULL when out of memory */
 void client_free(gkv *kv);
 gkv_status client_check(const gkv *kv, fault *err);          /* that this process may use it */
 gkv_status client_check_blocking(const gkv *kv, fault *err); /* and that this thread may wait */
 gkv_status client_health(const gkv *kv, fault *err);
 void client_fail(gkv *kv, const fault *why, uint32_t flags);
 bool client_interrupted(const gkv *kv);
+bool client_is_idle(gkv *kv); /* with the loop held: no request is under way */
 
 /* As driver_wait(), and asks the `interrupted` hook meanwhile. GKV_E_PENDING at the deadline. */
 gkv_status client_wait(gkv *kv, bool (*done)(void *arg), void *arg, uint64_t deadline_us);

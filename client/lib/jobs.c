@@ -174,6 +174,7 @@ static gkv_status look_for_damage(gkv *kv, gkv_list *l, listed_job *job, fault *
 
 gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
     if (!jobs)

@@ -159,6 +159,7 @@ static gkv_status describe(void *arg, const part_info *info, fault *err)
 
 gkv_status gkv_keys(gkv *kv, const char *glob, gkv_list **keys)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     describer d;
     gkv_status status = describer_init(&d, kv, keys, err);
@@ -247,6 +248,7 @@ static gkv_status stat_key(describer *d, const char *name, bool summarize, fault
 
 gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     describer d;
     gkv_status status = describer_init(&d, kv, keys, err);
@@ -259,6 +261,7 @@ gkv_status gkv_stat(gkv *kv, const char *key, bool summarize, gkv_list **keys)
 
 gkv_status gkv_set_counts(gkv *kv, const char *key, uint64_t version, uint64_t steps)
 {
+    STAY_CONNECTED(kv);
     gkv_list *found;
     gkv_status status = gkv_stat(kv, key, false, &found);
     if (status == GKV_E_NOT_FOUND && is_observer(kv) && kv->settings.job) {

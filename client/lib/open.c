@@ -94,8 +94,10 @@ gkv_status gkv_open_with(gkv **kv, const char *options, const gkv_hooks *hooks)
         memcpy(&opened->hooks, hooks, min_u64(hooks->size, sizeof *hooks));
     opened->pid = getpid();
     opened->rank = -1;
+    reconnection_init(&opened->reconnection);
     fault why;
     if (open_client(opened, options, &why) == GKV_OK) {
+        opened->reconnection.allowed = is_observer(opened) && opened->settings.reconnect;
         *kv = opened;
         return GKV_OK;
     }
@@ -134,7 +136,7 @@ gkv_status gkv_close(gkv *kv)
 gkv_status gkv_health(gkv *kv)
 {
     TRY(client_check(kv, thread_fault()));
-    return client_health(kv, thread_fault());
+    return reconnection_health(kv, thread_fault());
 }
 
 static gkv_status give_up(gkv *kv, const char *deed, const char *why, uint32_t flags)
@@ -144,6 +146,7 @@ static gkv_status give_up(gkv *kv, const char *deed, const char *why, uint32_t f
     fault_format(&reason, GKV_E_ABORTED, "%s %s: %s",
                  name_rank((uint32_t)kv->rank, &kv->greeting.who).text, deed,
                  why ? why : "no reason given");
+    kv->reconnection.allowed = false;
     client_fail(kv, &reason, flags);
     return GKV_OK;
 }

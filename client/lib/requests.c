@@ -1,6 +1,7 @@
 #include "client/lib/requests.h"
 
 #include "base/clock.h"
+#include "client/lib/control/observe.h"
 #include "roster/run.h"
 
 #include <stdlib.h>
@@ -183,6 +184,7 @@ gkv_status settle_requests(gkv *kv, fault *err)
 gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
                             gkv_request **submitted)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     if (!submitted)
         return fault_set(err, GKV_E_INVALID, "gkv_submit needs somewhere to put the request");
@@ -196,10 +198,12 @@ gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_
 gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
                              gkv_request **completed)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     if (completed)
         *completed = NULL;
     TRY(client_check_blocking(kv, err));
+    TRY(learn_job(kv, err));
     gkv_request *r;
     TRY(request_new(kv, ops, count, op_size, &r, err));
     gkv_status status = request_execute(r, err);

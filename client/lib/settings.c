@@ -77,6 +77,8 @@ static const option rows[] = {
      MIN_TIMEOUT_S, MAX_TIMEOUT_S},
     {"connect_timeout", OPTION_TIME, AT(connect_timeout_us), NULL,
      "how long servers and ranks have to start: 5m, or 3s for an observer", WAIT_RANGE},
+    {"reconnect", OPTION_BOOL, AT(reconnect), "true",
+     "an observer that has lost a server connects again in its next call"},
     {"stall_warning", OPTION_TIME, AT(stall_warning_us), "60s",
      "when to log which key waits for which ranks", WAIT_RANGE},
     {"stall_timeout", OPTION_TIME, AT(stall_timeout_us), "30m",

@@ -15,7 +15,7 @@ typedef struct settings {
     char *servers, *root, *job, *run_id, *rank_text, *name;
     int mode, algorithm, if_exists, role, on_loss, log;
     int64_t size, min_workers;
-    bool deterministic, insecure;
+    bool deterministic, insecure, reconnect;
     int shared_memory, host_reduce; /* each an auto_or_off */
     uint64_t timeout_us, connect_timeout_us, stall_warning_us, stall_timeout_us;
     char *key_file, *tls_ca, *tls_cert, *tls_key;

@@ -246,6 +246,7 @@ static gkv_status collect(gkv *kv, const char *table, cursor since, uint32_t fla
 gkv_status gkv_table_changes(gkv *kv, const char *table, const char *since, uint32_t flags,
                              gkv_changes **changes)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     if (!changes)
         return fault_set(err, GKV_E_INVALID, "there is nowhere to put the changes");

@@ -56,7 +56,10 @@ gkv_status look_up_table(gkv *kv, const char *table, part_info *info, fault *err
                           : fault_set(err, GKV_E_MISMATCH, "it is a dense tensor, and not a table");
 }
 
-/* A cursor is a shard in its upper half, and a cell of that shard in its lower half. */
+/* A cursor is a shard in its upper half, and a cell of that shard in its lower half. The caller's
+ * also counts the reconnections, in its top bits, since a restart moves rows to other cells. */
+enum { RECONNECTIONS_SHIFT = 53 };
+
 typedef struct scan {
     uint64_t cursor;
     uint64_t *ids;
@@ -112,16 +115,24 @@ static gkv_status scan_table(gkv *kv, const char *table, scan *s, gkv_tensor row
 gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t *ids, size_t *count,
                          gkv_tensor rows)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     if (!cursor || !ids || !count || *count == 0)
         return fault_set(err, GKV_E_INVALID, "a scan needs a cursor, and room for at least one id");
-    scan s = {.cursor = *cursor, .rows = rows.dtype ? rows.data : NULL, .capacity = *count};
+    scan s = {.cursor = *cursor % (1ULL << RECONNECTIONS_SHIFT),
+              .rows = rows.dtype ? rows.data : NULL,
+              .capacity = *count};
     s.ids = ids;
     *count = 0;
     TRY(await_table(kv, table));
+    uint64_t reconnections = (uint64_t)kv->reconnection.count << RECONNECTIONS_SHIFT;
+    if (*cursor && *cursor != (reconnections | s.cursor))
+        return fault_set(
+            err, GKV_E_LOST,
+            "key '%s': the observer has reconnected since this scan began: start it again", table);
     if (scan_table(kv, table, &s, rows, err) != GKV_OK)
         return fault_prefix(err, "key '%s'", table);
-    *cursor = s.cursor;
+    *cursor = reconnections | s.cursor;
     *count = s.count;
     return GKV_OK;
 }

@@ -136,6 +136,11 @@ const fault *worker_failure(const worker *w)
     return w->failure.status != GKV_OK ? &w->failure : NULL;
 }
 
+void worker_restate_failure(worker *w, const fault *why)
+{
+    w->failure = *why;
+}
+
 void worker_cancel_all(worker *w)
 {
     LIST_EACH (request, r, &w->requests, link)

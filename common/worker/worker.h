@@ -92,7 +92,8 @@ void worker_forgive(worker *w, uint64_t pause_us, uint64_t now_us);
 /* Fails all requests, present and future. FLAG_EVERYONE also ends a run that survives losses. */
 void worker_fail(worker *w, const fault *why, uint32_t flags);
 
-const fault *worker_failure(const worker *w); /* NULL while it lives */
+const fault *worker_failure(const worker *w);             /* NULL while it lives */
+void worker_restate_failure(worker *w, const fault *why); /* for future requests */
 
 void worker_cancel_all(worker *w);      /* as gkv_cancel() */
 bool worker_idle(const worker *w);      /* whether it holds no request */

@@ -96,16 +96,20 @@ class Link:
                     self._carriers.append(carrier)
                     carrier.start()
 
-    def close(self):
-        """Cuts the link. What it holds back is lost."""
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._acceptor.join()
-        for end in self._sockets:
+    def cut(self):
+        """Ends the present connections. What it holds back is lost."""
+        for end in self._sockets.copy():
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
         self.up.release()
         self.down.release()
+
+    def close(self):
+        """Cuts the link for good."""
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self.cut()
         for carrier in self._carriers:
             carrier.join()
         for end in self._listener, *self._sockets:

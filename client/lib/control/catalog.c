@@ -210,6 +210,7 @@ static gkv_status describe(gkv *kv, gkv_list *l, const catalog_entry *e, bool ve
 
 gkv_status gkv_checkpoints(gkv *kv, bool verify, gkv_list **checkpoints)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
     if (!checkpoints)

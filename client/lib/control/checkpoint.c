@@ -168,6 +168,7 @@ static gkv_status check_durable(gkv *kv, fault *err)
 gkv_status gkv_checkpoint(gkv *kv, const void *state, size_t len_bytes, int replica_set,
                           gkv_request **written)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     if (written)
         *written = NULL;

@@ -147,9 +147,11 @@ static gkv_status connect_server(gkv *kv, uint32_t index, uint64_t deadline_us, 
 gkv_status connect_servers(gkv *kv, address *own, fault *err)
 {
     uint64_t deadline_us = clock_now_us() + kv->settings.connect_timeout_us;
-    kv->server_ids = calloc(kv->settings.address_count, sizeof *kv->server_ids);
-    if (!kv->server_ids || !slot_map_init(&kv->map, kv->settings.address_count))
-        return fault_no_memory(err);
+    if (!kv->server_ids) { /* an observer that reconnects has both */
+        kv->server_ids = calloc(kv->settings.address_count, sizeof *kv->server_ids);
+        if (!kv->server_ids || !slot_map_init(&kv->map, kv->settings.address_count))
+            return fault_no_memory(err);
+    }
     for (uint32_t i = 0; i < kv->map.count; i++)
         TRY(connect_server(kv, i, deadline_us, own, err));
     return GKV_OK;

@@ -6,6 +6,7 @@ static void pump(gkv *kv);
 
 void gate_init(gate *g)
 {
+    *g = (gate){.job_replaced = g->job_replaced};
     list_init(&g->queued);
     list_init(&g->finished);
 }
@@ -139,6 +140,8 @@ static void after_beginning(gkv_request *calls)
         g->looked_twice = true;
         begin_write(kv);
     }
+    if (err->status == GKV_OK)
+        kv->job_birth = g->found.all.birth;
     g->id = max_u64(g->found.all.last_id + 1, g->found.all.birth_offer);
     pump(kv);
 }
@@ -156,10 +159,12 @@ static void after_making_job(gkv_request *calls)
     if (kv->gate.found.kind == JOB_LOST &&
         explain_condition(kv, &kv->gate.found, ACTION_WRITE, &loss))
         log_warn(&kv->log, "%s: it starts empty", loss.message);
-    if (calls->core.error.status == GKV_OK)
+    if (calls->core.error.status == GKV_OK) {
         kv->gate.found.kind = JOB_AT_REST;
-    else
+        kv->job_birth = kv->gate.found.all.birth_offer;
+    } else {
         turn_away(kv, &calls->core.error);
+    }
     pump(kv);
 }
 
@@ -242,8 +247,26 @@ static void pump(gkv *kv)
     }
 }
 
+/* A write, or a wait for a version, goes on from what its caller knows of the job. */
+static bool relies_on_job(const gkv_request *r)
+{
+    EACH_OP (o, &r->core)
+        if (o->kind == GKV_PULL && o->args.flags & GKV_NEWER)
+            return true;
+    return r->intent.action != ACTION_READ;
+}
+
 void gate_admit(gkv *kv, gkv_request *r)
 {
+    if (kv->gate.job_replaced && !kv->failed && relies_on_job(r)) {
+        kv->gate.job_replaced = false;
+        fault_format(&r->core.error, GKV_E_DATA,
+                     "job '%s' was lost or replaced while this observer was cut off, so this call "
+                     "did nothing: repeat it if it is meant for the job as it is now",
+                     kv->settings.job);
+        list_append(&kv->completed, &r->link);
+        return;
+    }
     if (r->intent.action == ACTION_READ && list_empty(&kv->gate.queued)) {
         request_hand_over(kv, r);
         return;

@@ -31,6 +31,9 @@ typedef struct gate {
     uint64_t id;
     uint32_t news; /* CONFIRM_ flags for its end */
 
+    /* A reconnection found another job, and no request has yet been refused for that. */
+    bool job_replaced;
+
     _Atomic bool announced; /* a rank need not wait any more */
 } gate;
 
@@ -42,7 +45,7 @@ typedef struct intent {
     bool active; /* it is counted as that */
 } intent;
 
-void gate_init(gate *g);
+void gate_init(gate *g); /* again for a new worker, once it is idle */
 
 struct request;
 intent gate_intent_of(const gkv *kv, const struct request *r);

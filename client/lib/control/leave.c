@@ -7,11 +7,6 @@
 #include "client/lib/control/hosts.h"
 #include "client/lib/control/mesh.h"
 
-static bool is_idle(gkv *kv)
-{
-    return worker_idle(kv->worker) && list_empty(&kv->completed) && gate_is_idle(kv);
-}
-
 static gkv_status take_leave(gkv *kv, fault *err)
 {
     TRY(await_checkpoint(kv, err));
@@ -61,7 +56,7 @@ gkv_status leave_run(gkv *kv, fault *err)
     driver_release(&kv->driver);
     if (!is_observer(kv))
         TRY(take_leave(kv, err));
-    TRY(client_run_until(kv, is_idle, UINT64_MAX, err));
+    TRY(client_run_until(kv, client_is_idle, UINT64_MAX, err));
     if (kv->own_shard)
         TRY(serve_the_others(kv, err));
     TRY(leave_hosts(kv, err));

@@ -8,6 +8,7 @@
 #include "client/lib/control/recovery.h"
 #include "client/lib/control/reports.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static gkv_status choose_job(gkv *kv, fault *err)
@@ -29,6 +30,17 @@ static gkv_status choose_job(gkv *kv, fault *err)
     return count == 1 && !kv->settings.job ? fault_no_memory(err) : GKV_OK;
 }
 
+/* So that "latest" does not become another one at a reconnection. */
+static gkv_status stick_to(gkv *kv, generation viewed, fault *err)
+{
+    char *id = strdup(generation_text(viewed).text);
+    if (!id)
+        return fault_no_memory(err);
+    free(kv->settings.checkpoint);
+    kv->settings.checkpoint = id;
+    return GKV_OK;
+}
+
 static gkv_status view_listed(gkv *kv, const catalog *c, fault *err)
 {
     const char *wanted = kv->settings.checkpoint;
@@ -46,7 +58,7 @@ static gkv_status view_listed(gkv *kv, const catalog *c, fault *err)
     if (status == GKV_OK && !chosen)
         status = fault_set(err, GKV_E_NOT_FOUND, "job '%s' has no checkpoint %s", kv->settings.job,
                            strcmp(wanted, "latest") == 0 ? "yet" : wanted);
-    return status;
+    return status == GKV_OK ? stick_to(kv, chosen->generation, err) : status;
 }
 
 /* A live run may prune what was listed before it has been opened. Then there is a newer one. */
@@ -109,6 +121,26 @@ gkv_status check_readable(gkv *kv, fault *err)
     return GKV_OK;
 }
 
+static gkv_status enter_as_observer(gkv *kv, condition *found, fault *err)
+{
+    kv->no_job.status = GKV_OK;
+    gkv_status status = enter_job(kv, &(admission){0}, found, err);
+    if (status == GKV_OK && needs_second_look(found))
+        status = ask_condition(kv, kv->settings.job, found, err);
+    if (status == GKV_OK && !kv->settings.checkpoint)
+        status = await_order(kv, found, err);
+    kv->durable = found->all.durable;
+    if (status == GKV_OK && kv->settings.checkpoint)
+        return view_checkpoint(kv, err);
+    /* A job whose keys cannot be read can still be looked at, recovered and dropped. */
+    kv->unreadable =
+        status == GKV_OK && condition_verdict(found->kind, ACTION_READ) == VERDICT_REFUSE;
+    if (status != GKV_E_MISMATCH && status != GKV_E_DATA)
+        return status;
+    kv->no_job = *err;
+    return GKV_OK;
+}
+
 gkv_status watch_job(gkv *kv, fault *err)
 {
     TRY(connect_servers(kv, &(address){0}, err));
@@ -117,21 +149,37 @@ gkv_status watch_job(gkv *kv, fault *err)
     if (!kv->settings.job)
         return GKV_OK;
     condition found = {0};
-    gkv_status status = enter_job(kv, &(admission){0}, &found, err);
-    if (status == GKV_OK && needs_second_look(&found))
-        status = ask_condition(kv, kv->settings.job, &found, err);
-    if (status == GKV_OK && !kv->settings.checkpoint)
-        status = await_order(kv, &found, err);
-    kv->durable = found.all.durable;
+    TRY(enter_as_observer(kv, &found, err));
     kv->resumed = found.all.keys > 0;
-    if (status == GKV_OK && kv->settings.checkpoint)
-        return view_checkpoint(kv, err);
-    /* A job whose keys cannot be read can still be looked at, recovered and dropped. */
-    kv->unreadable =
-        status == GKV_OK && condition_verdict(found.kind, ACTION_READ) == VERDICT_REFUSE;
-    if (status != GKV_E_MISMATCH && status != GKV_E_DATA)
-        return status;
-    kv->no_job = *err;
+    kv->job_birth = found.all.birth;
+    return GKV_OK;
+}
+
+gkv_status watch_job_again(gkv *kv, fault *err)
+{
+    TRY(connect_servers(kv, &(address){0}, err));
+    if (!kv->settings.job)
+        return GKV_OK;
+    condition found = {0};
+    TRY(enter_as_observer(kv, &found, err));
+    uint64_t before = atomic_exchange(&kv->job_birth, found.all.birth);
+    if (!before || before == found.all.birth || kv->settings.checkpoint)
+        return GKV_OK;
+    log_warn(&kv->log, "job '%s' was lost or replaced while this observer was cut off",
+             kv->settings.job);
+    driver_claim(&kv->driver);
+    kv->gate.job_replaced = true;
+    driver_release(&kv->driver);
+    return GKV_OK;
+}
+
+gkv_status learn_job(gkv *kv, fault *err)
+{
+    if (!kv->reconnection.allowed || kv->job_birth || !kv->settings.job || kv->settings.checkpoint)
+        return GKV_OK;
+    condition found;
+    TRY(ask_condition(kv, kv->settings.job, &found, err));
+    kv->job_birth = found.all.birth;
     return GKV_OK;
 }
 
@@ -164,6 +212,7 @@ static gkv_status administer(gkv *kv, frame f, const writer *body, fault *err)
 
 static gkv_status evict(gkv *kv, uint32_t rank, const char *why)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
     char reason[FAULT_MESSAGE_BYTES / 2];
@@ -193,6 +242,7 @@ static void start_anew(gkv *kv, condition_kind now)
     driver_claim(&kv->driver);
     worker_rewind(kv->worker);
     kv->gate.found.kind = now;
+    kv->job_birth = 0;
     kv->no_job.status = GKV_OK;
     kv->unreadable = false;
     driver_release(&kv->driver);
@@ -200,6 +250,7 @@ static void start_anew(gkv *kv, condition_kind now)
 
 gkv_status gkv_check_writable(gkv *kv)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
     TRY(check_job(kv, err));
@@ -210,6 +261,7 @@ gkv_status gkv_check_writable(gkv *kv)
 
 gkv_status gkv_recover(gkv *kv)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
     if (kv->no_job.status != GKV_E_DATA && !kv->unreadable)
@@ -224,6 +276,7 @@ gkv_status gkv_recover(gkv *kv)
 
 gkv_status gkv_drop(gkv *kv)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
     TRY(gate_hold(kv, ACTION_DROP, err));
@@ -249,6 +302,7 @@ static gkv_status clear_for_replacing(gkv *kv, fault *err)
 
 gkv_status gkv_begin_replace(gkv *kv)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
     if (kv->replacing)
@@ -264,6 +318,7 @@ gkv_status gkv_begin_replace(gkv *kv)
 
 gkv_status gkv_end_replace(gkv *kv)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
     if (!atomic_exchange(&kv->replacing, false))
