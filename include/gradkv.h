@@ -157,7 +157,11 @@ bool gkv_resumed(const gkv *kv);     /* whether the job held keys when it was op
 bool gkv_joined_late(const gkv *kv); /* whether a gkv_regroup() let it into a live run */
 
 /* GKV_OK while the run lives. Once it has failed, why it did: every request then fails in the same
- * way, and all that is left to do is gkv_close(). */
+ * way, and all that is left to do is gkv_close().
+ *
+ * But an observer that has lost a server connects again in its next call outside a callback, which
+ * may block for `connect_timeout`, even in gkv_submit(). No request is repeated. If the job was
+ * lost or replaced meanwhile, the next write or wait for a version fails, once, with GKV_E_DATA. */
 gkv_status gkv_health(gkv *kv);
 
 /* Ends the run for every rank, with `why` in their error. Completes all of this rank's requests.
@@ -270,6 +274,28 @@ gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size
  * stored all the while exactly once. */
 gkv_status gkv_scan_rows(gkv *kv, const char *table, uint64_t *cursor, uint64_t *ids, size_t *count,
                          gkv_tensor rows);
+
+/* What brings a copy of a table up to date. Later versions add members at its end. */
+typedef struct gkv_changes {
+    const uint64_t *ids; /* of the rows to store; they ascend */
+    const float *rows;   /* exact, and `dim` values for each */
+    size_t count, dim;
+    const uint64_t
+        *deleted; /* to remove, if the copy has them; they ascend, and none is in `ids` */
+    size_t deleted_count;
+    const char *cursor; /* for the next call, on any connection: under 64 letters, digits and '-' */
+    bool complete;      /* these are all the rows, so the copy must drop any other */
+} gkv_changes;
+
+enum { GKV_IDS_ONLY = 1 << 0 }; /* `rows` is NULL */
+
+/* Reads the rows that were pushed or set, and the ids that were deleted, evicted or expired, since
+ * the call that gave the cursor `since`. With NULL or "0" it gives every row. So it does if the
+ * servers cannot tell what has changed, as after a restore or a restart. It may span rounds, as a
+ * scan does, and what changes meanwhile comes again with the next call. */
+gkv_status gkv_table_changes(gkv *kv, const char *table, const char *since, uint32_t flags,
+                             gkv_changes **changes);
+void gkv_changes_free(gkv_changes *changes); /* accepts NULL */
 
 /* A tool moves a whole table between runs like this. gkv_stat() gives its `options`, `version`,
  * `steps` and `arrays`, and gkv_scan_rows() its ids and weights. GKV_PULL_ROWS with `array` set to
