@@ -130,18 +130,20 @@ def modules(kv, names, **options):
     return [gradkv.torch.Embedding(kv, name, 1, **options) for name in names]
 
 
-def test_a_rank_that_leaves_a_module_out_stays_in_step_and_counts_in_the_mean(job):
+@pytest.mark.parametrize("own", [True, False], ids=["their optimizers", "a dense Optimizer"])
+def test_a_rank_that_leaves_a_module_out_stays_in_step_and_counts_in_the_mean(job, own):
     """Rank 1 leaves out `ad`, then both modules. Nobody uses `idle`, which takes no step."""
     one = torch.tensor(1)
 
     def worker(kv):
         user, ad, idle = modules(kv, ["user", "ad", "idle"])
+        dense = gradkv.torch.Optimizer(kv, torch.nn.Linear(1, 1))
         seen = []
         for used in [user], [], [user, ad]:
             if used := used if kv.rank else [user, ad]:
                 sum(module(one) for module in used).backward()
-            user.optimizer.step()
-            ad.optimizer.step()
+            for optimizer in (user.optimizer, ad.optimizer) if own else (dense,):
+                optimizer.step()
             seen.append([module.table.pull(1).item() for module in (user, ad)])
         return seen, idle.table.pull([], wait=False).version, kv.stat("idle").steps
 
@@ -171,12 +173,43 @@ def test_threads_that_train_one_module_at_once_lose_no_gradient(ps):
         assert module(torch.arange(3)).flatten().tolist() == [-120, -80, -40]
 
 
-def test_a_second_module_of_a_table_must_say_what_it_wants():
+def test_threads_that_train_a_table_each_have_their_own_rounds(job):
+    """The ranks' threads come in opposite orders. Each step of Adagrad shows in the row."""
+
+    def worker(kv):
+        tables = modules(kv, ["a", "b"], optimizer="adagrad")
+        for module in tables[:: 1 - 2 * kv.rank]:
+            in_threads(1, lambda _, module=module: module(torch.tensor(1)).backward())
+        return [module.table.pull(1).item() for module in tables]
+
+    assert job.run(2, worker) == [[-1, -1]] * 2
+
+
+@pytest.mark.parametrize("auto_step", [True, False])
+def test_a_second_module_of_a_name_trains_the_same_rows_with_a_warning(job, caplog, auto_step):
+    one = torch.tensor(1)
+
+    def worker(kv):
+        first, second = modules(kv, "tt", auto_step=auto_step)
+        seen = []
+        for used in [first], [second], [first, second], [first, second][kv.rank :]:
+            sum(module(one) for module in used).backward()
+            if not auto_step:
+                first.step()
+                second.step()
+            seen.append(first.table.pull(1).item())
+        second.freeze = True
+        return seen, first.freeze
+
+    # By hand, a rank with no gradient for a module does not count in its mean.
+    assert job.run(2, worker) == [([-1, -2, -4, -5.5 if auto_step else -6], False)] * 2
+    assert caplog.text.count("another module already trains table 't'") == 2
+
+
+def test_modules_share_a_table_or_read_it_until_it_is_deleted(caplog):
     one = torch.tensor([[1]])
     with gradkv.open() as kv:
         (first,) = modules(kv, ["t"], optimizer="adagrad")
-        with pytest.raises(gradkv.InvalidError, match=r"'t' is already trained.*share=True"):
-            modules(kv, ["t"], optimizer="adagrad")
         with pytest.raises(gradkv.MismatchError, match="the same auto_step"):
             modules(kv, ["t"], optimizer="adagrad", share=True, auto_step=False)
         (reader,) = modules(kv, ["t"], optimizer="adagrad", freeze=True)
@@ -191,6 +224,31 @@ def test_a_second_module_of_a_table_must_say_what_it_wants():
         assert new(one).item() == 0
         with pytest.raises(gradkv.InvalidError, match="outlived its table"):
             first(one).backward()
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("kind", ["Optimizer", "DiLoCo"])
+def test_a_loss_scaler_beside_auto_step_is_warned_of_and_refused(kind, caplog):
+    head, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=2)
+
+    def step():
+        for _ in range(2):
+            with torch.autocast("cpu", torch.float16):
+                loss = head(module(torch.tensor([1]))).sum()
+            scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    with gradkv.open() as kv:
+        inner = [torch.optim.SGD(head.parameters())] * (kind == "DiLoCo")
+        optimizer = getattr(gradkv.torch, kind)(kv, head, *inner)
+        (module,) = modules(kv, ["t"], auto_step=False)
+        step()
+        assert not caplog.text
+        module.auto_step = True
+        with pytest.raises(gradkv.InvalidError, match=r"'t' steps after.*auto_step=False"):
+            step()
+        assert caplog.text.count("would take a loss scaler's gradients as they are") == 1
 
 
 def test_an_observers_module_reads_and_cannot_be_thawed(ps):

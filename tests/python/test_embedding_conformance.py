@@ -473,7 +473,6 @@ def test_what_cannot_work_is_refused_with_the_reason(kv, kind, caplog):
         (gradkv.InvalidError, "integers", lambda: s.net(ids().float())),
         (gradkv.InvalidError, "is a copy", lambda: twin(ids()).backward()),
         (gradkv.InvalidError, "already trained", twin.sparse.requires_grad_),
-        (gradkv.InvalidError, "already trained", lambda: Ours(kind, kv)),
         (gradkv.InvalidError, "auto_step=False", s.m.step),
         (gradkv.InvalidError, "auto_step=False", lambda: scaler.step(s.optimizer)),
         (gradkv.InvalidError, "only its tables", lambda: s.optimizer.add_param_group({})),

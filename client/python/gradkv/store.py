@@ -81,7 +81,7 @@ class Store:
         self._mail = threading.Thread(
             target=self._connection.read_mail, args=(_log_line,), name="gradkv", daemon=True
         )
-        self._learners: dict[str, Any] = {}  # gradkv.torch's, of the tables that modules train
+        self._learners: dict[str, list[Any]] = {}  # gradkv.torch's, by the table that they train
         self._replacements = 0  # of tables, as far as this rank can know
         self.mode = ""
         self._mail.start()

@@ -47,6 +47,7 @@ _KINDS = {
     ),
     "ftrl": Kind(("lr", "l1", "l2", "beta"), {}, (("z", None), ("n", None))),
 }
+NUMBERS = tuple(dict.fromkeys(name for kind in _KINDS.values() for name in kind.numbers))
 _HYPERPARAMETERS = {name for kind in _KINDS.values() for name in (*kind.numbers, *kind.fixed)}
 _KEY_OPTIONS = {option.name for option in info.options() if option.of_key}
 

@@ -1,7 +1,7 @@
 """A table that modules train: its gradient until the next round, and that round's push."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,7 @@ from gradkv.errors import InvalidError
 from gradkv.info import KeyInfo
 from gradkv.store import Store
 from gradkv.table import Table
-
-# What a scheduler may change between rounds.
-_SCHEDULED = (
-    *("lr", "momentum", "dampening", "weight_decay", "beta1", "beta2", "eps"),
-    *("lr_decay", "alpha", "l1", "l2", "beta"),
-)
+from gradkv.torch import _groups
 
 # Held while gradients are added or taken, since threads may run backward passes at once.
 _gradients = threading.Lock()
@@ -25,13 +20,13 @@ _gradients = threading.Lock()
 
 def _scheduled(options: dict[str, Any]) -> dict[str, float]:
     options = _ops.expand(options)
-    return {name: float(options[name]) for name in _SCHEDULED if name in options}
+    return {name: float(options[name]) for name in _groups.NUMBERS if name in options}
 
 
 class Learner:
     """Stands where an nn.Embedding has its weight.
 
-    A store has at most one for each table in `_learners`, and only that one may get gradients.
+    Only those that the store lists in `_learners` may get gradients.
     """
 
     def __init__(self, table: Table, stat: KeyInfo, auto_step: bool) -> None:
@@ -39,7 +34,9 @@ class Learner:
         self.auto_step = auto_step
         self.is_sync = stat.options.get("consistency", "sync") == "sync"
         self.frozen = True
+        self.is_copy = False
         self.rounds = 0
+        self.thread = threading.current_thread()  # that trains it
         self._stat = stat
 
         # `rows.grad` is the gradient of the rows `_ids`, so that what PyTorch does to the gradients
@@ -47,30 +44,32 @@ class Learner:
         self.rows = torch.nn.Parameter(torch.empty(0, table.dim, dtype=torch.float32, device="cpu"))
         self._ids = torch.empty(0, dtype=torch.int64, device="cpu")
 
-        group: dict[str, Any] = _scheduled(stat.declared_options)
-        if "beta1" in group:
-            group["betas"] = group.pop("beta1"), group.pop("beta2")
+        group = _groups.for_torch(_scheduled(stat.declared_options), {})
         self.group = {"params": [self.rows], "name": table.name, **group}
         self.is_scheduled = False  # until then `Table.configure` has the only say
         self._configured, self._restores = _scheduled(stat.options), table._kv._restores
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Learner":
         copy = Learner(self.table, self._stat, self.auto_step)
-        copy.frozen = self.frozen
+        copy.frozen, copy.is_copy = self.frozen, True
         return copy
 
     # ---- Who trains the table
 
     def is_registered(self) -> bool:
-        return self.table._kv._learners.get(self.table.name) is self
+        return self in self.table._kv._learners.get(self.table.name, ())
 
     def thaw(self) -> None:
         kv = self.table._kv
         if kv.rank < 0:
             raise InvalidError(f"table '{self.table.name}': role=observer cannot train it")
         if not self.is_registered():
-            refuse_if_trained(kv, self.table.name)
-        kv._learners[self.table.name] = self
+            if self.is_copy and self.table.name in kv._learners:
+                raise InvalidError(
+                    f"table '{self.table.name}' is already trained by the original of this copy: "
+                    "make a new module, with a table of its own or with share=True"
+                )
+            kv._learners.setdefault(self.table.name, []).append(self)
         self.frozen = False
 
     def check_trainable(self) -> None:
@@ -132,14 +131,6 @@ class Learner:
             self._configured = _scheduled(self.group)
 
 
-def refuse_if_trained(kv: Store, name: str) -> None:
-    if name in kv._learners:
-        raise InvalidError(
-            f"table '{name}' is already trained by another module of this store: give this one "
-            "another name, or freeze=True to read the same rows, or share=True to train them too"
-        )
-
-
 def push(
     learners: Iterable[Learner],
     *,
@@ -163,30 +154,49 @@ def push(
         learner.note_round()
 
 
-def in_step(kv: Store) -> list[Learner]:
+def _automatic(kv: Store, threads: Container[threading.Thread]) -> list[Learner]:
+    """Those that these threads train in their backward passes."""
+    learners = (each for of_table in list(kv._learners.values()) for each in of_table)
+    return [each for each in learners if each.auto_step and each.thread in threads]
+
+
+def _in_step(learners: Iterable[Learner]) -> list[Learner]:
     """Those that have their rounds together, since one rank cannot know which another has used."""
-    return [
-        each
-        for each in kv._learners.values()
-        if each.auto_step and each.is_sync and not each.frozen
-    ]
+    return [each for each in learners if each.is_sync and not each.frozen]
 
 
-def push_after_backward(kv: Store) -> None:
-    reached = [each for each in kv._learners.values() if each.auto_step and each.has_gradient()]
-    together = in_step(kv) if any(each.is_sync for each in reached) else []
+def push_after_backward(used: Sequence[Learner]) -> None:
+    """One round of these, and of the other tables of their thread."""
+    beside = _automatic(used[0].table._kv, {each.thread for each in used})
+    reached = [each for each in (*used, *beside) if each.auto_step and each.has_gradient()]
+    together = _in_step(beside) if any(each.is_sync for each in reached) else []
     push(dict.fromkeys(reached + together), counts=True)
 
 
-def count_rounds(kv: Store) -> int:
-    return sum(each.rounds for each in kv._learners.values() if each.auto_step and each.is_sync)
+def refuse_loss_scaler(kv: Store) -> None:
+    """For an optimizer that a scaler steps: a table has then taken gradients that were scaled."""
+    for each in _automatic(kv, [threading.current_thread()]):
+        if each.rounds and not each.frozen:
+            raise InvalidError(
+                f"table '{each.table.name}' steps after each backward pass, which cannot know a "
+                "loss scaler's scale: make the module with auto_step=False"
+            )
 
 
-def keep_up(kv: Store, seen: int) -> int:
-    """For the end of a step: takes part in the tables' round, if no backward pass has reached one.
+class Pace:
+    """Sees to it that the tables have a round in each step of an optimizer."""
 
-    `seen` is what it returned at the end of the last step.
-    """
-    if seen == count_rounds(kv):
-        push(in_step(kv), counts=True)
-    return count_rounds(kv)
+    def __init__(self, kv: Store) -> None:
+        self._kv = kv
+        self._seen = self._rounds()
+
+    def _rounds(self) -> dict[Learner, int]:
+        learners = _in_step(_automatic(self._kv, [threading.current_thread()]))
+        return {each: each.rounds for each in learners}
+
+    def keep_up(self) -> None:
+        """Takes part in the other ranks' round, if no backward pass has since the last call."""
+        rounds = self._rounds()
+        if all(count == self._seen.get(each, 0) for each, count in rounds.items()):
+            push(rounds, counts=True)
+        self._seen.update(self._rounds())

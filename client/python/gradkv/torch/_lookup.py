@@ -62,7 +62,8 @@ def _hand_over(gradients: list[tuple[Learner, torch.Tensor, torch.Tensor]]) -> N
     for learner, ids, gradient in gradients:
         learner.add(ids, gradient)
     # This comes after the pass's other lookups have handed over theirs.
-    _after_backward(functools.partial(_learner.push_after_backward, gradients[0][0].table._kv))
+    used = [learner for learner, _, _ in gradients]
+    _after_backward(functools.partial(_learner.push_after_backward, used))
 
 
 class _Pull(torch.autograd.Function):

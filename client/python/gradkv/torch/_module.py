@@ -2,16 +2,18 @@
 
 import functools
 import logging
+import threading
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 
 from gradkv.errors import InvalidError, MismatchError
 from gradkv.store import Store
-from gradkv.torch import _learner, _table_optimizer
+from gradkv.torch import _lookup, _table_optimizer
 from gradkv.torch._learner import Learner
+from gradkv.torch._lookup import Lookup
 from gradkv.torch._table_optimizer import TableOptimizer
 
 _log = logging.getLogger("gradkv")
@@ -20,9 +22,14 @@ _log = logging.getLogger("gradkv")
 def _declare(
     kv: Store, name: str, auto_step: bool, *, dim: int, freeze: bool, share: bool, **options: Any
 ) -> Learner:
-    shared = kv._learners.get(name) if share and not freeze else None
-    if not freeze and not share:
-        _learner.refuse_if_trained(kv, name)
+    others = [] if freeze else kv._learners.get(name, [])
+    shared = others[-1] if others and share else None
+    if others and not share:
+        _log.warning(
+            "another module already trains table '%s', and this one has the same rows: give it "
+            "another name to keep them apart, or share=True if that is meant",
+            name,
+        )
     if shared and shared.auto_step != auto_step:
         raise MismatchError(f"table '{name}': modules that share it need the same auto_step")
     # Unless their seeds differ, two tables start with the same row for an id.
@@ -32,16 +39,43 @@ def _declare(
     return shared or Learner(table, kv.stat(name), auto_step)
 
 
+def _autocasts_to_float16(device: torch.device) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    nothing = torch.empty(0, 0, dtype=torch.float32, device=device)
+    return (nothing @ nothing).dtype == torch.float16
+
+
 class _TableModule(torch.nn.Module):
     def __init__(self, kv: Store, tables: Mapping[str, dict[str, Any]], auto_step: bool) -> None:
         """`tables` has the options of each, with `dim`, `freeze` and `share`."""
         super().__init__()
         self._learners = [_declare(kv, name, auto_step, **own) for name, own in tables.items()]
         self._dtype = torch.float32
+        self._has_warned = False
         # Only now, so that a module that could not be made holds on to no table.
         for learner, own in zip(self._learners, tables.values(), strict=True):
             if not own["freeze"] and kv.rank >= 0:
                 learner.thaw()
+
+    def _pull(self, lookups: Sequence[Lookup]) -> Sequence[torch.Tensor]:
+        """For a forward pass. One that checkpointing repeats may run on a thread of autograd's."""
+        if lookups and torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
+            for learner in self._learners:
+                learner.thread = threading.current_thread()
+            if self.auto_step and _autocasts_to_float16(lookups[0].rows.device):
+                self._warn_of_loss_scaler()
+        return _lookup.pull(lookups)
+
+    def _warn_of_loss_scaler(self) -> None:
+        """A scaler cannot be seen from here, but float16 seldom goes without one."""
+        if not (self._has_warned or self.freeze):
+            self._has_warned = True
+            _log.warning(
+                "table '%s' steps after each backward pass, and so would take a loss scaler's "
+                "gradients as they are: with a scaler, make the module with auto_step=False",
+                self._learners[0].table.name,
+            )
 
     @functools.cached_property
     def optimizer(self) -> TableOptimizer:

@@ -32,7 +32,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def __init__(self, learners: Sequence[Learner]) -> None:
         self._learners = learners
-        self._rounds_seen = _learner.count_rounds(learners[0].table._kv)
+        self._pace = _learner.Pace(learners[0].table._kv)
         super().__init__([learner.group for learner in learners], {})
         # Schedulers look here for what kind of momentum there is to cycle.
         first = learners[0].group
@@ -72,7 +72,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 "loss scaler, make the module with auto_step=False"
             )
         else:
-            self._rounds_seen = _learner.keep_up(first.table._kv, self._rounds_seen)
+            self._pace.keep_up()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

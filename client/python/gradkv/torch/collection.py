@@ -9,7 +9,6 @@ from torch._compile import _disable_dynamo  # torch.compiler.disable, without it
 from gradkv.errors import InvalidError
 from gradkv.store import Store
 from gradkv.table import Table
-from gradkv.torch import _lookup
 from gradkv.torch._bags import Bags, check_mode
 from gradkv.torch._learner import Learner
 from gradkv.torch._module import _TableModule
@@ -113,7 +112,7 @@ class EmbeddingBagCollection(_TableModule):
         ids = {name: own[0] for name, own in arguments.items()}
         fetched = self._prefetcher.take(ids)
         bags = {n: fetched.get(n) or self._bags(n, own, own.device) for n, own in ids.items()}
-        pulled = _lookup.pull([each.lookup for each in bags.values()])
+        pulled = self._pull([each.lookup for each in bags.values()])
         self._prefetcher.advance()
 
         pooled = {}

@@ -11,7 +11,7 @@ import torch
 from gradkv import _ops
 from gradkv.errors import InvalidError
 from gradkv.store import Store
-from gradkv.torch import _codecs
+from gradkv.torch import _codecs, _learner
 from gradkv.torch._fragment import Fragment, Weight
 from gradkv.torch._inner import _Wrapper
 from gradkv.torch._model import ModelKeys
@@ -168,6 +168,8 @@ class DiLoCo(_Wrapper):
         if not self._has_stepped:
             self._refuse_ddp()
             self._has_stepped = True
+        if hasattr(self, "found_inf"):
+            _learner.refuse_loss_scaler(self._kv)
         self._catch_up()
         loss = self._inner_step(closure)
         self.local_steps += 1

@@ -8,7 +8,6 @@ from torch._compile import _disable_dynamo  # torch.compiler.disable, without it
 from gradkv import _ops
 from gradkv.store import Store
 from gradkv.table import Table
-from gradkv.torch import _lookup
 from gradkv.torch._bags import Bags, check_mode
 from gradkv.torch._lookup import Lookup
 from gradkv.torch._module import _TableModule
@@ -53,7 +52,7 @@ class Embedding(_OneTable):
     @_disable_dynamo
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         lookup = Lookup.of(self._learners[0], ids, self.padding_idx, ids.device)
-        return _lookup.pull([lookup])[0].to(self._dtype)
+        return self._pull([lookup])[0].to(self._dtype)
 
 
 class EmbeddingBag(_OneTable):
@@ -82,5 +81,5 @@ class EmbeddingBag(_OneTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         bags = Bags.of(self._learners[0], ids, self.padding_idx, ids.device)
-        rows = _lookup.pull([bags.lookup])[0].to(self._dtype)
+        rows = self._pull([bags.lookup])[0].to(self._dtype)
         return bags.pool(rows, self.mode, self.include_last_offset, offsets, per_sample_weights)

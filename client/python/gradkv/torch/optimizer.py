@@ -16,7 +16,7 @@ from gradkv._ops import Op
 from gradkv.errors import InvalidError, NotFoundError
 from gradkv.request import Request
 from gradkv.store import Store
-from gradkv.torch import _codecs, _entry, _groups, _state
+from gradkv.torch import _codecs, _entry, _groups, _learner, _state
 from gradkv.torch._model import ModelKeys
 
 _log = logging.getLogger("gradkv")
@@ -88,10 +88,12 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults.update(_groups.for_torch(numbers, shared))
         self._keys.share_untrained()
         kv._savers.add(self)
+        consistency = kv._given("consistency") | _groups.key_options(first, self._options)
+        is_sync = str(consistency.get("consistency")).lower() != "async"
+        self._pace = _learner.Pace(kv) if is_sync else None
 
         # Or rank 0 might write a change of its weights before another rank has read the old ones.
-        consistency = kv._given("consistency") | _groups.key_options(first, self._options)
-        if not self._keys.elastic and str(consistency.get("consistency")).lower() != "async":
+        if is_sync and not self._keys.elastic:
             kv.barrier()
 
     # ---- Groups
@@ -222,6 +224,10 @@ class Optimizer(torch.optim.Optimizer):
                 'init_process_group("gradkv") is faster there'
             )
         self._has_stepped = True
+        if hasattr(self, "found_inf"):
+            _learner.refuse_loss_scaler(self._kv)
+        if self._pace:
+            self._pace.keep_up()
         self._keys.refresh()
         parameters = [p for n, g in enumerate(self.param_groups) for p in self._follow(g, n)]
         changed = self._save()
