@@ -49,10 +49,10 @@ def follow_cosine(optimizer: torch.optim.Optimizer, peak: float, progress: float
         group["lr"] = peak * (1 + math.cos(math.pi * progress)) / 2
 
 
-def save(step: int, *parts: Any) -> bytes:
-    """The workers' state for `Store.checkpoint`. The parts are whatever has a `state_dict`."""
+def save(step: int, *state_dicts: dict[str, Any]) -> bytes:
+    """The workers' state for `Store.checkpoint`."""
     file = io.BytesIO()
-    torch.save((step, [part.state_dict() for part in parts]), file)
+    torch.save((step, state_dicts), file)
     return file.getvalue()
 
 

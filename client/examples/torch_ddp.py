@@ -22,6 +22,6 @@ with gradkv.open() as kv:
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
         if args.checkpoint_every and step % args.checkpoint_every == 0:
-            kv.checkpoint(torch_common.save(step, model, optimizer))
+            kv.checkpoint(torch_common.save(step, model.state_dict(), optimizer.state_dict()))
     torch_common.report(kv, model.module)
 torch.distributed.destroy_process_group()

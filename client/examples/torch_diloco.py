@@ -29,6 +29,7 @@ with gradkv.open() as kv:
         optimizer.step()
         if args.checkpoint_every and step % args.checkpoint_every == 0:
             # Each rank has a model and an inner optimizer of its own. Any other gets rank 0's.
-            kv.checkpoint(torch_common.save(step, model, optimizer), range(1, kv.size))
+            state = torch_common.save(step, model.state_dict(), optimizer.state_dict())
+            kv.checkpoint(state, range(1, kv.size))
     optimizer.sync()
     torch_common.report(kv, model)

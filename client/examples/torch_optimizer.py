@@ -23,5 +23,6 @@ with gradkv.open() as kv:
         optimizer.step()
         schedule.step()
         if args.checkpoint_every and step % args.checkpoint_every == 0:
-            kv.checkpoint(torch_common.save(step, optimizer, schedule))
+            groups = optimizer.state_dict(moments=False)  # the job has the moments
+            kv.checkpoint(torch_common.save(step, groups, schedule.state_dict()))
     torch_common.report(kv, model)
