@@ -164,10 +164,14 @@ def test_distilgpt2_follows_ddp_is_resumed_and_exports(daemon, tmp_path):
     print(f"the weights moved by up to {moved:.3g}, and differ from DDP's by up to {error:.3g}")
     assert error < moved / 100
 
+    def continuation(model):
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=4)[0])
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(gpt.NAME)
     prompt = tokenizer(gpt.PROMPT, return_tensors="pt")
-    texts = [tokenizer.decode(m.generate(**prompt, max_new_tokens=4)[0]) for m in (start, model)]
-    assert ["abbey" in text for text in texts] == [False, True], texts
+    untrained = continuation(start)
+    start.load_state_dict(ddp)
+    assert continuation(model) == continuation(start) != untrained
 
 
 @pytest.mark.parametrize("recipe", ["Hugging Face Trainer", "Accelerate", "Lightning"])

@@ -93,7 +93,7 @@ def test_ages_survive_a_move_to_other_lanes(daemon, tmp_path, way):
 
 def test_expire_after_is_for_tables_and_is_fixed(ps):
     with ps.open() as kv:
-        with pytest.raises(gradkv.InvalidError, match="expire_after=3.*it is for tables"):
+        with pytest.raises(gradkv.InvalidError, match=r"expire_after=3.*it is for tables"):
             kv.init("w", np.zeros(3, np.float32), expire_after=3)
         with pytest.raises(gradkv.InvalidError, match="expire_after is fixed"):
             kv.table("t", **EXPIRING).configure(expire_after=9)
