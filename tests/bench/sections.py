@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from . import network
 from .backend import backend
 from .checkpoint import checkpoint
+from .clipping import clipping
 from .collection import collection
 from .crew import Absent, hire
 from .ddp import ddp
@@ -315,6 +316,7 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "codecs": (codecs, "us"),
     "ddp": (ddp, "us"),
     "backend": (backend, "us"),
+    "clipping": (clipping, "us"),
     "diloco": (diloco, "%"),
     "tables": (tables, "M rows/s"),
     "bigtable": (bigtable, "M rows/s"),
