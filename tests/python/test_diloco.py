@@ -709,6 +709,24 @@ def test_the_model_copies_and_its_twin_needs_a_prefix(ps):
             copy.deepcopy(optimizer)
 
 
+def test_a_failed_declaration_leaves_the_names_free(ps):
+    with ps.open() as kv:
+        with pytest.raises(gradkv.InvalidError, match="int3"):
+            counter(kv, codec="int3")
+        model, optimizer = counter(kv, every=1)
+        descend(model, optimizer)
+        assert values(model) == [-1] * 3
+
+
+def test_a_parameter_that_is_replaced_by_its_first_value_reaches_the_job(ps):
+    with ps.open() as kv:
+        model, optimizer = counter(kv, every=1)
+        descend(model, optimizer)
+        model[0] = nn.Parameter(torch.zeros(1))
+        descend(model, optimizer)
+        assert [kv.pull(key).item() for key in "012"] == values(model) == [0, -2, -2]
+
+
 def test_a_group_added_to_the_inner_optimizer_is_exchanged_too(job):
     def worker(kv):
         model, optimizer = counter(kv, **STREAMING)

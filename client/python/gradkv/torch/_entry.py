@@ -96,6 +96,10 @@ class Entry:
         self.tensor = weakref.ref(tensor)
         return self._digest != before
 
+    def orphan(self, layout: Layout) -> None:
+        """For when the trained tensor has been replaced. The key may hold any value by now."""
+        self.trainer, self.layout, self._digest = None, layout, None
+
     def take(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """Gives the tensor what was read into its `stand_in`.
 

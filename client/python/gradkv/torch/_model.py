@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import weakref
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -27,7 +27,7 @@ def _holds_verbatim(key: info.KeyInfo) -> bool:
 class ModelKeys:
     """Names a model's tensors, and looks after those that its owner does not train.
 
-    The owner calls `claim` before it declares a parameter's key, and `share_untrained` once it has
+    The owner declares a parameter's key within `claim`, and calls `share_untrained` once it has
     declared its first groups. An exchange is `refresh`, a request that ends with `buffer_ops`, and
     `take_buffers`. To notice the user's changes to the weights, it calls `mark` after its own, and
     `changed` before the next.
@@ -110,8 +110,8 @@ class ModelKeys:
         entry: Entry | None = self._parameters.get(tensor) or self.kv._entries.get(key)
         if entry is None:
             return Entry(key, weakref.ref(self.model), weakref.ref(tensor))
-        if entry.trainer and entry.tensor() is not tensor:  # the trained one was replaced
-            entry.trainer, entry.layout = None, self._layout(stored[key])
+        if entry.trainer and entry.tensor() is not tensor:
+            entry.orphan(self._layout(stored[key]))
         return entry
 
     def _is_current(self, entry: Entry) -> bool:
@@ -144,8 +144,9 @@ class ModelKeys:
 
     # ---- The parameters that the owner trains
 
-    def claim(self, parameters: list[torch.nn.Parameter]) -> None:
-        """Makes way for the owner's `init` of these parameters' keys. All ranks call it.
+    @contextlib.contextmanager
+    def claim(self, parameters: list[torch.nn.Parameter]) -> Iterator[None]:
+        """Goes around the owner's `init` of these parameters' keys. All ranks call it.
 
         The key of one that was frozen, or that an earlier optimizer trained, is removed. Its value
         is then in the parameter, and the optimizer's state starts afresh, as in torch.optim.
@@ -167,12 +168,13 @@ class ModelKeys:
             entry = self.kv._entries[self.name(parameter)] = self._parameters[parameter]
             entry.trainer, entry.layout = self._trainer, None
             entry.mark(parameter)
-
-    def release(self, parameters: list[torch.nn.Parameter]) -> None:
-        """Takes back a `claim` whose `init` has failed."""
-        for entry in map(self._parameters.__getitem__, parameters):
-            entry.trainer = entry.layout = None
-            self.kv._entries.pop(entry.key, None)
+        try:
+            yield
+        except BaseException:
+            for entry in map(self._parameters.__getitem__, parameters):
+                entry.trainer = entry.layout = None
+                self.kv._entries.pop(entry.key, None)
+            raise
 
     def mirror(self, parameters: list[torch.nn.Parameter]) -> None:
         """Says that these equal their keys between steps, and marks them.
@@ -302,9 +304,8 @@ class ModelKeys:
         for entry, tensor in self._all():
             if entry.trainer is self._trainer or entry in but or not self._is_current(entry):
                 continue
-            if (not entry.trainer or entry.layout == _entry.layout_of(tensor)) and entry.mark(
-                tensor
-            ):
+            is_mirrored = entry.layout == _entry.layout_of(tensor)
+            if (is_mirrored or not entry.trainer) and entry.mark(tensor):
                 values[entry.key] = value = _entry.stand_in(tensor)
                 if _entry.layout_of(value) != entry.layout:
                     self.kv.delete(entry.key)

@@ -109,9 +109,9 @@ class DiLoCo(_Wrapper):
                 self._declare(new)
 
     def _declare(self, parameters: list[torch.nn.Parameter]) -> None:
-        self._keys.claim(parameters)
-        weights = [Weight(p, self._keys.name(p)) for p in parameters]
-        self._kv.init([w.key for w in weights], [w.anchor for w in weights], **self._options)
+        with self._keys.claim(parameters):
+            weights = [Weight(p, self._keys.name(p)) for p in parameters]
+            self._kv.init([w.key for w in weights], [w.anchor for w in weights], **self._options)
         codecs = self._kv._given(*_codecs.DIRECTIONS) | _ops.expand(self._options)
         for dtype in {weight.anchor.dtype for weight in weights}:
             _codecs.warn_if_unused("DiLoCo", codecs, dtype)

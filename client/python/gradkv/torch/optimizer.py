@@ -121,8 +121,7 @@ class Optimizer(torch.optim.Optimizer):
         if len(set(parameters)) < len(parameters):
             raise InvalidError("a group lists a parameter twice: list tied weights only once")
         hyperparameters: dict[str, Any] = {}
-        self._keys.claim(parameters)
-        try:
+        with self._keys.claim(parameters):
             for dtype in dict.fromkeys(p.dtype for p in parameters):
                 alike = [p for p in parameters if p.dtype == dtype]
                 names = [self._keys.name(p) for p in alike]
@@ -132,9 +131,6 @@ class Optimizer(torch.optim.Optimizer):
                 for p, name, version in zip(alike, names, versions, strict=True):
                     known = hyperparameters | {"optimizer": options["optimizer"]}
                     self._declared[p] = _Key(name, _entry.layout_of(p), options, known, version)
-        except BaseException:
-            self._keys.release(parameters)
-            raise
         self._keys.mirror(parameters)
         return hyperparameters
 
