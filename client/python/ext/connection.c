@@ -216,7 +216,8 @@ static PyObject *connection_describe(connection *conn, PyObject *Py_UNUSED(args)
     if (!connection_check_open(conn))
         return NULL;
     return Py_BuildValue("(iisO&NN)", gkv_rank(conn->kv), gkv_size(conn->kv), gkv_mode(conn->kv),
-                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)), PyBool_FromLong(gkv_joined_late(conn->kv)));
+                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)),
+                         PyBool_FromLong(gkv_joined_late(conn->kv)));
 }
 
 static PyObject *connection_traffic(connection *conn, PyObject *Py_UNUSED(args))
