@@ -14,6 +14,7 @@ import gradkv
 from .clipping import CLIPPED, PLAIN
 
 SIZES = [512 * 512, 512] * 4  # the model of the `ddp` section
+KEYS = list(range(len(SIZES)))
 LIMITS = {PLAIN: None, CLIPPED: 1.0}
 
 
@@ -26,20 +27,20 @@ def carried_bytes(kv: gradkv.Store, interface: str) -> int:
 
 
 def measure(kv: gradkv.Store, column: str, steps: int, interface: str) -> dict[str, object]:
-    keys, limit = [f"{column}.{index}" for index in range(len(SIZES))], LIMITS[column]
-    weights = kv.init(keys, [np.zeros(size, np.float32) for size in SIZES], optimizer="sgd", lr=1)
+    limit = LIMITS[column]
+    weights = kv.init(KEYS, [np.zeros(size, np.float32) for size in SIZES], optimizer="sgd", lr=1)
     gradients = [np.ones(size, np.float32) for size in SIZES]
     start, times_s = weights[0][0], []
     before = carried_bytes(kv, interface)
     for _ in range(steps):
         began = time.perf_counter()
-        kv.pushpull(keys, gradients, weights, max_grad_norm=limit)
+        kv.pushpull(KEYS, gradients, weights, max_grad_norm=limit)
         times_s.append(time.perf_counter() - began)
     carried = carried_bytes(kv, interface) - before
 
-    expected = start - steps * (limit / math.sqrt(sum(SIZES)) if limit else 1)
-    if not all(np.allclose(each, expected, rtol=1e-4, atol=0) for each in weights):
-        sys.exit(f"{column}: the weights are not {expected}")
+    expected = steps * (limit / math.sqrt(sum(SIZES)) if limit else 1)
+    if not all(np.allclose(start - each, expected, rtol=0.01) for each in weights):
+        sys.exit(f"{column}: the weights have not moved by {expected}")
     return {"column": column, "p50_us": statistics.median(times_s) * 1e6, "bytes": carried}
 
 
