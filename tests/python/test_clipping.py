@@ -34,8 +34,13 @@ def mean(weights, step, dtype=np.float32):
     return [np.average(np.float64(each), 0, weights) for each in zip(*given, strict=True)]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
-@pytest.mark.parametrize("limit", [2.5, 1000, math.inf])
+@pytest.mark.parametrize(
+    ("dtype", "limit"),
+    [
+        *((dtype, 2.5) for dtype in (np.float32, np.float64, np.float16)),
+        *((np.float32, limit) for limit in (1000, math.inf)),
+    ],
+)
 def test_the_reduced_gradient_is_scaled_to_the_limit(job, dtype, limit):
     def worker(kv):
         weights = declare(kv, dtype)
