@@ -11,7 +11,7 @@ import torch
 from gradkv import _ops
 from gradkv.errors import InvalidError
 from gradkv.store import Store
-from gradkv.torch import _codecs
+from gradkv.torch import _codecs, _learner
 from gradkv.torch._fragment import Fragment, Weight
 from gradkv.torch._inner import _Wrapper
 from gradkv.torch._model import ModelKeys
@@ -109,9 +109,9 @@ class DiLoCo(_Wrapper):
                 self._declare(new)
 
     def _declare(self, parameters: list[torch.nn.Parameter]) -> None:
-        self._keys.claim(parameters)
-        weights = [Weight(p, self._keys.name(p)) for p in parameters]
-        self._kv.init([w.key for w in weights], [w.anchor for w in weights], **self._options)
+        with self._keys.claim(parameters):
+            weights = [Weight(p, self._keys.name(p)) for p in parameters]
+            self._kv.init([w.key for w in weights], [w.anchor for w in weights], **self._options)
         codecs = self._kv._given(*_codecs.DIRECTIONS) | _ops.expand(self._options)
         for dtype in {weight.anchor.dtype for weight in weights}:
             _codecs.warn_if_unused("DiLoCo", codecs, dtype)
@@ -168,6 +168,8 @@ class DiLoCo(_Wrapper):
         if not self._has_stepped:
             self._refuse_ddp()
             self._has_stepped = True
+        if hasattr(self, "found_inf"):
+            _learner.refuse_loss_scaler(self._kv)
         self._catch_up()
         loss = self._inner_step(closure)
         self.local_steps += 1
