@@ -11,9 +11,10 @@
 #include <unistd.h>
 
 const fuzz_target *const fuzz_targets[] = {
-    &fuzz_shard,      &fuzz_worker,        &fuzz_library,     &fuzz_checkpoint,
-    &fuzz_codec,      &fuzz_options,       &fuzz_tensor_file, &fuzz_manifest,
-    &fuzz_rank_table, &fuzz_shared_memory, &fuzz_small,       NULL,
+    &fuzz_shard,    &fuzz_worker,     &fuzz_library,       &fuzz_checkpoint,
+    &fuzz_codec,    &fuzz_delta,      &fuzz_options,       &fuzz_tensor_file,
+    &fuzz_manifest, &fuzz_rank_table, &fuzz_shared_memory, &fuzz_small,
+    NULL,
 };
 
 void require_fail(const char *file, int line, const char *format, ...)

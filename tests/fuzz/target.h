@@ -15,7 +15,8 @@ typedef struct fuzz_target {
 } fuzz_target;
 
 extern const fuzz_target fuzz_shard, fuzz_worker, fuzz_library, fuzz_checkpoint, fuzz_codec,
-    fuzz_options, fuzz_tensor_file, fuzz_manifest, fuzz_rank_table, fuzz_shared_memory, fuzz_small;
+    fuzz_delta, fuzz_options, fuzz_tensor_file, fuzz_manifest, fuzz_rank_table, fuzz_shared_memory,
+    fuzz_small;
 
 extern const fuzz_target *const fuzz_targets[]; /* ends with NULL */
 
