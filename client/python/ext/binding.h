@@ -28,7 +28,7 @@
 
 /* ---- module.c ---- */
 
-extern PyTypeObject *request_type;
+extern PyTypeObject *request_type, *follower_type;
 
 /* Raises the subclass of gradkv.Error that stands for `status`, and returns NULL. */
 PyObject *raise_status(gkv_status status, const char *message);
@@ -60,7 +60,7 @@ typedef enum connection_state {
 typedef struct connection {
     PyObject ob_base;
     gkv *kv;
-    connection_state state;
+    _Atomic connection_state state;
     bool reserved;           /* for a call that no other may overlap */
     size_t calls;            /* threads inside the library, which gkv_close() may not overlap */
     size_t loans;            /* requests that still borrow tensors */
@@ -71,6 +71,7 @@ typedef struct connection {
 extern PyType_Spec connection_spec;
 
 bool connection_check_open(const connection *conn);
+bool check_outside_call(void); /* which a signal handler may not be */
 
 /* One call into the library. Between call_begin() and call_end() the GIL is released. */
 typedef struct call {
@@ -79,6 +80,7 @@ typedef struct call {
     double deadline_s;
     bool raised; /* by a signal handler */
     bool alone;
+    const _Atomic bool *cancelled; /* if it has one, that ends the call, and so does a close */
 } call;
 
 bool call_begin(call *c, connection *conn);
@@ -116,6 +118,14 @@ bool loan_end(loan *l, bool deliver);
 
 extern PyType_Spec request_spec;
 
+typedef struct request request;
+
+/* A Request is made first. A call of the library then fills its handle, and is ended by the last of
+ * these, which gives a further reference. */
+request *request_new(connection *conn);
+gkv_request **request_handle(request *self, size_t result_count);
+PyObject *call_end_with_request(call *c, gkv_status status, request *self);
+
 PyObject *connection_execute(connection *conn, PyObject *ops);
 PyObject *connection_submit(connection *conn, PyObject *ops);
 PyObject *connection_checkpoint(connection *conn, PyObject *args);
@@ -123,11 +133,23 @@ PyObject *connection_checkpoint(connection *conn, PyObject *args);
 /* Acts on the letter of a request that has completed. */
 void request_deliver(letter *completion);
 
+/* ---- publish.c ---- */
+
+PyObject *connection_publish(connection *conn, PyObject *args);
+PyObject *connection_unpublish(connection *conn, PyObject *name);
+
+/* ---- follower.c ---- */
+
+extern PyType_Spec follower_spec;
+
+PyObject *connection_follow(connection *conn, PyObject *args);
+
 /* ---- inspect.c ---- */
 
 /* A list of `count` items, each made by `build`. */
 PyObject *build_list(PyObject *(*build)(void *source, size_t index), void *source, size_t count);
 PyObject *build_ranks(const int *ranks, size_t count);
+PyObject *build_shape(const uint64_t *shape, size_t ndim);
 
 PyObject *connection_gather(connection *conn, PyObject *args);
 PyObject *connection_scan(connection *conn, PyObject *args);
@@ -135,5 +157,6 @@ PyObject *connection_keys(connection *conn, PyObject *args);
 PyObject *connection_stat(connection *conn, PyObject *args);
 PyObject *connection_jobs(connection *conn, PyObject *Py_UNUSED(args));
 PyObject *connection_checkpoints(connection *conn, PyObject *verify);
+PyObject *connection_publications(connection *conn, PyObject *Py_UNUSED(args));
 PyObject *connection_restore(connection *conn, PyObject *Py_UNUSED(args));
 PyObject *module_options(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args));

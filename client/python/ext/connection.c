@@ -20,6 +20,8 @@ static bool interrupted(void *arg)
         c->raised = PyErr_CheckSignals() < 0;
         c->thread = PyEval_SaveThread();
     }
+    if (c->cancelled && (*c->cancelled || c->conn->state != CONNECTION_OPEN))
+        return true;
     return c->raised || monotonic_s() > c->deadline_s;
 }
 
@@ -34,7 +36,7 @@ static bool refuse(gkv_status status, const char *why)
     return false;
 }
 
-static bool check_outside_call(void)
+bool check_outside_call(void)
 {
     return !current_call ||
            refuse(GKV_E_INVALID, "a signal handler cannot use gradkv while its thread waits in a "
@@ -216,7 +218,8 @@ static PyObject *connection_describe(connection *conn, PyObject *Py_UNUSED(args)
     if (!connection_check_open(conn))
         return NULL;
     return Py_BuildValue("(iisO&NN)", gkv_rank(conn->kv), gkv_size(conn->kv), gkv_mode(conn->kv),
-                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)), PyBool_FromLong(gkv_joined_late(conn->kv)));
+                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)),
+                         PyBool_FromLong(gkv_joined_late(conn->kv)));
 }
 
 static PyObject *connection_traffic(connection *conn, PyObject *Py_UNUSED(args))
@@ -336,6 +339,10 @@ static PyMethodDef methods[] = {
     {"keys", (PyCFunction)connection_keys, METH_VARARGS, NULL},
     {"stat", (PyCFunction)connection_stat, METH_VARARGS, NULL},
     {"set_counts", (PyCFunction)connection_set_counts, METH_VARARGS, NULL},
+    {"publish", (PyCFunction)connection_publish, METH_VARARGS, NULL},
+    {"unpublish", (PyCFunction)connection_unpublish, METH_O, NULL},
+    {"follow", (PyCFunction)connection_follow, METH_VARARGS, NULL},
+    {"publications", (PyCFunction)connection_publications, METH_NOARGS, NULL},
     {"jobs", (PyCFunction)connection_jobs, METH_NOARGS, NULL},
     {"recover", (PyCFunction)connection_recover, METH_NOARGS, NULL},
     {"drop", (PyCFunction)connection_drop, METH_NOARGS, NULL},

@@ -29,6 +29,11 @@ static PyObject *build_u64(void *numbers, size_t index)
     return PyLong_FromUnsignedLongLong(((const uint64_t *)numbers)[index]);
 }
 
+PyObject *build_shape(const uint64_t *shape, size_t ndim)
+{
+    return build_list(build_u64, (void *)shape, ndim);
+}
+
 static PyObject *build_tensor(void *list, size_t index)
 {
     const gkv_tensor *part = gkv_list_tensor(list, index);
@@ -54,12 +59,11 @@ static PyObject *build_summary(const gkv_summary *s)
 static PyObject *build_key(void *list, size_t index)
 {
     const gkv_key_info *key = gkv_list_key(list, index);
-    return Py_BuildValue("(O&sNKKKO&NNKNO&I)", TEXT(key->name), gkv_dtype_name(key->dtype),
-                         build_list(build_u64, (void *)key->shape, key->ndim), key->len, key->bytes,
-                         key->version, TEXT(key->options),
-                         build_list(build_part, (void *)key->parts, key->part_count),
-                         build_summary(key->summary), key->steps, PyBool_FromLong(key->is_table),
-                         TEXT(key->declared_options), key->arrays);
+    return Py_BuildValue(
+        "(O&sNKKKO&NNKNO&I)", TEXT(key->name), gkv_dtype_name(key->dtype),
+        build_shape(key->shape, key->ndim), key->len, key->bytes, key->version, TEXT(key->options),
+        build_list(build_part, (void *)key->parts, key->part_count), build_summary(key->summary),
+        key->steps, PyBool_FromLong(key->is_table), TEXT(key->declared_options), key->arrays);
 }
 
 static PyObject *build_rank(void *job, size_t index)
@@ -92,6 +96,20 @@ static PyObject *build_checkpoint(void *list, size_t index)
     const gkv_checkpoint_info *info = gkv_list_checkpoint(list, index);
     return Py_BuildValue("(sO&LKN)", info->id, TEXT(info->problem), info->time_s, info->bytes,
                          PyBool_FromLong(info->damaged));
+}
+
+static PyObject *build_follower(void *publication, size_t index)
+{
+    const gkv_follower_info *info = ((const gkv_publication_info *)publication)->followers[index];
+    return Py_BuildValue("(O&O&K)", TEXT(info->name), TEXT(info->address), info->version);
+}
+
+static PyObject *build_publication(void *list, size_t index)
+{
+    const gkv_publication_info *info = gkv_list_publication(list, index);
+    return Py_BuildValue("(O&KLKKN)", TEXT(info->name), info->version, info->time_s,
+                         info->tensor_count, info->bytes,
+                         build_list(build_follower, (void *)info, info->follower_count));
 }
 
 /* Ends a call that was to make `list`, and converts and frees that. None if there is no list. */
@@ -191,6 +209,16 @@ PyObject *connection_checkpoints(connection *conn, PyObject *verify)
     gkv_list *checkpoints = NULL;
     gkv_status status = gkv_checkpoints(conn->kv, verify == Py_True, &checkpoints);
     return call_end_with_list(&c, status, checkpoints, build_checkpoint);
+}
+
+PyObject *connection_publications(connection *conn, PyObject *Py_UNUSED(args))
+{
+    call c;
+    if (!call_begin(&c, conn))
+        return NULL;
+    gkv_list *publications = NULL;
+    gkv_status status = gkv_publications(conn->kv, &publications);
+    return call_end_with_list(&c, status, publications, build_publication);
 }
 
 PyObject *connection_restore(connection *conn, PyObject *Py_UNUSED(args))

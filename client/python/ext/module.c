@@ -11,7 +11,7 @@
 /* For less work than this, getting the GIL back may take longer than the work. */
 #define LEAST_UNLOCKED_BYTES (1 << 20)
 
-PyTypeObject *request_type;
+PyTypeObject *request_type, *follower_type;
 
 PyObject *package_call(const char *module, const char *function, const char *format, ...)
 {
@@ -111,7 +111,9 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     PyObject *connection_type = module ? PyType_FromSpec(&connection_spec) : NULL;
     request_type = connection_type ? (PyTypeObject *)PyType_FromSpec(&request_spec) : NULL;
-    if (!request_type || PyModule_AddType(module, request_type) < 0 ||
+    follower_type = request_type ? (PyTypeObject *)PyType_FromSpec(&follower_spec) : NULL;
+    if (!follower_type || PyModule_AddType(module, request_type) < 0 ||
+        PyModule_AddType(module, follower_type) < 0 ||
         PyModule_AddType(module, (PyTypeObject *)connection_type) < 0 ||
         PyModule_AddStringConstant(module, "version", gkv_version()) < 0)
         Py_CLEAR(module);

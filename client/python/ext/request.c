@@ -19,10 +19,10 @@ typedef struct flight {
     bool seen;    /* Python has been told how it ended */
 } flight;
 
-typedef struct request {
+struct request {
     PyObject ob_base;
     flight *flight;
-} request;
+};
 
 PyObject *connection_execute(connection *conn, PyObject *ops)
 {
@@ -96,7 +96,7 @@ void request_deliver(letter *completion)
     Py_DECREF(callback);
 }
 
-static request *request_new(connection *conn)
+request *request_new(connection *conn)
 {
     request *self = (request *)PyType_GenericAlloc(request_type, 0);
     flight *f = self ? PyMem_Calloc(1, sizeof *f) : NULL;
@@ -109,8 +109,13 @@ static request *request_new(connection *conn)
     return self;
 }
 
-/* Ends the call that was to give the request its handle. */
-static PyObject *call_end_with_request(call *c, gkv_status status, request *self)
+gkv_request **request_handle(request *self, size_t result_count)
+{
+    self->flight->op_count = result_count;
+    return &self->flight->handle;
+}
+
+PyObject *call_end_with_request(call *c, gkv_status status, request *self)
 {
     flight *f = self->flight;
     if (status == GKV_OK)

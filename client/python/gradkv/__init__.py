@@ -33,12 +33,15 @@ from gradkv.errors import (
     TimedOutError,
     UnsupportedError,
 )
+from gradkv.follower import Follower
 from gradkv.info import (
     CheckpointInfo,
+    FollowerInfo,
     JobInfo,
     KeyInfo,
     OptionInfo,
     Part,
+    PublicationInfo,
     RankInfo,
     Summary,
     WaitInfo,
@@ -61,6 +64,8 @@ __all__ = [
     "DeniedError",
     "Error",
     "ExistsError",
+    "Follower",
+    "FollowerInfo",
     "InvalidError",
     "JobInfo",
     "KeyInfo",
@@ -73,6 +78,7 @@ __all__ = [
     "Part",
     "PendingError",
     "ProtocolError",
+    "PublicationInfo",
     "RankInfo",
     "Request",
     "Server",

@@ -61,7 +61,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class PendingError(Error, TimeoutError):
-    """Request.wait() ran out of time. The request goes on, and still borrows its tensors."""
+    """A wait ran out of time. A request goes on, and still borrows its tensors."""
 
     status = "GKV_E_PENDING"
 
@@ -85,7 +85,7 @@ class AbortedError(Error):
 
 
 class CancelledError(Error):
-    """A pull that waited for a newer version was cancelled, or its store was closed."""
+    """A wait for a newer version was cancelled, or its store or follower was closed."""
 
     status = "GKV_E_INTERRUPTED"
 

@@ -112,6 +112,27 @@ class CheckpointInfo:
 
 
 @dataclasses.dataclass(frozen=True)
+class FollowerInfo:
+    """A reader of a publication, with the version that it has fetched, or 0."""
+
+    name: str
+    address: str
+    version: int
+
+
+@dataclasses.dataclass(frozen=True)
+class PublicationInfo:
+    """A publication's newest version. `time_s` counts from 1970, and `bytes` tied tensors once."""
+
+    name: str
+    version: int
+    time_s: int
+    tensors: int
+    bytes: int
+    followers: list[FollowerInfo]
+
+
+@dataclasses.dataclass(frozen=True)
 class OptionInfo:
     """An option of a key, or else of a connection. `default` is "" if it has no fixed one."""
 
@@ -165,3 +186,8 @@ def _job(fields: tuple[Any, ...]) -> JobInfo:
     return dataclasses.replace(
         job, ranks=[RankInfo(*rank) for rank in ranks], waits=[WaitInfo(*wait) for wait in waits]
     )
+
+
+def _publication(fields: tuple[Any, ...]) -> PublicationInfo:
+    followers = [FollowerInfo(*follower) for follower in fields[-1]]
+    return dataclasses.replace(PublicationInfo(*fields), followers=followers)

@@ -14,6 +14,7 @@ from gradkv import _core, _ops, _process, _staging, _tensors, info
 from gradkv._ops import Key, Keys, Op
 from gradkv._tensors import Tensor
 from gradkv.errors import Error, InvalidError, MismatchError
+from gradkv.publications import _Publications
 from gradkv.request import Request
 from gradkv.table import Table, each
 
@@ -44,7 +45,7 @@ def _replica_set(sets: Iterable[int | Iterable[int]], rank: int, size: int) -> i
     return numbers.get(rank, 0)
 
 
-class Store:
+class Store(_Publications):
     """One process's place in one job. `gradkv.open` makes it.
 
     A tensor is a NumPy array, a PyTorch tensor or any buffer. One that is contiguous and on the CPU

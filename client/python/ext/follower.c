@@ -1,0 +1,207 @@
+/* The Follower type. gradkv.follower lets one thread at a time fetch or apply. */
+#include "binding.h"
+
+typedef struct follower {
+    PyObject ob_base;
+    connection *conn;
+    gkv_follower *handle; /* gkv_close() frees it, so it means nothing unless `conn` is open */
+    PyObject *fetched;    /* describes what gkv_follower_apply() would copy, or is NULL */
+    _Atomic bool closed;
+    bool busy; /* a thread is in the library with it */
+} follower;
+
+static gkv_slice *parse_slices(PyObject *list, size_t count)
+{
+    gkv_slice *slices = PyMem_Calloc(count, sizeof *slices);
+    if (!slices)
+        return (gkv_slice *)PyErr_NoMemory();
+    for (gkv_slice *s = slices; s < slices + count; s++)
+        if (!PyArg_ParseTuple(PyList_GetItem(list, s - slices), "O&iKK", text_from_object, &s->name,
+                              &s->dim, &s->start, &s->stop)) {
+            PyMem_Free(slices);
+            return NULL;
+        }
+    return slices;
+}
+
+PyObject *connection_follow(connection *conn, PyObject *args)
+{
+    const char *name;
+    PyObject *list;
+    int only_listed;
+    if (!PyArg_ParseTuple(args, "O&O!p", text_from_object, &name, &PyList_Type, &list,
+                          &only_listed))
+        return NULL;
+    follower *self = (follower *)PyType_GenericAlloc(follower_type, 0);
+    if (!self)
+        return NULL;
+    self->conn = (connection *)Py_NewRef((PyObject *)conn);
+    size_t count = (size_t)PyList_Size(list);
+    gkv_slice *slices = parse_slices(list, count);
+    call c;
+    if (!slices || !call_begin(&c, conn) ||
+        !call_end(&c, gkv_follow(conn->kv, name, slices, count, only_listed ? GKV_ONLY_LISTED : 0,
+                                 &self->handle)))
+        Py_CLEAR(self);
+    PyMem_Free(slices);
+    return (PyObject *)self;
+}
+
+static void follower_release(follower *self)
+{
+    gkv_follower *handle = self->handle;
+    self->handle = NULL;
+    if (!handle || self->conn->state != CONNECTION_OPEN)
+        return;
+    self->conn->calls++;
+    PyThreadState *thread = PyEval_SaveThread();
+    gkv_follower_free(handle);
+    PyEval_RestoreThread(thread);
+    self->conn->calls--;
+}
+
+static void follower_dealloc(follower *self)
+{
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    follower_release(self);
+    Py_XDECREF(self->fetched);
+    Py_DECREF((PyObject *)self->conn);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *follower_close(follower *self, PyObject *Py_UNUSED(args))
+{
+    if (!check_outside_call())
+        return NULL;
+    self->closed = true;
+    while (self->busy && self->conn->state != CONNECTION_FORKED)
+        nap();
+    follower_release(self);
+    Py_RETURN_NONE;
+}
+
+/* A follower has no part in another thread's checkpoint or regroup, and just lets it finish. */
+static bool await_store(const follower *self)
+{
+    if (!check_outside_call())
+        return false;
+    while (self->conn->reserved && self->conn->state == CONNECTION_OPEN) {
+        nap();
+        if (PyErr_CheckSignals() < 0)
+            return false;
+    }
+    return true;
+}
+
+static bool follower_check_open(const follower *self)
+{
+    if (!await_store(self))
+        return false;
+    if (self->closed)
+        raise_status(GKV_E_INVALID, "this follower is closed");
+    return !self->closed && connection_check_open(self->conn);
+}
+
+static PyObject *follower_check(follower *self, PyObject *Py_UNUSED(args))
+{
+    return follower_check_open(self) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *build_tensor(void *fetched, size_t index)
+{
+    const gkv_fetched_tensor *t = ((const gkv_fetched *)fetched)->tensors[index];
+    return Py_BuildValue("(O&sNn)", text_to_object, t->name, t->dtype,
+                         build_shape(t->shape, t->ndim), (Py_ssize_t)t->same_as);
+}
+
+/* Even if a signal handler has raised, since the library has moved on to this version. */
+static void follower_describe(follower *self, const gkv_fetched *fetched)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_CLEAR(self->fetched);
+    PyObject *note = PyBytes_FromStringAndSize(fetched->note, (Py_ssize_t)fetched->note_bytes);
+    if (note)
+        self->fetched =
+            Py_BuildValue("(KNN)", fetched->version, note,
+                          build_list(build_tensor, (void *)fetched, fetched->tensor_count));
+    if (type)
+        PyErr_Restore(type, value, traceback);
+}
+
+static PyObject *follower_fetch(follower *self, PyObject *arg)
+{
+    double timeout_s = PyFloat_AsDouble(arg);
+    if (PyErr_Occurred() || !await_store(self))
+        return NULL;
+    if (self->closed || self->conn->state != CONNECTION_OPEN)
+        return raise_status(GKV_E_INTERRUPTED, "the follower or its store was closed");
+    call c;
+    self->busy = true;
+    gkv_status status = GKV_E_INVALID;
+    if (call_begin(&c, self->conn)) {
+        const gkv_fetched *fetched;
+        c.cancelled = &self->closed;
+        status = gkv_follower_fetch(self->handle, timeout_s, &fetched);
+        call_end(&c, status == GKV_E_PENDING ? GKV_OK : status);
+        if (status == GKV_OK) {
+            self->conn->calls++; /* the garbage collector may let a close in */
+            follower_describe(self, fetched);
+            self->conn->calls--;
+        }
+    }
+    self->busy = false;
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == GKV_OK);
+}
+
+static PyObject *follower_fetched(follower *self, PyObject *Py_UNUSED(args))
+{
+    return Py_NewRef(self->fetched ? self->fetched : Py_None);
+}
+
+static PyObject *follower_apply(follower *self, PyObject *args)
+{
+    Py_ssize_t first;
+    PyObject *list;
+    if (!PyArg_ParseTuple(args, "nO!", &first, &PyList_Type, &list))
+        return NULL;
+    size_t count = (size_t)PyList_Size(list);
+    void **outs = PyMem_Calloc(count, sizeof *outs);
+    if (!outs)
+        return PyErr_NoMemory();
+    for (size_t i = 0; i < count && !PyErr_Occurred(); i++)
+        outs[i] = PyLong_AsVoidPtr(PyList_GetItem(list, (Py_ssize_t)i));
+    if (!PyErr_Occurred() && follower_check_open(self)) {
+        call c;
+        self->busy = true;
+        if (call_begin(&c, self->conn))
+            call_end(&c, gkv_follower_apply(self->handle, (size_t)first, outs, count));
+        self->busy = false;
+    }
+    PyMem_Free(outs);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* gradkv/_core.pyi describes these. */
+static PyMethodDef methods[] = {
+    {"check", (PyCFunction)follower_check, METH_NOARGS, NULL},
+    {"fetch", (PyCFunction)follower_fetch, METH_O, NULL},
+    {"fetched", (PyCFunction)follower_fetched, METH_NOARGS, NULL},
+    {"apply", (PyCFunction)follower_apply, METH_VARARGS, NULL},
+    {"close", (PyCFunction)follower_close, METH_NOARGS, NULL},
+    {NULL},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, follower_dealloc},
+    {Py_tp_methods, methods},
+    {0},
+};
+
+PyType_Spec follower_spec = {
+    .name = "gradkv._core.Follower",
+    .basicsize = sizeof(follower),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = slots,
+};
