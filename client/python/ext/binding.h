@@ -63,6 +63,7 @@ typedef struct connection {
     _Atomic connection_state state;
     bool reserved;           /* for a call that no other may overlap */
     size_t calls;            /* threads inside the library, which gkv_close() may not overlap */
+    size_t calls_aside;      /* those of them that are followers', and have no part in the run */
     size_t loans;            /* requests that still borrow tensors */
     uint64_t sent, received; /* the last counts, for after the close */
     mailbox mail;
@@ -71,7 +72,8 @@ typedef struct connection {
 extern PyType_Spec connection_spec;
 
 bool connection_check_open(const connection *conn);
-bool check_outside_call(void); /* which a signal handler may not be */
+bool connection_check_open_aside(const connection *conn); /* even if it is reserved */
+bool check_outside_call(void);                            /* which a signal handler may not be */
 
 /* One call into the library. Between call_begin() and call_end() the GIL is released. */
 typedef struct call {
@@ -80,12 +82,13 @@ typedef struct call {
     double deadline_s;
     bool raised; /* by a signal handler */
     bool alone;
-    const _Atomic bool *cancelled; /* if it has one, that ends the call, and so does a close */
+    const _Atomic bool *cancelled; /* of a call aside: this ends it, and so does a close */
 } call;
 
 bool call_begin(call *c, connection *conn);
 bool call_begin_alone(call *c,
                       connection *conn); /* waits for other threads' calls, and bars more */
+bool call_begin_aside(call *c, connection *conn, const _Atomic bool *cancelled);
 bool call_end(call *c, gkv_status status);
 
 /* ---- loan.c ---- */

@@ -43,17 +43,24 @@ bool check_outside_call(void)
                                  "gradkv call: set a flag, or raise an exception to abort the run");
 }
 
-bool connection_check_open(const connection *conn)
+bool connection_check_open_aside(const connection *conn)
 {
     if (conn->state == CONNECTION_FORKED)
         return refuse(GKV_E_INVALID, "this store was opened before a fork, and only the parent can "
                                      "use it: call gradkv.open() in the child");
     if (conn->state != CONNECTION_OPEN)
         return refuse(GKV_E_INVALID, "this store is closed");
-    if (conn->reserved && !current_call)
+    return check_outside_call();
+}
+
+bool connection_check_open(const connection *conn)
+{
+    if (!connection_check_open_aside(conn))
+        return false;
+    if (conn->reserved)
         return refuse(GKV_E_INVALID, "this store cannot be used while another thread regroups, "
                                      "takes a checkpoint or restores one");
-    return check_outside_call();
+    return true;
 }
 
 static void call_enter(call *c, connection *conn)
@@ -77,7 +84,7 @@ bool call_begin_alone(call *c, connection *conn)
     if (!connection_check_open(conn))
         return false;
     conn->reserved = true;
-    while (conn->calls > 0 && PyErr_CheckSignals() == 0)
+    while (conn->calls > conn->calls_aside && PyErr_CheckSignals() == 0)
         nap();
     conn->reserved = false;
     if (PyErr_Occurred() || !connection_check_open(conn))
@@ -88,11 +95,22 @@ bool call_begin_alone(call *c, connection *conn)
     return true;
 }
 
+bool call_begin_aside(call *c, connection *conn, const _Atomic bool *cancelled)
+{
+    if (!connection_check_open_aside(conn))
+        return false;
+    conn->calls_aside++;
+    call_enter(c, conn);
+    c->cancelled = cancelled;
+    return true;
+}
+
 bool call_end(call *c, gkv_status status)
 {
     PyEval_RestoreThread(c->thread);
     current_call = NULL;
     c->conn->calls--;
+    c->conn->calls_aside -= c->cancelled != NULL;
     if (c->alone)
         c->conn->reserved = false;
     return !c->raised && (status == GKV_OK || refuse(status, gkv_error()));

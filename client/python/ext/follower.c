@@ -47,17 +47,32 @@ PyObject *connection_follow(connection *conn, PyObject *args)
     return (PyObject *)self;
 }
 
+/* In between, neither it nor its store is freed, whatever Python runs meanwhile. */
+static void follower_enter(follower *self)
+{
+    self->busy = true;
+    self->conn->calls++;
+    self->conn->calls_aside++;
+}
+
+static void follower_leave(follower *self)
+{
+    self->busy = false;
+    self->conn->calls--;
+    self->conn->calls_aside--;
+}
+
 static void follower_release(follower *self)
 {
     gkv_follower *handle = self->handle;
     self->handle = NULL;
     if (!handle || self->conn->state != CONNECTION_OPEN)
         return;
-    self->conn->calls++;
+    follower_enter(self);
     PyThreadState *thread = PyEval_SaveThread();
     gkv_follower_free(handle);
     PyEval_RestoreThread(thread);
-    self->conn->calls--;
+    follower_leave(self);
 }
 
 static void follower_dealloc(follower *self)
@@ -81,26 +96,11 @@ static PyObject *follower_close(follower *self, PyObject *Py_UNUSED(args))
     Py_RETURN_NONE;
 }
 
-/* A follower has no part in another thread's checkpoint or regroup, and just lets it finish. */
-static bool await_store(const follower *self)
-{
-    if (!check_outside_call())
-        return false;
-    while (self->conn->reserved && self->conn->state == CONNECTION_OPEN) {
-        nap();
-        if (PyErr_CheckSignals() < 0)
-            return false;
-    }
-    return true;
-}
-
 static bool follower_check_open(const follower *self)
 {
-    if (!await_store(self))
-        return false;
     if (self->closed)
         raise_status(GKV_E_INVALID, "this follower is closed");
-    return !self->closed && connection_check_open(self->conn);
+    return !self->closed && connection_check_open_aside(self->conn);
 }
 
 static PyObject *follower_check(follower *self, PyObject *Py_UNUSED(args))
@@ -115,17 +115,25 @@ static PyObject *build_tensor(void *fetched, size_t index)
                          build_shape(t->shape, t->ndim), (Py_ssize_t)t->same_as);
 }
 
-/* Even if a signal handler has raised, since the library has moved on to this version. */
-static void follower_describe(follower *self, const gkv_fetched *fetched)
+static PyObject *build_version(const gkv_fetched *fetched)
 {
+    PyObject *note = PyBytes_FromStringAndSize(fetched->note, (Py_ssize_t)fetched->note_bytes);
+    return note ? Py_BuildValue("(KNN)", fetched->version, note,
+                                build_list(build_tensor, (void *)fetched, fetched->tensor_count))
+                : NULL;
+}
+
+/* Keeps the description true even if a signal handler has raised, as addresses are made from it. */
+static void call_end_with_version(call *c, gkv_status status, follower *self,
+                                  const gkv_fetched *fetched)
+{
+    call_end(c, status);
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    Py_CLEAR(self->fetched);
-    PyObject *note = PyBytes_FromStringAndSize(fetched->note, (Py_ssize_t)fetched->note_bytes);
-    if (note)
-        self->fetched =
-            Py_BuildValue("(KNN)", fetched->version, note,
-                          build_list(build_tensor, (void *)fetched, fetched->tensor_count));
+    if (status == GKV_OK || gkv_follower_apply(self->handle, 0, NULL, 0) != GKV_OK)
+        Py_CLEAR(self->fetched);
+    if (status == GKV_OK)
+        self->fetched = build_version(fetched);
     if (type)
         PyErr_Restore(type, value, traceback);
 }
@@ -133,26 +141,19 @@ static void follower_describe(follower *self, const gkv_fetched *fetched)
 static PyObject *follower_fetch(follower *self, PyObject *arg)
 {
     double timeout_s = PyFloat_AsDouble(arg);
-    if (PyErr_Occurred() || !await_store(self))
+    if (PyErr_Occurred())
         return NULL;
     if (self->closed || self->conn->state != CONNECTION_OPEN)
         return raise_status(GKV_E_INTERRUPTED, "the follower or its store was closed");
     call c;
-    self->busy = true;
-    gkv_status status = GKV_E_INVALID;
-    if (call_begin(&c, self->conn)) {
+    follower_enter(self);
+    if (call_begin_aside(&c, self->conn, &self->closed)) {
         const gkv_fetched *fetched;
-        c.cancelled = &self->closed;
-        status = gkv_follower_fetch(self->handle, timeout_s, &fetched);
-        call_end(&c, status == GKV_E_PENDING ? GKV_OK : status);
-        if (status == GKV_OK) {
-            self->conn->calls++; /* the garbage collector may let a close in */
-            follower_describe(self, fetched);
-            self->conn->calls--;
-        }
+        gkv_status status = gkv_follower_fetch(self->handle, timeout_s, &fetched);
+        call_end_with_version(&c, status, self, fetched);
     }
-    self->busy = false;
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == GKV_OK);
+    follower_leave(self);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *follower_fetched(follower *self, PyObject *Py_UNUSED(args))
@@ -174,10 +175,10 @@ static PyObject *follower_apply(follower *self, PyObject *args)
         outs[i] = PyLong_AsVoidPtr(PyList_GetItem(list, (Py_ssize_t)i));
     if (!PyErr_Occurred() && follower_check_open(self)) {
         call c;
-        self->busy = true;
-        if (call_begin(&c, self->conn))
+        follower_enter(self);
+        if (call_begin_aside(&c, self->conn, &self->closed))
             call_end(&c, gkv_follower_apply(self->handle, (size_t)first, outs, count));
-        self->busy = false;
+        follower_leave(self);
     }
     PyMem_Free(outs);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);

@@ -11,7 +11,8 @@ from gradkv import _core, _outputs
 from gradkv._tensors import Tensor
 from gradkv.errors import Error, InvalidError, PendingError
 
-_TURN_S = 0.1  # after which a thread that waits for a version lets the others have a turn
+# How long a thread waits for a version before the others have a turn: briefly, if one may apply.
+_TURN_S, _BRIEF_TURN_S = 1.0, 0.05
 
 
 class Follower:
@@ -53,11 +54,11 @@ class Follower:
         After `timeout` seconds without one it raises `PendingError`, but it finishes a transfer
         that has begun. After any error it holds the version that it held.
         """
-        if self._handle.fetched() is self._applied:
-            self.fetch(timeout)
-        else:
+        if self._is_ahead():
             with contextlib.suppress(PendingError):
                 self.fetch(0)
+        if not self._is_ahead():
+            self.fetch(timeout)
         return self.apply()
 
     def fetch(self, timeout: float | None = None) -> int:
@@ -66,13 +67,14 @@ class Follower:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             with self._turn():
-                left_s = deadline - time.monotonic()
-                if self._handle.fetch(min(max(0, left_s), _TURN_S)):
+                left_s = max(0, deadline - time.monotonic())
+                turn_s = _BRIEF_TURN_S if self._is_ahead() else _TURN_S
+                try:
+                    self._handle.fetch(min(left_s, turn_s))
                     return self._fetched()[0]
-            if not left_s > _TURN_S:
-                raise PendingError(
-                    f"publication '{self.name}' has no new version after {timeout} s"
-                )
+                except PendingError:
+                    if left_s <= turn_s:
+                        raise
 
     def apply(self) -> int:
         """The second half: puts what was fetched into the tensors. It needs no server.
@@ -104,10 +106,15 @@ class Follower:
                 raise
             return version
 
+    def _is_ahead(self) -> bool:
+        """Whether a version has been fetched, and not applied."""
+        fetched = self._handle.fetched()
+        return fetched is not None and fetched is not self._applied
+
     def _fetched(self) -> tuple[int, bytes, list[tuple[str, str, list[int], int]]]:
         if fetched := self._handle.fetched():
             return fetched
-        raise InvalidError(f"no version of '{self.name}' has been fetched yet: call fetch first")
+        raise InvalidError(f"there is no version of '{self.name}' to apply: call fetch first")
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
