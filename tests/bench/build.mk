@@ -53,5 +53,6 @@ bench-programs: $(addprefix $(BENCH)/,bare bare_memory delay scenario crowd mete
 bench:
 	deploy/install-deps build
 	-deploy/install-deps bench
+	-deploy/install-deps frameworks
 	$(MAKE) $(PARALLEL) all python bench-programs bench-release
 	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(BENCH_FLAGS)

@@ -12,6 +12,7 @@ from .ddp import ddp
 from .diloco import diloco
 from .hosts import hosts, hybrid
 from .network import Network, line_time_us
+from .publication import publication
 from .ranks import ranks
 from .release import release
 from .results import Table, attempt
@@ -319,6 +320,7 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "tables": (tables, "M rows/s"),
     "bigtable": (bigtable, "M rows/s"),
     "collection": (collection, "us"),
+    "publication": (publication, ""),
     "kernels": (kernels, "GB/s"),
     "delay": (delay, "Mbit/s"),
     "priority": (priority, "us"),

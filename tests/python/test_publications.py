@@ -1,0 +1,643 @@
+"""Publishers, followers and daemons that come, lag, freeze, die and come back."""
+
+import concurrent.futures
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from cli_support import cli
+from conftest import PATIENCE_S, Job, free_port, in_threads, until
+
+import gradkv
+
+MIB = 1 << 20
+SHAPES = {"embedding": (1500, 701), "block.weight": (16, 30, 500), "block.bias": (77,)}
+SIZE_BYTES = 2 * sum(map(np.prod, SHAPES.values()))
+
+PUBLISHER = """
+    from test_publications import noise
+    with gradkv.open() as kv:
+        for line in sys.stdin:
+            try:
+                print(kv.publish("policy", noise(int(line))))
+            except gradkv.Error as error:
+                print(type(error).__name__)
+"""
+
+
+def noise(seed):
+    """Random bits, so with NaNs among them, and with nothing in common with another seed's."""
+    random = np.random.default_rng(seed)
+    return {
+        name: random.integers(1 << 16, size=shape, dtype=np.uint16).view(np.float16)
+        for name, shape in SHAPES.items()
+    }
+
+
+def stepped(step):
+    """Differs from the step before in every hundredth value."""
+    tensors = noise(0)
+    for tensor in tensors.values():
+        for earlier in range(step):
+            tensor.reshape(-1).view(np.uint16)[earlier % 100 :: 100] += 1
+    return tensors
+
+
+def bits(tensors):
+    return {name: (t.dtype, t.shape, hash(t.tobytes())) for name, t in tensors.items()}
+
+
+def newest(job, **how):
+    """What a new follower gets."""
+    with job.observe() as kv, kv.follow("policy", **how) as follower:
+        return follower.update(PATIENCE_S), bits(follower.tensors)
+
+
+def through(link):
+    """Options for reaching a job by way of a link."""
+    return {"servers": link, "shared_memory": "off"}
+
+
+@pytest.fixture
+def background():
+    pool = concurrent.futures.ThreadPoolExecutor()
+    yield pool.submit
+    pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def program(python):
+    """program(source, job, **options) starts an observer that can import this file."""
+
+    def start(source, job, **options):
+        env = job.environment(role="observer", **options)
+        env["PYTHONPATH"] = f"{os.path.dirname(__file__)}:{env.get('PYTHONPATH', '')}"
+        return python(source, env)
+
+    return start
+
+
+def tell(process, line):
+    print(line, file=process.stdin, flush=True)
+
+
+def followers(kv):
+    return {one.name: one.version for each in kv.publications() for one in each.followers}
+
+
+# ---- Versions
+
+
+def test_each_version_arrives_with_its_note_from_several_servers(ps):
+    with ps.observe() as kv, ps.observe() as reader, reader.follow("policy") as follower:
+        assert (follower.version, follower.tensors, follower.note) == (0, {}, b"")
+        for step in range(3):
+            assert kv.publish("policy", stepped(step), note=b"step\0%d" % step) == step + 1
+            assert follower.update(PATIENCE_S) == follower.version == step + 1
+            assert bits(follower.tensors) == bits(stepped(step))
+            assert follower.note == b"step\0%d" % step
+        assert list(follower.tensors) == list(SHAPES)
+        for timeout in 0, 0.15:
+            with pytest.raises(gradkv.PendingError, match="'policy' has no new version"):
+                follower.update(timeout)
+        assert kv.publish("policy", stepped(2)) == follower.update(0) == 4
+
+
+def test_a_follower_may_start_before_the_job_exists(ps, background):
+    with ps.observe() as reader, reader.follow("policy") as follower:
+        with pytest.raises(gradkv.PendingError):
+            follower.update(0.05)
+        updating = background(follower.update)
+        with ps.open() as kv:
+            kv.publish("policy", noise(1))
+        assert updating.result(PATIENCE_S) == 1
+        assert bits(follower.tensors) == bits(noise(1))
+
+
+@pytest.mark.parametrize("missed", [2, 40])
+def test_a_follower_that_is_behind_takes_the_newest(ps, missed):
+    with ps.observe() as kv, kv.follow("policy") as follower:
+        kv.publish("policy", stepped(0))
+        follower.update(PATIENCE_S)
+        for step in range(1, missed + 2):
+            kv.publish("policy", stepped(step))
+        assert follower.update(PATIENCE_S) == missed + 2
+        assert bits(follower.tensors) == bits(stepped(missed + 1))
+
+
+def test_only_apply_touches_the_tensors(ps):
+    with ps.observe() as kv, kv.follow("policy", out=noise(0)) as follower:
+        with pytest.raises(gradkv.InvalidError, match="call fetch first"):
+            follower.apply()
+        kv.publish("policy", noise(1), b"one")
+        assert follower.fetch(PATIENCE_S) == 1
+        assert (follower.version, follower.note, bits(follower.tensors)) == (0, b"", bits(noise(0)))
+        kv.publish("policy", noise(2))
+        assert follower.apply() == 1
+        assert (follower.note, bits(follower.tensors)) == (b"one", bits(noise(1)))
+        assert follower.fetch(PATIENCE_S) == 2
+        assert follower.update(0) == 2
+        assert bits(follower.tensors) == bits(noise(2))
+
+
+def test_without_waiting_the_tensors_are_free_at_once(daemon, link):
+    job = Job([server := daemon()])
+    with job.observe(**through(slow := link(server))) as kv:
+        kv.publish("policy", noise(1))
+        slow.up.hold_after(MIB // 2)
+        request = kv.publish("policy", tensors := noise(2), wait=False)
+        tensors["embedding"][:] = 0
+        with pytest.raises(gradkv.PendingError):
+            request.wait(0.05)
+        assert newest(job) == (1, bits(noise(1)))
+        done = threading.Event()
+        request.add_done_callback(lambda _: done.set())
+        slow.up.release()
+        assert done.wait(PATIENCE_S)
+        assert request.wait() == request.version == 2
+        assert newest(job) == (2, bits(noise(2)))
+        kv.publish("policy", noise(3), wait=False)  # which closing finishes
+    assert newest(job) == (3, bits(noise(3)))
+
+
+def test_tensors_that_were_changed_behind_its_back_come_right(ps):
+    with ps.observe() as kv, kv.follow("policy") as follower:
+        for step in range(3):
+            kv.publish("policy", stepped(step))
+            follower.update(PATIENCE_S)
+            assert bits(follower.tensors) == bits(stepped(step))
+            follower.tensors["embedding"][::7] = 1
+        follower.apply()
+        assert bits(follower.tensors) == bits(stepped(2))
+
+
+def test_publications_are_listed_with_their_followers_and_removed(ps):
+    with ps.observe() as kv, ps.observe(name="actor") as reader:
+        kv.publish("policy", noise(1))
+        kv.publish("critic", {"w": np.zeros(5, np.uint8)})
+        follower = reader.follow("policy")
+        follower.update(PATIENCE_S)
+        kv.publish("policy", noise(2))
+        listed = [(one.name, one.version, one.tensors, one.bytes) for one in kv.publications()]
+        assert listed == [("critic", 1, 1, 5), ("policy", 2, 3, SIZE_BYTES)]
+        until(lambda: followers(kv) == {"actor": 1})
+
+        kv.unpublish("policy")
+        assert [one.name for one in kv.publications()] == ["critic"]
+        with pytest.raises(gradkv.NotFoundError, match="policy"):
+            kv.unpublish("policy")
+        with pytest.raises(gradkv.PendingError):
+            follower.update(0.05)
+        assert bits(follower.tensors) == bits(noise(1))
+        assert kv.publish("policy", noise(3)) == follower.update(PATIENCE_S) == 1
+        assert bits(follower.tensors) == bits(noise(3))
+
+
+@pytest.mark.parametrize(
+    "slices",
+    [
+        {"embedding": (0, 700, 1499), "block.weight": (1, 29, 30), "block.bias": (0, 5, 5)},
+        {"embedding": (1, 3, 350), "block.weight": (2, 0, 1)},
+    ],
+)
+def test_a_follower_takes_slices_along_any_dimension(ps, slices):
+    def cut(name, tensor):
+        dim, start, stop = slices.get(name, (0, 0, len(tensor)))
+        return tensor.take(range(start, stop), axis=dim)
+
+    with ps.observe() as kv, kv.follow("policy", slices=slices) as follower:
+        for tensors in stepped(0), stepped(1), noise(1):
+            kv.publish("policy", tensors)
+            follower.update(PATIENCE_S)
+            assert bits(follower.tensors) == bits({n: cut(n, t) for n, t in tensors.items()})
+
+
+@pytest.mark.parametrize(
+    ("how", "named"),
+    [
+        ({"only": ["head"]}, "head"),
+        ({"slices": {"block.bias": (0, 70, 78)}}, "block.bias"),
+        ({"slices": {"block.bias": (1, 0, 1)}}, "block.bias"),
+    ],
+)
+def test_what_a_version_lacks_is_named(ps, how, named):
+    with ps.observe() as kv:
+        kv.publish("policy", noise(1))
+    with pytest.raises(gradkv.MismatchError, match=named):
+        newest(ps, **how)
+
+
+# ---- Bytes on the wire
+
+
+def to_bf16(masters):
+    whole = masters.view(np.uint32)
+    return ((whole + 0x7FFF + (whole >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+@pytest.mark.parametrize(("rate", "share"), [(7e-7, 0.005), (3.4e-6, 0.02)])
+def test_a_changed_value_costs_under_1_7_bytes_each_way(daemon, link, rate, share):
+    job, random = Job([server := daemon(threads=2)]), np.random.default_rng(1)
+    masters = 0.1 * random.standard_normal(8 * MIB, np.float32)
+    before = to_bf16(masters)
+    after = to_bf16(masters + rate * random.standard_normal(len(masters), np.float32))
+    changed = np.count_nonzero(before != after)
+    assert changed / len(masters) == pytest.approx(share, rel=0.2)
+
+    up, down = link(server), link(server)
+    with job.observe(**through(up)) as kv, job.observe(**through(down)) as reader:
+        follower = reader.follow("policy")
+        for weights in before, after:
+            sent, received = up.up.moved_bytes, down.down.moved_bytes
+            kv.publish("policy", {"w": weights})
+            follower.update(PATIENCE_S)
+        assert np.array_equal(follower.tensors["w"], after)
+        assert 0.5 < (up.up.moved_bytes - sent) / changed <= 1.7
+        assert 0.5 < (down.down.moved_bytes - received) / changed <= 1.7
+        assert kv.bytes_sent == pytest.approx(up.up.moved_bytes, rel=0.01)
+        assert reader.bytes_received == pytest.approx(down.down.moved_bytes, rel=0.01)
+
+
+def test_where_all_changes_a_version_costs_its_size_and_tied_tensors_nothing(daemon, link):
+    job = Job([server := daemon(threads=2)])
+    with job.observe(**through(wire := link(server))) as kv, kv.follow("policy") as follower:
+        for seed in 1, 2:
+            sent, received = wire.up.moved_bytes, wire.down.moved_bytes
+            tensors = noise(seed)
+            tensors["embedding"] = tensors["head"] = tensors["embedding"].T
+            kv.publish("policy", tensors)
+            follower.update(PATIENCE_S)
+            assert bits(follower.tensors) == bits(tensors)
+            assert 0.9 < (wire.up.moved_bytes - sent) / SIZE_BYTES <= 1.02
+            assert 0.9 < (wire.down.moved_bytes - received) / SIZE_BYTES <= 1.02
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"only": ["block.weight"]},
+        {"out": {"block.weight": noise(0)["block.weight"]}},
+        {"only": ["embedding"], "slices": {"embedding": (0, 0, 200)}},
+        {"only": ["embedding"], "slices": {"embedding": (1, 0, 100)}},
+    ],
+)
+def test_a_follower_receives_little_more_than_it_wants(daemon, link, how):
+    job = Job([server := daemon(threads=2)])
+    with job.observe() as kv, job.observe(**through(wire := link(server))) as reader:
+        kv.publish("policy", noise(1))
+        (follower := reader.follow("policy", **how)).update(PATIENCE_S)
+        assert len(follower.tensors) == 1
+        assert wire.down.moved_bytes < SIZE_BYTES / 3
+
+
+# ---- Followers that lag or die
+
+
+def test_a_stuck_follower_stalls_nobody_and_never_holds_a_mix(daemon, link, background):
+    job = Job([server := daemon(threads=2)])
+    with job.observe() as kv, job.observe(**through(stuck := link(server))) as reader:
+        follower = reader.follow("policy")
+        kv.publish("policy", noise(1))
+        follower.update(PATIENCE_S)
+        stuck.down.hold_after(MIB // 2)
+        kv.publish("policy", noise(2))
+        updating = background(follower.update)
+        until(stuck.down.is_held)
+        for seed in range(3, 15):
+            assert kv.publish("policy", noise(seed)) == seed
+        assert newest(job) == (14, bits(noise(14)))
+        assert (follower.version, bits(follower.tensors)) == (1, bits(noise(1)))
+        stuck.down.release()
+        version = updating.result(PATIENCE_S)
+        assert bits(follower.tensors) == bits(noise(version))
+
+
+def test_a_follower_that_is_killed_in_a_fetch_is_forgotten(daemon, link, program):
+    job = Job([server := daemon()])
+    with job.observe() as kv:
+        kv.publish("policy", noise(1))
+        (stuck := link(server)).down.hold_after(MIB // 2)
+        source = "gradkv.open().follow('policy').update()"
+        reader = program(source, job, name="doomed", **through(stuck))
+        until(lambda: stuck.down.is_held() and followers(kv) == {"doomed": 0})
+        reader.kill()
+        stuck.close()
+        until(lambda: not followers(kv))
+        kv.publish("policy", noise(2))
+    assert newest(job) == (2, bits(noise(2)))
+
+
+# ---- Publishers that die or compete
+
+
+@pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_publisher_that_stops_in_mid_version_leaves_the_last_whole(daemon, link, program, mishap):
+    job = Job(servers := [daemon(threads=2), daemon(threads=2)])
+    stuck = link(servers[1])
+    publisher = program(PUBLISHER, job, **through(f"{servers[0]},{stuck}"))
+    tell(publisher, 1)
+    assert publisher.stdout.readline() == "1\n"
+    stuck.up.hold_after(MIB // 8)
+    tell(publisher, 2)
+    until(stuck.up.is_held)
+    publisher.send_signal(mishap)
+    assert newest(job) == (1, bits(noise(1)))
+
+    with job.observe() as kv:
+        version = kv.publish("policy", noise(3))
+    stuck.up.release()
+    if mishap == signal.SIGSTOP:
+        publisher.send_signal(signal.SIGCONT)
+        assert publisher.stdout.readline() == "BusyError\n"
+    assert newest(job) == (version, bits(noise(3)))
+    assert version > 1
+
+
+def test_two_publishers_take_turns(ps):
+    with ps.observe() as one, ps.observe() as other, one.follow("policy") as follower:
+        for step, kv in enumerate([one, other, one, one, other]):
+            assert kv.publish("policy", stepped(step)) == follower.update(PATIENCE_S) == step + 1
+            assert bits(follower.tensors) == bits(stepped(step))
+
+
+def test_of_racing_publishers_each_version_is_one_publishers(ps):
+    published, seen, writers = {}, {}, {0, 1}
+
+    def publish(kv, index):
+        for step in range(index, 24, 2):
+            try:
+                version = kv.publish("policy", stepped(step))
+            except gradkv.BusyError:
+                continue
+            assert published.setdefault(version, step) == step
+
+    def read(follower):
+        while writers or follower.version < max(published):
+            try:
+                version = follower.update(0.05)
+            except gradkv.PendingError:
+                continue
+            seen[version] = bits(follower.tensors)
+
+    def work(index):
+        with ps.observe() as kv:
+            try:
+                publish(kv, index) if index < 2 else read(kv.follow("policy"))
+            finally:
+                writers.discard(index)
+
+    in_threads(3, work)
+    assert seen
+    assert seen == {version: bits(stepped(published[version])) for version in seen}
+
+
+# ---- Daemons that restart
+
+
+class Restartable(Job):
+    """On two daemons that keep their addresses."""
+
+    def __init__(self, daemon, root):
+        self._daemon, self._root = daemon, root
+        self.daemons = [self._start(i, f"127.0.0.1:{free_port()}") for i in range(2)]
+        super().__init__(self.daemons)
+
+    def _start(self, index, address):
+        return self._daemon(
+            listen=address, threads=2, data_dir=self._root and self._root / str(index)
+        )
+
+    def stop(self, how, which):
+        for index in which:
+            os.kill(self.daemons[index].pid, how)
+            self.daemons[index].stop()
+
+    def start(self, which):
+        for index in which:
+            self.daemons[index] = self._start(index, self.daemons[index].address)
+
+
+@pytest.mark.parametrize("which", [[0], [1], [0, 1]], ids=["first", "second", "both"])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_with_a_data_directory_all_outlives_a_restart(daemon, tmp_path, background, how, which):
+    job = Restartable(daemon, tmp_path)
+    with job.observe() as kv, job.observe() as reader, reader.follow("policy") as follower:
+        for step in range(3):
+            kv.publish("policy", stepped(step), b"kept")
+        follower.update(PATIENCE_S)
+        updating = background(follower.update)
+        job.stop(how, which)
+        job.start(which)
+        assert newest(job) == (3, bits(stepped(2)))
+        assert kv.publish("policy", stepped(3)) == updating.result(PATIENCE_S) == 4
+        assert bits(follower.tensors) == bits(stepped(3))
+        assert [one.version for one in reader.publications()] == [4]
+
+
+@pytest.mark.parametrize("which", [[0], [1], [0, 1]], ids=["first", "second", "both"])
+def test_without_one_the_next_version_makes_all_whole_again(daemon, which):
+    job = Restartable(daemon, None)
+    with job.observe() as kv, job.observe() as reader, reader.follow("policy") as follower:
+        for step in range(2):
+            kv.publish("policy", stepped(step))
+        follower.update(PATIENCE_S)
+        job.stop(signal.SIGKILL, which)
+        with pytest.raises(gradkv.PendingError):
+            follower.update(0.05)
+        assert (follower.apply(), bits(follower.tensors)) == (2, bits(stepped(1)))
+        job.start(which)
+        version = kv.publish("policy", stepped(2))
+        assert version == 1 or len(which) == 1
+        assert follower.update(PATIENCE_S) == version
+        assert bits(follower.tensors) == bits(stepped(2))
+
+
+# ---- Roles, limits and runs
+
+
+def test_a_key_that_may_only_read_follows_and_cannot_publish(daemon, tmp_path):
+    lines = {
+        role: f"{role} {cli('keygen').stdout.split()[1]} {role} *\n" for role in ("read", "write")
+    }
+    for name, text in {**lines, "all": "".join(lines.values())}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o600)
+    job = Job([daemon(keys=tmp_path / "all")])
+    with job.observe(key_file=tmp_path / "write") as kv:
+        kv.publish("policy", noise(1))
+    with job.observe(key_file=tmp_path / "read") as kv, kv.follow("policy") as follower:
+        with pytest.raises(gradkv.DeniedError, match="write"):
+            kv.publish("policy", noise(2))
+        with pytest.raises(gradkv.DeniedError, match="write"):
+            kv.unpublish("policy")
+        assert follower.update(PATIENCE_S) == 1
+        assert bits(follower.tensors) == bits(noise(1))
+
+
+@pytest.mark.parametrize("limit", ["max_memory", "max_job_memory"])
+def test_a_version_beyond_the_memory_limit_is_refused_and_the_last_stays(daemon, limit):
+    job = Job([daemon(threads=2, **{limit: "32M"})])
+    with job.observe() as kv:
+        for seed in range(1, 31):  # which together are beyond it too
+            kv.publish("policy", noise(seed))
+        with pytest.raises(gradkv.OutOfMemoryError, match="memory"):
+            kv.publish("policy", {"w": np.random.default_rng(1).bytes(40 * MIB)})
+        assert newest(job) == (30, bits(noise(30)))
+        version = kv.publish("policy", noise(31))
+    assert newest(job) == (version, bits(noise(31)))
+
+
+def test_a_publication_stands_outside_runs_and_their_rollbacks(daemon, tmp_path):
+    job = Job([daemon(threads=2, data_dir=tmp_path)])
+    with job.observe() as reader, reader.follow("policy") as follower:
+        with job.open() as kv:
+            w = kv.init("w", np.zeros(3, np.float32), optimizer="add")
+            kv.publish("policy", stepped(0))
+            kv.checkpoint()
+            kv.pushpull("w", np.ones(3, np.float32), out=w)
+            kv.publish("policy", stepped(1))
+            assert reader.publish("critic", {"w": w}) == 1
+            kv.restore()
+            assert newest(job) == (2, bits(stepped(1)))
+            kv.pushpull("w", np.ones(3, np.float32), out=w)
+            kv.publish("policy", stepped(2))
+            kv.abort("a bad batch")
+            with pytest.raises(gradkv.AbortedError):
+                kv.close()
+        assert follower.update(PATIENCE_S) == 3
+        with job.open() as kv:
+            assert not kv.init("w", w, optimizer="add").any()
+            assert kv.publish("policy", stepped(3)) == follower.update(PATIENCE_S) == 4
+        assert bits(follower.tensors) == bits(stepped(3))
+
+
+def test_of_a_tensor_that_all_ranks_give_the_lowests_is_taken(ps):
+    def work(kv):
+        tensors = {"shared": np.full(3, kv.rank), f"own{kv.rank}": np.full(2, kv.rank)}
+        first = kv.publish("policy", tensors, b"%d" % kv.rank, collective=True)
+        return first, kv.publish(
+            "policy", tensors, b"%d" % kv.rank, collective=True, wait=False
+        ).wait()
+
+    assert ps.run(3, work) == [(1, 2)] * 3
+    with ps.observe() as kv, kv.follow("policy") as follower:
+        follower.update(PATIENCE_S)
+    got = {name: tensor.tolist() for name, tensor in follower.tensors.items()}
+    assert got == {"shared": [0, 0, 0], "own0": [0, 0], "own1": [1, 1], "own2": [2, 2]}
+    assert follower.note == b"0"
+
+
+def test_ranks_that_differ_on_a_shape_are_all_told(ps):
+    def work(kv):
+        with pytest.raises(gradkv.MismatchError, match="'w'"):
+            kv.publish("policy", {"w": np.zeros(3 + kv.rank)}, collective=True)
+        return kv.publications()
+
+    assert ps.run(2, work) == [[], []]
+
+
+def test_allreduce_mode_has_nowhere_to_keep_one():
+    with Job().open() as kv:
+        with pytest.raises(gradkv.UnsupportedError, match="servers"):
+            kv.publish("policy", noise(1))
+        with pytest.raises(gradkv.UnsupportedError, match="servers"):
+            kv.follow("policy")
+
+
+# ---- Threads, signals and exit
+
+
+@pytest.mark.parametrize("closed", ["follower", "store"])
+@pytest.mark.parametrize("in_transfer", [False, True])
+def test_closing_ends_another_threads_fetch(daemon, link, background, closed, in_transfer):
+    job = Job([server := daemon()])
+    with job.observe() as kv, job.observe(**through(wire := link(server))) as reader:
+        follower = reader.follow("policy")
+        kv.publish("policy", noise(1))
+        follower.update(PATIENCE_S)
+        wire.down.hold_after(MIB // 2)
+        updating = background(follower.update)
+        until(lambda: not reader._connection.is_idle())
+        if in_transfer:
+            kv.publish("policy", noise(2))
+            until(wire.down.is_held)
+        closing = background((follower if closed == "follower" else reader).close)
+        assert isinstance(updating.exception(PATIENCE_S), gradkv.CancelledError)
+        wire.down.release()
+        closing.result(PATIENCE_S)
+        for call in follower.update, follower.fetch, follower.apply:
+            with pytest.raises(gradkv.InvalidError, match=f"this {closed} is closed"):
+                call()
+        follower.close()
+        assert (follower.version, bits(follower.tensors)) == (1, bits(noise(1)))
+
+
+def test_one_thread_applies_while_another_waits_to_fetch(daemon, tmp_path, background):
+    job = Job([daemon(data_dir=tmp_path)])
+    with job.open() as kv, kv.follow("policy") as follower:
+        kv.init("w", np.zeros(3))
+        kv.publish("policy", noise(1))
+        follower.fetch(PATIENCE_S)
+        fetching = background(follower.fetch)
+        until(lambda: not kv._connection.is_idle())
+        assert (follower.apply(), bits(follower.tensors)) == (1, bits(noise(1)))
+        with pytest.raises(gradkv.PendingError):
+            follower.update(0)
+        kv.checkpoint()  # which needs the store to itself
+        kv.publish("policy", noise(2))
+        assert fetching.result(PATIENCE_S) == 2
+        assert (follower.apply(), bits(follower.tensors)) == (2, bits(noise(2)))
+
+
+def test_ctrl_c_ends_a_wait_and_a_transfer_and_harms_no_run(daemon, link, program):
+    job = Job([server := daemon()])
+    source = """
+        from test_publications import bits, noise
+        with gradkv.open(role="worker", rank=0, size=1) as kv, kv.follow("policy") as follower:
+            for call in follower.update, lambda: kv.publish("policy", noise(1)):
+                try:
+                    print("calling")
+                    call()
+                except KeyboardInterrupt:
+                    print("interrupted")
+            input()
+            assert kv.publish("policy", noise(2)) == follower.update()
+            print(bits(follower.tensors) == bits(noise(2)), kv.allreduce("x", np.ones(1)))
+    """
+    (wire := link(server)).up.hold_after(MIB // 2)
+    process = program(source, job, **through(wire))
+    for has_begun in lambda: True, wire.up.is_held:
+        assert process.stdout.readline() == "calling\n"
+        until(has_begun)
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "interrupted\n"
+    wire.up.release()
+    assert process.communicate("\n", PATIENCE_S)[0] == "True [1.]\n"
+
+
+def test_a_program_forks_and_exits_while_a_thread_waits(ps, program):
+    source = """
+        import contextlib, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # of forks beside threads
+        kv = gradkv.open()
+        follower = kv.follow("policy")
+        def wait():
+            with contextlib.suppress(gradkv.CancelledError):
+                follower.update()
+        threading.Thread(target=wait, daemon=True).start()
+        while kv._connection.is_idle():
+            time.sleep(0.001)
+        if os.fork() == 0:
+            try:
+                follower.update()
+            except gradkv.InvalidError as error:
+                follower.close()
+                print(error)
+            os._exit(0)
+        os.wait()
+    """
+    process = program(source, ps)
+    assert process.communicate(timeout=PATIENCE_S)[0].startswith("this store was opened before a")
+    assert process.returncode == 0
