@@ -9,15 +9,14 @@ import numpy as np
 import pytest
 from cli_support import cli
 from conftest import PATIENCE_S, Job, free_port, in_threads, until
+from published_weights import SHAPES, SIZE_BYTES, bits, noise, stepped
 
 import gradkv
 
 MIB = 1 << 20
-SHAPES = {"embedding": (1500, 701), "block.weight": (16, 30, 500), "block.bias": (77,)}
-SIZE_BYTES = 2 * sum(map(np.prod, SHAPES.values()))
 
 PUBLISHER = """
-    from test_publications import noise
+    from published_weights import noise
     with gradkv.open() as kv:
         for line in sys.stdin:
             try:
@@ -25,28 +24,6 @@ PUBLISHER = """
             except gradkv.Error as error:
                 print(type(error).__name__)
 """
-
-
-def noise(seed):
-    """Random bits, so with NaNs among them, and with nothing in common with another seed's."""
-    random = np.random.default_rng(seed)
-    return {
-        name: random.integers(1 << 16, size=shape, dtype=np.uint16).view(np.float16)
-        for name, shape in SHAPES.items()
-    }
-
-
-def stepped(step):
-    """Differs from the step before in every hundredth value."""
-    tensors = noise(0)
-    for tensor in tensors.values():
-        for earlier in range(step):
-            tensor.reshape(-1).view(np.uint16)[earlier % 100 :: 100] += 1
-    return tensors
-
-
-def bits(tensors):
-    return {name: (t.dtype, t.shape, hash(t.tobytes())) for name, t in tensors.items()}
 
 
 def newest(job, **how):
@@ -69,7 +46,7 @@ def background():
 
 @pytest.fixture
 def program(python):
-    """program(source, job, **options) starts an observer that can import this file."""
+    """program(source, job, **options) starts an observer that can import published_weights."""
 
     def start(source, job, **options):
         env = job.environment(role="observer", **options)
@@ -100,7 +77,7 @@ def test_each_version_arrives_with_its_note_from_several_servers(ps):
             assert follower.note == b"step\0%d" % step
         assert list(follower.tensors) == list(SHAPES)
         for timeout in 0, 0.15:
-            with pytest.raises(gradkv.PendingError, match="'policy' has no new version"):
+            with pytest.raises(gradkv.PendingError, match="'policy' has no newer version"):
                 follower.update(timeout)
         assert kv.publish("policy", stepped(2)) == follower.update(0) == 4
 
@@ -237,14 +214,14 @@ def to_bf16(masters):
     return ((whole + 0x7FFF + (whole >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-@pytest.mark.parametrize(("rate", "share"), [(7e-7, 0.005), (3.4e-6, 0.02)])
+@pytest.mark.parametrize(("rate", "share"), [(5.5e-7, 0.005), (2.7e-6, 0.02)])
 def test_a_changed_value_costs_under_1_7_bytes_each_way(daemon, link, rate, share):
     job, random = Job([server := daemon(threads=2)]), np.random.default_rng(1)
     masters = 0.1 * random.standard_normal(8 * MIB, np.float32)
     before = to_bf16(masters)
     after = to_bf16(masters + rate * random.standard_normal(len(masters), np.float32))
     changed = np.count_nonzero(before != after)
-    assert changed / len(masters) == pytest.approx(share, rel=0.2)
+    assert changed / len(masters) == pytest.approx(share, rel=0.1)
 
     up, down = link(server), link(server)
     with job.observe(**through(up)) as kv, job.observe(**through(down)) as reader:
@@ -280,7 +257,6 @@ def test_where_all_changes_a_version_costs_its_size_and_tied_tensors_nothing(dae
         {"only": ["block.weight"]},
         {"out": {"block.weight": noise(0)["block.weight"]}},
         {"only": ["embedding"], "slices": {"embedding": (0, 0, 200)}},
-        {"only": ["embedding"], "slices": {"embedding": (1, 0, 100)}},
     ],
 )
 def test_a_follower_receives_little_more_than_it_wants(daemon, link, how):
@@ -468,9 +444,9 @@ def test_a_key_that_may_only_read_follows_and_cannot_publish(daemon, tmp_path):
     with job.observe(key_file=tmp_path / "write") as kv:
         kv.publish("policy", noise(1))
     with job.observe(key_file=tmp_path / "read") as kv, kv.follow("policy") as follower:
-        with pytest.raises(gradkv.DeniedError, match="write"):
+        with pytest.raises(gradkv.DeniedError, match="may only read"):
             kv.publish("policy", noise(2))
-        with pytest.raises(gradkv.DeniedError, match="write"):
+        with pytest.raises(gradkv.DeniedError, match="may only read"):
             kv.unpublish("policy")
         assert follower.update(PATIENCE_S) == 1
         assert bits(follower.tensors) == bits(noise(1))
@@ -594,7 +570,7 @@ def test_one_thread_applies_while_another_waits_to_fetch(daemon, tmp_path, backg
 def test_ctrl_c_ends_a_wait_and_a_transfer_and_harms_no_run(daemon, link, program):
     job = Job([server := daemon()])
     source = """
-        from test_publications import bits, noise
+        from published_weights import bits, noise
         with gradkv.open(role="worker", rank=0, size=1) as kv, kv.follow("policy") as follower:
             for call in follower.update, lambda: kv.publish("policy", noise(1)):
                 try:

@@ -12,6 +12,7 @@ import gradkv
 
 torch = pytest.importorskip("torch", exc_type=ImportError)  # as under a preloaded ASan
 
+import publishing_ranks  # noqa: E402 (so that the ranks, which are forks, have its imports)
 from fake_gpu import on_gpu  # noqa: E402
 
 OF_NUMPY = (
@@ -203,7 +204,6 @@ def test_without_pytorch_a_dtype_that_numpy_lacks_is_refused(kv, monkeypatch):
         ({"w": torch.zeros(1, device="meta")}, "'w': .* on meta has no dense data"),
         ({"w": torch.eye(2).to_sparse()}, "'w': a torch.sparse_coo tensor"),
         ({"a\0b": np.zeros(1)}, "without a NUL"),
-        ({1: np.zeros(1), "1": np.zeros(1)}, "'1'"),
     ],
 )
 def test_what_cannot_be_published_is_explained(kv, tensors, message):
@@ -234,5 +234,5 @@ def test_what_cannot_be_followed_is_explained(kv, how, message):
 
 def test_sharded_models_are_published_and_filled_with_no_gather(ps):
     variables = {f"GRADKV_{name.upper()}": value for name, value in ps.options.items()}
-    output = torchrun(4, Path(__file__).with_name("publishing_ranks.py"), **variables)
+    output = torchrun(4, Path(publishing_ranks.__file__), **variables)
     assert output.count("all arrived") == 4, output

@@ -59,7 +59,8 @@ def choose(
     outputs = None if out is None else _by_name("out", out)
     if isinstance(only, str):
         raise InvalidError(f"`only` is a list of names: write [{only!r}]")
-    names = [_ops.name(one) for one in (outputs or cuts if only is None else only)]
+    listed = cuts if outputs is None else outputs
+    names = [_ops.name(one) for one in (listed if only is None else only)]
     if strays := cuts.keys() - names:
         lacking = "out" if only is None else "only"
         raise InvalidError(f"`slices` has the tensor '{min(strays)}', which `{lacking}` lacks")
