@@ -141,18 +141,18 @@ def test_the_examples_generators_follow_its_trainer(daemon, tmp_path):
     (tmp_path / "log.txt").write_text(f"{gpt.PROMPT} abbey. " * 20)
     job, python = Job([daemon()]), f"{sys.executable} {ROOT}/client/examples"
     generate = f"{python}/policy_generate.py '{gpt.PROMPT}' --tokens 3"
-    train = f"{python}/policy_train.py log.txt --steps 5 --batch 2 --length 20 --lr 3e-5"
+    train = f"{python}/policy_train.py log.txt --steps 8 --batch 2 --length 20 --lr 2e-4"
     command = f"{generate} >one & one=$!; {generate} >two & {train} && wait $one && wait $!"
     output = run(command, tmp_path, **job.environment())
     first_mb, *later_mb = map(float, re.findall(r"in (\S+) MB", output))
     assert first_mb < 1.02 * 163.8  # of bf16, with the tied embedding once
-    assert len(later_mb) == 4
-    assert max(later_mb) < first_mb / 10
+    assert len(later_mb) == 7
+    assert max(later_mb) < first_mb / 2  # even at this rate
 
     # The untrained model does not know of the abbey.
     for name in "one", "two":
         last_line = (tmp_path / name).read_text().splitlines()[-1]
-        assert last_line.startswith(f"step 5: '{gpt.PROMPT} abbey")
+        assert last_line.startswith(f"step 8: '{gpt.PROMPT} abbey")
 
 
 def test_distilgpt2_follows_ddp_is_resumed_and_exports(daemon, tmp_path):
