@@ -15,6 +15,7 @@ EVERYTHING, GLOO = "everything changes", "Gloo's broadcast"
 CHANGED, UP, DOWN = "% changed", "bytes up per changed value", "down"
 ARRIVAL, PAUSE = "s to the last reader", "pause in copies"
 VALUE_BYTES = 2
+WARM_UP_STEPS = 15  # Adam's first steps move every weight by the whole rate
 
 
 def publication(setup: Setup, table: Table) -> None:
@@ -34,6 +35,7 @@ def publication(setup: Setup, table: Table) -> None:
         argv = (python, "-m", "bench.publication_rank", *arguments)
         env |= {
             "HF_HUB_OFFLINE": 1,
+            "OMP_NUM_THREADS": 1,  # as torchrun sets it
             "STORE": (crew.folder / "store").as_uri(),
             "GLOO_SOCKET_IFNAME": net.interface,
         }
@@ -41,7 +43,8 @@ def publication(setup: Setup, table: Table) -> None:
             crew.start(f"rank {rank}", net.worker(rank).run(*argv), env | {"RANK": rank})
             for rank in range(READERS + 1)
         ]
-        for stage in ("warm", *RATES, EVERYTHING):  # together they take longer than one wait may
+        warm_up = (f"warming up {step}" for step in range(WARM_UP_STEPS))
+        for stage in (*warm_up, *RATES, EVERYTHING):  # together they take longer than one wait may
             crew.await_output(ranks[0], stage)
         for line in crew.join(ranks).json_lines():
             row = line.pop("row")

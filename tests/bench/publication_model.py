@@ -7,7 +7,7 @@ import torch
 import transformers
 
 NAME = "distilbert/distilgpt2"
-BATCH, LENGTH = 4, 64
+BATCH, LENGTH = 2, 64
 TEXT = Path(__file__).parents[2] / "docs" / "architecture.md"
 
 
@@ -32,4 +32,5 @@ class Trainer:
 
 
 if __name__ == "__main__":
-    Trainer()
+    transformers.AutoTokenizer.from_pretrained(NAME)
+    transformers.AutoModelForCausalLM.from_pretrained(NAME)

@@ -18,9 +18,18 @@ import torch.distributed as dist
 
 import gradkv
 
-from .publication import ARRIVAL, CHANGED, DOWN, EVERYTHING, GLOO, PAUSE, RATES, READERS, UP
-
-WARM_UP_STEPS = 15  # Adam's first steps move every weight by the whole rate
+from .publication import (
+    ARRIVAL,
+    CHANGED,
+    DOWN,
+    EVERYTHING,
+    GLOO,
+    PAUSE,
+    RATES,
+    READERS,
+    UP,
+    WARM_UP_STEPS,
+)
 
 
 def distinct(tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -78,9 +87,11 @@ def train(kv: gradkv.Store, steps: int) -> list[torch.Tensor]:
     from .publication_model import Trainer  # the readers need no transformers
 
     trainer = Trainer()
-    for _ in range(WARM_UP_STEPS):
+    first = kv.publish("policy", trainer.weights, wait=False)  # it travels during the warm-up
+    for step in range(WARM_UP_STEPS):
+        print(f"warming up {step}", flush=True)
         trainer.step(min(RATES.values()))
-    print("warm", flush=True)
+    first.wait()
     last = [torch.zeros_like(tensor) for tensor in distinct(trainer.weights)]
     publish(kv, trainer.weights, last)
     for row, rate in [*RATES.items()] * steps:
@@ -95,6 +106,7 @@ def train(kv: gradkv.Store, steps: int) -> list[torch.Tensor]:
 
 def read(kv: gradkv.Store, steps: int) -> list[torch.Tensor]:
     with kv.follow("policy", as_torch=True) as follower:
+        follower.update()
         for _ in range(len(RATES) * steps + 2):
             dist.barrier()
             received = kv.bytes_received
