@@ -64,6 +64,16 @@ def test_every_dtype_keeps_its_bits(kv, as_torch):
             assert torch.as_tensor(got).view(torch.uint8).equal(expected), name
 
 
+def test_dtypes_that_no_library_holds_come_as_bytes(kv):
+    """As from a program in C."""
+    data = np.arange(6, dtype=np.uint8)
+    shapes = {"F6_E2M3": (2, 4), "F4": (4, 3)}
+    named = [(dtype, dtype, shape, None, None, data.ctypes.data) for dtype, shape in shapes.items()]
+    kv._connection.publish("policy", named, b"", False, True)
+    (follower := kv.follow("policy")).update(PATIENCE_S)
+    assert lists(follower.tensors) == dict.fromkeys(shapes, data.tolist())
+
+
 def test_any_layout_is_read_as_its_values(kv):
     grid = np.arange(12, dtype=np.int16).reshape(3, 4)
     tensors = {
