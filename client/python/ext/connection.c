@@ -20,6 +20,8 @@ static bool interrupted(void *arg)
         c->raised = PyErr_CheckSignals() < 0;
         c->thread = PyEval_SaveThread();
     }
+    if (c->cancelled && (*c->cancelled || c->conn->state != CONNECTION_OPEN))
+        return true;
     return c->raised || monotonic_s() > c->deadline_s;
 }
 
@@ -34,24 +36,31 @@ static bool refuse(gkv_status status, const char *why)
     return false;
 }
 
-static bool check_outside_call(void)
+bool check_outside_call(void)
 {
     return !current_call ||
            refuse(GKV_E_INVALID, "a signal handler cannot use gradkv while its thread waits in a "
                                  "gradkv call: set a flag, or raise an exception to abort the run");
 }
 
-bool connection_check_open(const connection *conn)
+bool connection_check_open_aside(const connection *conn)
 {
     if (conn->state == CONNECTION_FORKED)
         return refuse(GKV_E_INVALID, "this store was opened before a fork, and only the parent can "
                                      "use it: call gradkv.open() in the child");
     if (conn->state != CONNECTION_OPEN)
         return refuse(GKV_E_INVALID, "this store is closed");
-    if (conn->reserved && !current_call)
+    return check_outside_call();
+}
+
+bool connection_check_open(const connection *conn)
+{
+    if (!connection_check_open_aside(conn))
+        return false;
+    if (conn->reserved)
         return refuse(GKV_E_INVALID, "this store cannot be used while another thread regroups, "
                                      "takes a checkpoint or restores one");
-    return check_outside_call();
+    return true;
 }
 
 static void call_enter(call *c, connection *conn)
@@ -75,7 +84,7 @@ bool call_begin_alone(call *c, connection *conn)
     if (!connection_check_open(conn))
         return false;
     conn->reserved = true;
-    while (conn->calls > 0 && PyErr_CheckSignals() == 0)
+    while (conn->calls > conn->calls_aside && PyErr_CheckSignals() == 0)
         nap();
     conn->reserved = false;
     if (PyErr_Occurred() || !connection_check_open(conn))
@@ -86,11 +95,22 @@ bool call_begin_alone(call *c, connection *conn)
     return true;
 }
 
+bool call_begin_aside(call *c, connection *conn, const _Atomic bool *cancelled)
+{
+    if (!connection_check_open_aside(conn))
+        return false;
+    conn->calls_aside++;
+    call_enter(c, conn);
+    c->cancelled = cancelled;
+    return true;
+}
+
 bool call_end(call *c, gkv_status status)
 {
     PyEval_RestoreThread(c->thread);
     current_call = NULL;
     c->conn->calls--;
+    c->conn->calls_aside -= c->cancelled != NULL;
     if (c->alone)
         c->conn->reserved = false;
     return !c->raised && (status == GKV_OK || refuse(status, gkv_error()));
@@ -338,6 +358,10 @@ static PyMethodDef methods[] = {
     {"keys", (PyCFunction)connection_keys, METH_VARARGS, NULL},
     {"stat", (PyCFunction)connection_stat, METH_VARARGS, NULL},
     {"set_counts", (PyCFunction)connection_set_counts, METH_VARARGS, NULL},
+    {"publish", (PyCFunction)connection_publish, METH_VARARGS, NULL},
+    {"unpublish", (PyCFunction)connection_unpublish, METH_O, NULL},
+    {"follow", (PyCFunction)connection_follow, METH_VARARGS, NULL},
+    {"publications", (PyCFunction)connection_publications, METH_NOARGS, NULL},
     {"jobs", (PyCFunction)connection_jobs, METH_NOARGS, NULL},
     {"recover", (PyCFunction)connection_recover, METH_NOARGS, NULL},
     {"drop", (PyCFunction)connection_drop, METH_NOARGS, NULL},

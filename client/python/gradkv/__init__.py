@@ -33,12 +33,15 @@ from gradkv.errors import (
     TimedOutError,
     UnsupportedError,
 )
+from gradkv.follower import Follower
 from gradkv.info import (
     CheckpointInfo,
+    FollowerInfo,
     JobInfo,
     KeyInfo,
     OptionInfo,
     Part,
+    PublicationInfo,
     RankInfo,
     Summary,
     WaitInfo,
@@ -62,6 +65,8 @@ __all__ = [
     "DeniedError",
     "Error",
     "ExistsError",
+    "Follower",
+    "FollowerInfo",
     "InvalidError",
     "JobInfo",
     "KeyInfo",
@@ -74,6 +79,7 @@ __all__ = [
     "Part",
     "PendingError",
     "ProtocolError",
+    "PublicationInfo",
     "RankInfo",
     "Request",
     "Server",
