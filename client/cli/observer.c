@@ -34,18 +34,24 @@ const char *observer_servers(const invocation *call)
     return servers ? servers : DEFAULT_SERVERS;
 }
 
-static gkv_status connect_to(const invocation *call, const char *job, const char *servers,
-                             const char *checkpoint, gkv **kv, fault *err)
+/* What differs from the command line. Any member may be NULL. */
+typedef struct target {
+    const char *job, *servers, *checkpoint, *connect_timeout;
+} target;
+
+static gkv_status connect_to(const invocation *call, target to, gkv **kv, fault *err)
 {
     char *given = must(invocation_options_text(call, "mode=ps"));
     writer options = {0};
     put_bytes(&options, given, strlen(given));
     put_assignment(&options, "role", "observer");
-    put_assignment(&options, "servers", servers ? servers : observer_servers(call));
-    if (job)
-        put_assignment(&options, "job", job);
-    if (checkpoint)
-        put_assignment(&options, "checkpoint", checkpoint);
+    put_assignment(&options, "servers", to.servers ? to.servers : observer_servers(call));
+    if (to.job)
+        put_assignment(&options, "job", to.job);
+    if (to.checkpoint)
+        put_assignment(&options, "checkpoint", to.checkpoint);
+    if (to.connect_timeout)
+        put_assignment(&options, "connect_timeout", to.connect_timeout);
     put_u8(&options, '\0');
     gkv_status status = gkv_open(kv, must(options.failed ? NULL : options.data));
     writer_fini(&options);
@@ -56,12 +62,40 @@ static gkv_status connect_to(const invocation *call, const char *job, const char
 gkv_status observer_connect(const invocation *call, const char *job, const char *servers, gkv **kv,
                             fault *err)
 {
-    return connect_to(call, job, servers, NULL, kv, err);
+    return connect_to(call, (target){job, servers}, kv, err);
+}
+
+bool observer_is_cut_off(gkv_status status)
+{
+    return status == GKV_E_TIMEOUT || status == GKV_E_LOST;
+}
+
+bool observer_finds_job(const invocation *call, const char *job, const char *servers)
+{
+    bool is_named = servers || setting(call, "servers", "GRADKV_SERVERS");
+    gkv *kv;
+    gkv_list *jobs = NULL;
+    fault unused;
+    if (connect_to(call, (target){job, servers, "", is_named ? NULL : "0.1s"}, &kv, &unused) !=
+        GKV_OK)
+        return false;
+    bool found = false;
+    if (gkv_jobs(kv, &jobs) == GKV_OK)
+        for (size_t i = 0; i < gkv_list_count(jobs); i++)
+            found |= strcmp(gkv_list_job(jobs, i)->name, job) == 0;
+    gkv_list_free(jobs);
+    gkv_close(kv);
+    return found;
 }
 
 static void close_connection(void *kv)
 {
     gkv_close(kv);
+}
+
+gkv *observer_own(invocation *call, gkv *kv)
+{
+    return invocation_own(call, kv, close_connection);
 }
 
 static void free_list(void *list)
@@ -72,7 +106,7 @@ static void free_list(void *list)
 gkv_status observe_servers(invocation *call, gkv **kv, fault *err)
 {
     TRY(observer_connect(call, NULL, NULL, kv, err));
-    invocation_own(call, *kv, close_connection);
+    observer_own(call, *kv);
     return GKV_OK;
 }
 
@@ -110,15 +144,12 @@ static job_names name_jobs(const gkv_list *jobs)
     return count ? out : (job_names){"none"};
 }
 
-static gkv_status observe(invocation *call, const char *job, const char *servers,
-                          const char *checkpoint, gkv **kv, fault *err)
+gkv_status observer_check_job(invocation *call, gkv *kv, const char *servers, fault *err)
 {
-    TRY(connect_to(call, job, servers, checkpoint, kv, err));
-    invocation_own(call, *kv, close_connection);
-    if (*gkv_job(*kv))
+    if (*gkv_job(kv))
         return GKV_OK;
     const gkv_list *jobs;
-    TRY(observer_list_jobs(call, *kv, &jobs, err));
+    TRY(observer_list_jobs(call, kv, &jobs, err));
     if (gkv_list_count(jobs) == 0)
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job on %s, and no --job was given",
                          servers ? servers : observer_servers(call));
@@ -126,16 +157,22 @@ static gkv_status observe(invocation *call, const char *job, const char *servers
                      name_jobs(jobs).text);
 }
 
+static gkv_status observe(invocation *call, target to, gkv **kv, fault *err)
+{
+    TRY(connect_to(call, to, kv, err));
+    return observer_check_job(call, observer_own(call, *kv), to.servers, err);
+}
+
 gkv_status observe_named_job(invocation *call, const char *job, const char *servers, gkv **kv,
                              fault *err)
 {
-    return observe(call, job, servers, NULL, kv, err);
+    return observe(call, (target){job, servers}, kv, err);
 }
 
 gkv_status observe_checkpoint(invocation *call, const char *job, const char *id, gkv **kv,
                               fault *err)
 {
-    return observe(call, job, NULL, id, kv, err);
+    return observe(call, (target){job, .checkpoint = id}, kv, err);
 }
 
 gkv_status observe_job(invocation *call, gkv **kv, fault *err)

@@ -8,6 +8,14 @@
 gkv_status observer_connect(const invocation *call, const char *job, const char *servers, gkv **kv,
                             fault *err);
 
+gkv *observer_own(invocation *call, gkv *kv); /* has the invocation close it */
+
+/* Whether a failure to connect, or of a call, may pass when a server comes back. */
+bool observer_is_cut_off(gkv_status status);
+
+/* False too if the servers cannot be reached, which the default ones get 0.1 s for. */
+bool observer_finds_job(const invocation *call, const char *job, const char *servers);
+
 /* For a command that needs no job. */
 gkv_status observe_servers(invocation *call, gkv **kv, fault *err);
 
@@ -16,7 +24,11 @@ gkv_status observe_job(invocation *call, gkv **kv, fault *err);
 gkv_status observe_named_job(invocation *call, const char *job, const char *servers, gkv **kv,
                              fault *err);
 
-/* The same for one of the job's checkpoints or, with "", the job itself, whatever -o says. */
+/* Fails, and says what to do, if the connection has no job. */
+gkv_status observer_check_job(invocation *call, gkv *kv, const char *servers, fault *err);
+
+/* As observe_named_job(), for one of the job's checkpoints or, with "", the job itself, whatever -o
+ * says. */
 gkv_status observe_checkpoint(invocation *call, const char *job, const char *id, gkv **kv,
                               fault *err);
 

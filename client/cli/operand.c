@@ -1,6 +1,8 @@
 #include "client/cli/operand.h"
 
+#include "client/cli/formats/model.h"
 #include "client/cli/must.h"
+#include "client/cli/path.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -9,8 +11,10 @@
 bool operand_is_file(const invocation *call, const char *word)
 {
     bool is_path = *word == '/' || strncmp(word, "./", 2) == 0 || strncmp(word, "../", 3) == 0;
-    return (is_path || tensor_file_has_extension(word)) &&
-           (!invocation_option(call, "job") || access(word, F_OK) == 0);
+    bool has_job = invocation_option(call, "job");
+    if (is_path || tensor_file_has_extension(word) || path_ends_with(word, MODEL_INDEX_ENDING))
+        return !has_job || access(word, F_OK) == 0;
+    return !has_job && (model_is_folder(word) || tensor_file_is_pickle(word));
 }
 
 static void free_file(void *file)

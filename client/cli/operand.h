@@ -5,7 +5,8 @@
 #include "client/cli/formats/tensor_file.h"
 
 /* Whether a word that could also be a key, pattern or job means a file. It does if it ends as a
- * tensor file does, or starts as a path does ("/", "./", "../"); with --job, it must also exist. */
+ * tensor file or an index does, or starts as a path does ("/", "./", "../"); with --job, it must
+ * also exist. Without --job, so does the name of a model's folder or of a pickle that exists. */
 bool operand_is_file(const invocation *call, const char *word);
 
 gkv_status operand_open(invocation *call, const char *path, tensor_file **file, fault *err);

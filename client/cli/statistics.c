@@ -6,22 +6,36 @@
 #include "math/summary.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #define PIECE_ELEMS 16384
 #define FULL_BAR "########################################"
+
+/* No dtype is unsigned and that wide. */
+static void ids_to_f64(char *piece, size_t len)
+{
+    for (char *at = piece; at < piece + len * sizeof(uint64_t); at += sizeof(uint64_t)) {
+        uint64_t id;
+        memcpy(&id, at, sizeof id);
+        memcpy(at, &(double){(double)id}, sizeof id);
+    }
+}
 
 /* Adds the tensor to `sums`, or without those to the histogram of `out`. */
 static gkv_status scan(const tensor_file *file, const tensor *t, summary *sums, gkv_summary *out,
                        progress *bar, fault *err)
 {
     _Alignas(double) char piece[PIECE_ELEMS * sizeof(double)];
+    gkv_dtype dtype = t->holds_ids ? GKV_DTYPE_F64 : t->dtype;
     for (uint64_t first = 0; first < t->len; first += PIECE_ELEMS) {
         size_t len = min_u64(PIECE_ELEMS, t->len - first);
         TRY(tensor_read(file, t, first, piece, len, err));
+        if (t->holds_ids)
+            ids_to_f64(piece, len);
         if (sums)
-            summary_add(sums, t->dtype, piece, len);
+            summary_add(sums, dtype, piece, len);
         else
-            summary_histogram(out->histogram, out->min, out->max, t->dtype, piece, len);
+            summary_histogram(out->histogram, out->min, out->max, dtype, piece, len);
         progress_add(bar, len * dtype_size(t->dtype));
     }
     return GKV_OK;

@@ -75,6 +75,10 @@ static void report_conversions(const tensor_list *tensors)
             notice("'%s' is %s: stored without loss as %s, the last dimension being real and "
                    "imaginary",
                    t->name, t->type_name, spell_type(t->dtype, &t->shape).text);
+        else if (t->holds_ids)
+            notice(
+                "'%s' is u64: stored as i64 with the same bits, so ids from 2^63 up are negative",
+                t->name);
         else
             notice("'%s' is %s: widened without loss to %s", t->name, t->type_name,
                    gkv_dtype_name(t->dtype));

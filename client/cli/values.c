@@ -66,7 +66,10 @@ static short_text spell_element(const printer *p, size_t index)
     else
         whole = (int64_t)value;
     short_text out;
-    snprintf(out.text, sizeof out.text, "%" PRId64, whole);
+    if (p->tensor->holds_ids)
+        snprintf(out.text, sizeof out.text, "%" PRIu64, (uint64_t)whole);
+    else
+        snprintf(out.text, sizeof out.text, "%" PRId64, whole);
     return out;
 }
 

@@ -9,7 +9,9 @@ import re
 import struct
 import subprocess
 import termios
+from pathlib import Path
 
+import safetensors.numpy
 from conftest import BIN, PATIENCE_S, until
 
 GRADKV = str((BIN / "gradkv").resolve())
@@ -73,6 +75,23 @@ def fill(job, arrays, **options):
     with job.open() as kv:
         for name, value in arrays.items():
             kv.set(name, value, **options)
+
+
+def save_sharded(folder, arrays, shards=3):
+    """A model's folder, laid out as by save_pretrained."""
+    Path(folder).mkdir()
+    files = {
+        name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors"
+        for i, name in enumerate(arrays)
+    }
+    for file in set(files.values()):
+        part = {name: arrays[name] for name in arrays if files[name] == file}
+        safetensors.numpy.save_file(part, Path(folder, file), {"format": "pt"})
+    index = {
+        "metadata": {"total_size": sum(a.nbytes for a in arrays.values())},
+        "weight_map": files,
+    }
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 class Terminal:

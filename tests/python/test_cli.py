@@ -307,3 +307,42 @@ def test_keygen_makes_keys_that_the_daemon_takes(daemon, tmp_path):
     assert cli_json("jobs", *at) == []
     np.save(path := tmp_path / "w.npy", ones(1))
     assert "viewer" in refusal("import", path, "--job", "team-a", *at)
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_status_top_and_abort_go_on_without_a_frozen_server(daemon, absent):
+    daemons = [daemon(threads=2) for _ in range(2)]
+    job = Job(daemons)
+    job.options["timeout"] = PATIENCE_S
+    hurry = ["-o", "connect_timeout=0.5s"]
+    with stuck_run(job) as requests:
+        os.kill(daemons[absent].pid, signal.SIGSTOP)
+        try:
+            status = cli("status", "--json", *hurry, job=job, status=1)
+            assert f"1 of 2 servers answer: cannot connect to {daemons[absent]}" in status.stderr
+            (seen,) = strict_json(status.stdout)
+            assert (seen["state"], len(seen["ranks"])) == ("running", 4)
+            top = cli("top", "--count", 1, *hurry, job=job).stdout
+            assert "1 of 2 servers answer" in top
+            assert "running" in top
+            cli("abort", "--force", "--reason", "a server hangs", *hurry, job=job)
+            for request in requests:
+                with pytest.raises(gradkv.AbortedError, match="a server hangs"):
+                    request.wait()
+        finally:
+            os.kill(daemons[absent].pid, signal.SIGCONT)
+
+
+def test_top_and_status_outlast_a_server_that_goes_down(daemon):
+    daemons = [daemon(), daemon()]
+    job = Job(daemons)
+    fill(job, {"w": ones(3)})
+    hurry = ["-o", "connect_timeout=0.5s"]
+    with Terminal("top", "--interval", "0.05s", *hurry, job=job) as terminal:
+        terminal.await_text("idle")
+        daemons[0].stop()
+        terminal.await_text("only 1 of 2 servers answer")
+        until(lambda: "idle" in terminal.text().split("servers answer")[1])
+    assert f"job '{job.name}': idle" in cli("status", *hurry, job=job, status=1).stdout
+    daemons[1].stop()
+    assert f"cannot connect to {daemons[0]}" in refusal("status", *hurry, job=job)

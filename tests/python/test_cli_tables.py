@@ -79,6 +79,19 @@ def test_export_writes_ascending_ids_and_their_rows(ps, file, load):
         assert "and 39894 more rows" in terminal.text()
 
 
+@pytest.mark.parametrize("file", ["t.npz", "t.safetensors"])
+def test_exported_ids_from_2_to_the_63_up_are_read_back(ps, file):
+    ids = [5, 2**63, 2**64 - 1]
+    with ps.open() as kv:
+        kv.table("emb", dim=2).set(np.array(ids, np.uint64), np.ones((3, 2), np.float32))
+    cli("export", file, job=ps)
+    assert cli_json("get", file, "emb.ids")["values"] == ids
+    (stat,) = cli_json("stat", file, "emb.ids")
+    assert (stat["min"], stat["max"]) == (5, 2.0**64)
+    assert "same bits" in cli("import", file, "emb.ids", job=ps).stderr
+    assert cli_json("get", "emb.ids", job=ps)["values"] == [5, -(2**63), -1]
+
+
 def test_what_cannot_hold_a_table_is_refused(small):
     assert "holds one array" in refusal("export", "t.npy", "emb", job=small)
     np.save("emb.npy", ROWS)

@@ -167,6 +167,7 @@ def test_where_ranks_configure_different_rates_the_lowest_wins(job, caplog):
 
     job.run(2, worker)
     assert "'w'" in caplog.text
+    assert "the lower rank wins" in caplog.text
 
 
 @pytest.mark.parametrize("codec", ["none", "fp16", "bf16", "int8", "int4", "2bit", "1bit", "topk"])

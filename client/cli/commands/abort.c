@@ -1,4 +1,5 @@
 #include "client/cli/observer.h"
+#include "client/cli/roll_call.h"
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
 
@@ -17,9 +18,11 @@ static const flag flags[] = {
 static gkv_status run(invocation *call, fault *err)
 {
     const settings *s = call->settings;
-    gkv *kv;
+    roll_call present;
     const gkv_job_info *job;
-    TRY(observe_job(call, &kv, err));
+    TRY(roll_call_observe(call, &present, err));
+    gkv *kv = present.kv;
+    TRY(observer_check_job(call, kv, NULL, err));
     TRY(observer_describe_job(call, kv, &job, err));
     TRY(job_check_live(job, err));
     TRY(confirm(s->force, err, "abort the run of job '%s' (%s)", job->name,

@@ -1,4 +1,5 @@
 #include "client/cli/compare.h"
+#include "client/cli/formats/model.h"
 #include "client/cli/must.h"
 #include "client/cli/snapshot.h"
 #include "client/cli/spell.h"
@@ -41,14 +42,12 @@ typedef struct pair {
     difference difference; /* unless the shapes differ */
 } pair;
 
-/* Other u64 tensors are read as i64 by their values, which ids may be too large for. */
-static void take_ids_as_bits(tensor_file *file)
+/* A job is often exported to a folder of its own name, and then compared with what is in there. */
+static bool means_file(const invocation *call, const char *word, const char *servers)
 {
-    for (tensor *t = file->tensors; t < file->tensors + file->count; t++) {
-        const char *dot = strrchr(t->name, '.');
-        if (dot && strcmp(dot, TABLE_IDS) == 0 && t->type && element_may_not_fit(t->type))
-            t->type = element_from_dtype(GKV_DTYPE_I64);
-    }
+    if (strchr(word, '/') || !model_is_folder(word))
+        return operand_is_file(call, word);
+    return !observer_finds_job(call, word, servers);
 }
 
 /* A job is copied to scratch space, as one cut, and then read as a file is. */
@@ -58,7 +57,7 @@ static gkv_status open_side(invocation *call, const char *word, const char *serv
     const settings *s = call->settings;
     const char *glob = call->operands[2];
     tensor_file *file;
-    if (operand_is_file(call, word)) {
+    if (means_file(call, word, servers)) {
         TRY(operand_open(call, word, &file, err));
     } else {
         gkv *kv;
@@ -68,7 +67,6 @@ static gkv_status open_side(invocation *call, const char *word, const char *serv
         TRY(transfer_make_room(call, cut.tensors, cut.count, cut.bytes, &file, err));
         TRY(snapshot_fill(&cut, s->allow_torn, file->path, err));
     }
-    take_ids_as_bits(file);
     *side = operand_select(call, file, glob);
     return tensor_list_load(side, err);
 }
@@ -206,7 +204,7 @@ static gkv_status run(invocation *call, fault *err)
 const command command_diff = {
     .name = "diff",
     .operands = "A B [GLOB]",
-    .summary = "compare two jobs or files",
+    .summary = "compare two jobs, files or models' folders",
     .help = "Exits with 0 if names, dtypes, shapes and values are the same, and otherwise 1.\n"
             "With no tolerance, values must have the same bits; with one, they may differ by\n"
             "atol + rtol |b|. MAX ABS is the largest |a - b|, and RELATIVE is the norm of\n"

@@ -33,9 +33,10 @@ const command command_import = {
     .name = "import",
     .operands = "FILE [GLOB]",
     .summary = "store a file's tensors as keys",
-    .help = "Reads .npy, .npz and safetensors, and checks the whole file before it changes\n"
-            "anything. The job must be between runs, and is created if need be. A key that\n"
-            "exists must have the tensor's dtype and shape, and keeps its optimizer state.\n"
+    .help = "Reads .npy, .npz, safetensors and a model's folder, and checks all of it before\n"
+            "it changes anything. The job must be between runs, and is created if need be. A\n"
+            "key that exists must have the tensor's dtype and shape, and keeps its optimizer\n"
+            "state.\n"
             "A new key takes the options of -o, which workers must later declare too.\n"
             "\n"
             "  gradkv import --job demo -o optimizer=adam -o lr=1e-3 model.safetensors",

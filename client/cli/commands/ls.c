@@ -1,13 +1,14 @@
+#include "client/cli/formats/model.h"
 #include "client/cli/must.h"
 #include "client/cli/observer.h"
 #include "client/cli/operand.h"
+#include "client/cli/path.h"
 #include "client/cli/spell.h"
 #include "client/cli/table.h"
 
 #include <dirent.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
 
 enum { BY_NAME, BY_SIZE, BY_VERSION };
 
@@ -125,24 +126,19 @@ static void list_folder(listing *l, const char *folder)
         return;
     }
     for (int i = 0; i < count; i++) {
-        char path[PATH_MAX + NAME_MAX + 2];
-        snprintf(path, sizeof path, "%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/",
-                 entries[i]->d_name);
+        char *path = path_in(folder, entries[i]->d_name);
         list_file(l, path);
+        free(path);
         free(entries[i]);
     }
     free(entries);
-}
-
-static bool is_folder(const char *path)
-{
-    struct stat info;
-    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+    if (count == 0 && model_is_folder(folder))
+        list_file(l, folder); /* which says what to do about pickles */
 }
 
 static bool is_path(const invocation *call, const char *word)
 {
-    return operand_is_file(call, word) || (!invocation_option(call, "job") && is_folder(word));
+    return operand_is_file(call, word) || (!invocation_option(call, "job") && path_is_folder(word));
 }
 
 static gkv_status gather(listing *l, fault *err)
@@ -161,9 +157,9 @@ static gkv_status gather(listing *l, fault *err)
         return list_job(l, err);
 
     l->of_files = true;
-    l->shows_file = paths > 1 || is_folder(words[0]);
+    l->shows_file = paths > 1 || path_is_folder(words[0]);
     for (size_t i = 0; i < paths; i++)
-        (is_folder(words[i]) ? list_folder : list_file)(l, words[i]);
+        (path_is_folder(words[i]) ? list_folder : list_file)(l, words[i]);
     return GKV_OK;
 }
 

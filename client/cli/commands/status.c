@@ -1,6 +1,7 @@
 #include "client/cli/job_report.h"
 #include "client/cli/must.h"
 #include "client/cli/observer.h"
+#include "client/cli/roll_call.h"
 
 #define MOST_WAITS 8
 #define MOST_RANKS 32
@@ -45,9 +46,13 @@ static void print_jobs(const invocation *call, const gkv_job_info *const *jobs, 
 
 static gkv_status run(invocation *call, fault *err)
 {
-    gkv *kv;
-    TRY(observe_servers(call, &kv, err));
-    observer_note_wrong_servers(kv);
+    roll_call present;
+    TRY(roll_call_observe(call, &present, err));
+    gkv *kv = present.kv;
+    if (present.absent > 0)
+        call->exit_status = EXIT_FAILURE;
+    else
+        observer_note_wrong_servers(kv);
     if (observer_named_job(call)) {
         const gkv_job_info *job;
         TRY(observer_describe_job(call, kv, &job, err));

@@ -2,6 +2,7 @@
 #include "client/cli/job_report.h"
 #include "client/cli/must.h"
 #include "client/cli/observer.h"
+#include "client/cli/roll_call.h"
 #include "client/cli/screen.h"
 #include "client/cli/table.h"
 
@@ -11,6 +12,7 @@
 
 #define MOST_WAITS 3
 #define FEWEST_RANKS 4
+#define RECALL_US 10000000 /* how often servers that are away are asked again */
 
 typedef struct settings {
     uint64_t interval_us;
@@ -34,7 +36,8 @@ typedef struct sample {
 
 typedef struct watch {
     const invocation *call;
-    gkv *kv; /* NULL while the servers are away */
+    roll_call present; /* has no connection while all servers are away */
+    uint64_t connected_us;
     sample now, before;
 } watch;
 
@@ -43,20 +46,31 @@ typedef struct rates {
     double rounds, bytes_in, bytes_out;
 } rates;
 
+static gkv_status reconnect(watch *w, fault *err)
+{
+    size_t were_absent = w->present.absent;
+    gkv_close(w->present.kv);
+    TRY(roll_call_connect(w->call, &w->present, err));
+    w->connected_us = clock_now_us();
+    if (w->present.absent != were_absent) { /* the sums of other servers give no rates */
+        gkv_list_free(w->before.jobs);
+        w->before.jobs = NULL;
+    }
+    return GKV_OK;
+}
+
 static gkv_status take_sample(watch *w, fault *err)
 {
     gkv_list_free(w->before.jobs);
     w->before = w->now;
     w->now = (sample){0};
-    if (!w->kv)
-        TRY(observer_connect(w->call, NULL, NULL, &w->kv, err));
-    gkv_status status = library(gkv_jobs(w->kv, &w->now.jobs), err);
-    w->now.at_us = clock_now_us();
-    if (status != GKV_OK) {
-        gkv_close(w->kv);
-        w->kv = NULL;
+    bool recalls = w->present.absent > 0 && clock_now_us() - w->connected_us >= RECALL_US;
+    if (!w->present.kv || recalls || gkv_jobs(w->present.kv, &w->now.jobs) != GKV_OK) {
+        TRY(reconnect(w, err));
+        TRY(library(gkv_jobs(w->present.kv, &w->now.jobs), err));
     }
-    return status;
+    w->now.at_us = clock_now_us();
+    return GKV_OK;
 }
 
 /* Steps through the jobs that the user asked for. */
@@ -121,6 +135,7 @@ static void print_jobs(const watch *w, FILE *out, size_t rows)
 {
     static const char *const headings[] = {"JOB",       "STATE", ">RANKS", ">KEYS", ">MEMORY",
                                            ">ROUNDS/S", ">IN",   ">OUT",   NULL};
+    roll_call_print(&w->present, out, "");
     table t = table_start(headings);
     size_t listed = 0, detailed = 0;
     const gkv_job_info *job;
@@ -180,6 +195,7 @@ static gkv_status show_in_turn(watch *w, const settings *s, fault *err)
 {
     for (int64_t shown = 1;; shown++) {
         if (w->call->json) {
+            roll_call_print(&w->present, stderr, "gradkv: ");
             print_json(w);
         } else {
             fputs(shown > 1 ? "\n" : "", stdout);
@@ -205,7 +221,7 @@ static gkv_status run(invocation *call, fault *err)
         status = show_in_turn(&w, s, err);
     gkv_list_free(w.now.jobs);
     gkv_list_free(w.before.jobs);
-    gkv_close(w.kv);
+    gkv_close(w.present.kv);
     return status;
 }
 

@@ -2,10 +2,10 @@
 
 #include "base/clock.h"
 #include "client/cli/must.h"
+#include "client/cli/path.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <libgen.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -37,14 +37,6 @@ gkv_status disk_write(place to, const void *data, size_t len, fault *err)
         done += (size_t)put;
     }
     return GKV_OK;
-}
-
-static char *folder_of(const char *path)
-{
-    char *copy = must(strdup(path));
-    char *folder = must(strdup(dirname(copy)));
-    free(copy);
-    return folder;
 }
 
 static char *temporary_name(const char *folder)
@@ -92,7 +84,7 @@ gkv_status scratch_open(int *fd, uint64_t expected_bytes, fault *err)
 
 gkv_status scratch_open_beside(int *fd, const char *path, fault *err)
 {
-    char *folder = folder_of(path);
+    char *folder = path_folder(path);
     gkv_status status = scratch_open_in(fd, folder, err);
     free(folder);
     return status;
@@ -128,7 +120,7 @@ gkv_status draft_init(draft *d, const char *path, fault *err)
         return fault_set(err, GKV_E_SYSTEM, "it exists and is not a regular file");
 
     signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes is then an error like a full disk */
-    char *folder = folder_of(d->path);
+    char *folder = path_folder(d->path);
     gkv_status status =
         create_in(folder, exists ? old.st_mode & 0777 : 0666, &d->fd, &d->temporary, err);
     free(folder);
@@ -165,7 +157,7 @@ static gkv_status commit_in(draft *d, const char *folder, fault *err)
 
 gkv_status draft_commit(draft *d, fault *err)
 {
-    char *folder = folder_of(d->path);
+    char *folder = path_folder(d->path);
     gkv_status status = commit_in(d, folder, err);
     free(folder);
     return status;

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "client/cli/must.h"
+#include "client/cli/path.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -18,6 +19,15 @@ const tensor_format *format_by_extension(const char *path)
     return NULL;
 }
 
+bool format_is_pickle_name(const char *path)
+{
+    static const char *const extensions[] = {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle"};
+    for (size_t i = 0; i < COUNT_OF(extensions); i++)
+        if (path_ends_with(path, extensions[i]))
+            return true;
+    return false;
+}
+
 gkv_status format_by_content(const tensor_file *file, const tensor_format **format, fault *err)
 {
     uint8_t magic[MAGIC_BYTES] = {0};
@@ -31,8 +41,7 @@ gkv_status format_by_content(const tensor_file *file, const tensor_format **form
         return fault_set(err, GKV_E_DATA, "the file is empty");
     if (magic[0] == 0x80 && magic[1] >= 2 && magic[1] <= 5)
         return fault_set(err, GKV_E_UNSUPPORTED,
-                         "this is a Python pickle, which can run code, and gradkv reads none: save "
-                         "the tensors as safetensors or with numpy.savez");
+                         "this is a Python pickle, " PICKLE_ADVICE ", or with numpy.savez");
     if (memcmp(magic, "version https://", MAGIC_BYTES) == 0)
         return fault_set(err, GKV_E_DATA, "this is a Git LFS pointer: run 'git lfs pull'");
     return fault_set(err, GKV_E_DATA, "not a .npy, .npz or safetensors file");

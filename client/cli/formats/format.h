@@ -26,6 +26,15 @@ extern const tensor_format format_npy, format_npz, format_safetensors;
 const tensor_format *format_by_extension(const char *path); /* or NULL */
 gkv_status format_by_content(const tensor_file *file, const tensor_format **format, fault *err);
 
+bool format_is_pickle_name(const char *path);
+
+#define PICKLE_ADVICE                                                                              \
+    "which can run code, and gradkv reads none: if you trust it, convert it with "                 \
+    "safetensors.torch.save_file(torch.load(FILE), 'model.safetensors')"
+
+/* As tensor_file_open(), for a file that holds its tensors itself. */
+gkv_status tensor_file_open_single(tensor_file **out, const char *path, fault *err);
+
 /* Gives the file `count` zeroed tensors. */
 gkv_status format_allocate(tensor_file *file, uint64_t count, fault *err);
 

@@ -4,6 +4,7 @@
 #include "client/cli/formats/format.h"
 #include "client/cli/formats/zip_window.h"
 #include "client/cli/must.h"
+#include "client/cli/path.h"
 
 #include <string.h>
 
@@ -53,18 +54,12 @@ static gkv_status open_member(zip_t *archive, uint64_t index, zip_file_t **membe
     return *member ? GKV_OK : zip_fault(zip_get_error(archive), "cannot be unpacked", err);
 }
 
-static bool ends_with(const char *text, const char *end)
-{
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 static gkv_status read_member_header(tensor_file *file, const zip_stat_t *entry, fault *err)
 {
-    if (ends_with(entry->name, ".pkl"))
+    if (path_ends_with(entry->name, ".pkl"))
         return fault_set(err, GKV_E_UNSUPPORTED,
-                         "this is a pickle, as torch.save writes, which can run code, and gradkv "
-                         "reads none: save the tensors as safetensors");
-    bool is_array = ends_with(entry->name, ".npy");
+                         "this is a pickle, as torch.save writes, " PICKLE_ADVICE);
+    bool is_array = path_ends_with(entry->name, ".npy");
     tensor *t = &file->tensors[file->count++];
     t->name = must(strndup(entry->name, strlen(entry->name) - (is_array ? strlen(".npy") : 0)));
     t->member = entry->index;
@@ -89,7 +84,7 @@ static gkv_status read_headers(tensor_file *file, fault *err)
         zip_stat_t entry;
         if (zip_stat_index(file->archive, i, 0, &entry) != 0)
             return zip_fault(zip_get_error(file->archive), "damaged", err);
-        if (!ends_with(entry.name, "/") && read_member_header(file, &entry, err) != GKV_OK)
+        if (!path_ends_with(entry.name, "/") && read_member_header(file, &entry, err) != GKV_OK)
             return fault_prefix(err, "'%s'", entry.name);
     }
     return GKV_OK;

@@ -1,8 +1,10 @@
 #include "client/cli/formats/tensor_file.h"
 
 #include "client/cli/formats/format.h"
+#include "client/cli/formats/model.h"
 #include "client/cli/formats/transpose.h"
 #include "client/cli/must.h"
+#include "client/cli/path.h"
 #include "math/dtype.h"
 
 #include <fcntl.h>
@@ -16,6 +18,13 @@
 static int by_name(const void *a, const void *b)
 {
     return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
+}
+
+static void mark_ids(tensor_file *file)
+{
+    const element_type *u64 = element_from_safetensors("U64");
+    for (tensor *t = file->tensors; t < file->tensors + file->count; t++)
+        t->holds_ids = t->type == u64 && path_ends_with(t->name, TABLE_IDS);
 }
 
 static gkv_status read_headers(tensor_file *file, fault *err)
@@ -33,6 +42,7 @@ static gkv_status read_headers(tensor_file *file, fault *err)
     file->format = format;
     TRY(format->read_headers(file, err));
 
+    mark_ids(file);
     qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
     for (size_t i = 1; i < file->count; i++)
         if (by_name(&file->tensors[i - 1], &file->tensors[i]) == 0)
@@ -45,10 +55,11 @@ tensor_file *tensor_file_adopt(const char *label, int fd, tensor *tensors, size_
     tensor_file *file = must(malloc(sizeof *file));
     *file = (tensor_file){
         .path = must(strdup(label)), .tensors = tensors, .count = count, .fd = fd, .scratch = {-1}};
+    mark_ids(file);
     return file;
 }
 
-gkv_status tensor_file_open(tensor_file **out, const char *path, fault *err)
+gkv_status tensor_file_open_single(tensor_file **out, const char *path, fault *err)
 {
     *out = tensor_file_adopt(path, -1, NULL, 0);
     gkv_status status = read_headers(*out, err);
@@ -60,10 +71,40 @@ gkv_status tensor_file_open(tensor_file **out, const char *path, fault *err)
     return status;
 }
 
+static gkv_status open_sharded(tensor_file **out, const char *index_path, fault *err)
+{
+    tensor_file *file = tensor_file_adopt(index_path, -1, NULL, 0);
+    gkv_status status = model_read_index(file, index_path, err);
+    if (status == GKV_OK)
+        qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
+    else
+        tensor_file_free(file);
+    *out = status == GKV_OK ? file : NULL;
+    return status;
+}
+
+gkv_status tensor_file_open(tensor_file **out, const char *path, fault *err)
+{
+    char *weights = NULL;
+    *out = NULL;
+    if (path_is_folder(path))
+        TRY(model_find_weights(path, &weights, err));
+    path = weights ? weights : path;
+    gkv_status status = path_ends_with(path, MODEL_INDEX_ENDING)
+                            ? open_sharded(out, path, err)
+                            : tensor_file_open_single(out, path, err);
+    free(weights);
+    return status;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): a shard has no shards
 void tensor_file_free(tensor_file *file)
 {
     if (!file)
         return;
+    for (size_t i = 0; i < file->shard_count; i++)
+        tensor_file_free(file->shards[i]);
+    free(file->shards);
     for (size_t i = 0; i < file->count; i++)
         free(file->tensors[i].name);
     if (file->archive)
@@ -86,6 +127,11 @@ tensor *tensor_file_find(const tensor_file *file, const char *name)
 bool tensor_file_has_extension(const char *path)
 {
     return format_by_extension(path) != NULL;
+}
+
+bool tensor_file_is_pickle(const char *path)
+{
+    return format_is_pickle_name(path) && path_is_file(path);
 }
 
 tensor tensor_of(const char *name, const element_type *type, const shape *dims)
@@ -125,17 +171,23 @@ gkv_status tensor_check_type(const tensor_file *file, const tensor *t, fault *er
     return name_tensor(file, t, GKV_E_UNSUPPORTED, err);
 }
 
+static const element_type *type_to_read(const tensor *t)
+{
+    return t->holds_ids ? element_from_dtype(GKV_DTYPE_I64) : t->type;
+}
+
 static gkv_status read_values(const tensor *t, uint64_t first, char *out, size_t len, fault *err)
 {
-    size_t in_bytes = t->type->size_bytes;
-    if (!t->big_endian && !t->type->widen && !element_may_not_fit(t->type))
+    const element_type *type = type_to_read(t);
+    size_t in_bytes = type->size_bytes;
+    if (!t->big_endian && !type->widen && !element_may_not_fit(type))
         return disk_read(place_after(t->data, first * in_bytes), out, len * in_bytes, err);
 
     _Alignas(uint64_t) char in[CONVERT_ELEMS * sizeof(uint64_t)];
     for (size_t done = 0; done < len; done += CONVERT_ELEMS) {
         size_t count = min_u64(CONVERT_ELEMS, len - done);
         TRY(disk_read(place_after(t->data, (first + done) * in_bytes), in, count * in_bytes, err));
-        TRY(element_convert(t->type, t->big_endian, in, out + done * dtype_size(t->dtype), count,
+        TRY(element_convert(type, t->big_endian, in, out + done * dtype_size(t->dtype), count,
                             err));
     }
     return GKV_OK;
@@ -190,7 +242,7 @@ static gkv_status load(tensor_file *file, tensor *t, progress *bar, fault *err)
     TRY(status);
 
     int64_t values[CONVERT_ELEMS];
-    for (uint64_t i = 0; element_may_not_fit(t->type) && i < t->len; i += CONVERT_ELEMS)
+    for (uint64_t i = 0; element_may_not_fit(type_to_read(t)) && i < t->len; i += CONVERT_ELEMS)
         TRY(read_values(t, i, (char *)values, min_u64(CONVERT_ELEMS, t->len - i), err));
     t->loaded = true;
     return GKV_OK;

@@ -1,4 +1,4 @@
-/* Reading .npy, .npz and safetensors files of any size in bounded memory.
+/* Reading .npy, .npz and safetensors files, and models' folders, of any size in bounded memory.
  *
  * Opening a file checks all of its headers and reads no values. Loading a tensor makes it readable
  * at any offset, in C order and as one of gradkv's dtypes, whatever the file did. */
@@ -31,6 +31,7 @@ typedef struct tensor {
     shape stored_shape;
     uint64_t stored_bytes;
     bool big_endian, fortran_order, pickled;
+    bool holds_ids; /* a table's, as u64, which are read as the i64 of the same bits */
 
     uint64_t member; /* its index in an archive */
     place data;      /* until it is loaded, the offset is within the member */
@@ -49,9 +50,14 @@ typedef struct tensor_file {
     uint64_t size_bytes;
     struct zip *archive;
     place scratch; /* the end of what is unpacked or transposed; no file until it is needed */
+
+    /* Of a sharded model, which has no `fd`: the files that its tensors lie in. */
+    struct tensor_file **shards;
+    size_t shard_count;
 } tensor_file;
 
-/* Tells the format by the content. All messages of this module start with the path. */
+/* Takes a file, whose format it tells by the content, a model's folder, or its index. All messages
+ * of this module start with the path. */
 gkv_status tensor_file_open(tensor_file **out, const char *path, fault *err);
 void tensor_file_free(tensor_file *file);
 
@@ -78,3 +84,6 @@ tensor_file *tensor_file_adopt(const char *label, int fd, tensor *tensors, size_
 
 /* Whether the name ends as those of one of the formats do. */
 bool tensor_file_has_extension(const char *path);
+
+/* Whether it exists and is named as a pickle is, which tensor_file_open() has advice for. */
+bool tensor_file_is_pickle(const char *path);
