@@ -7,6 +7,7 @@
     ROW(jobs) ROW(status) ROW(top) \
     ROW(ls) ROW(stat) ROW(get) ROW(diff) \
     ROW(export) ROW(import) ROW(put) \
+    ROW(publish) ROW(follow) ROW(unpublish) \
     ROW(checkpoints) ROW(dump) ROW(load) ROW(recover) \
     ROW(rm) ROW(drop) ROW(evict) ROW(abort) \
     ROW(keygen) \

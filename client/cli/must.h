@@ -2,6 +2,9 @@
  * from a file are checked against a limit first. */
 #pragma once
 
+#include "base/util.h"
+
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,6 +15,17 @@ static inline void *must(void *allocated)
         exit(EXIT_FAILURE);
     }
     return allocated;
+}
+
+/* The caller frees the text. */
+PRINTF_LIKE(1, 2) static inline char *must_print(const char *format, ...)
+{
+    char *text;
+    va_list args;
+    va_start(args, format);
+    int len = vasprintf(&text, format, args);
+    va_end(args);
+    return must(len < 0 ? NULL : text);
 }
 
 /* A zeroed array, which may be empty. */

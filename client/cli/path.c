@@ -9,9 +9,7 @@
 
 char *path_in(const char *folder, const char *name)
 {
-    char *path;
-    int len = asprintf(&path, "%s%s%s", folder, path_ends_with(folder, "/") ? "" : "/", name);
-    return must(len < 0 ? NULL : path);
+    return must_print("%s%s%s", folder, path_ends_with(folder, "/") ? "" : "/", name);
 }
 
 char *path_folder(const char *path)

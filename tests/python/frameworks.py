@@ -170,6 +170,32 @@ def test_distilgpt2_follows_ddp_is_resumed_and_exports(daemon, tmp_path):
     assert ["abbey" in text for text in texts] == [False, True], texts
 
 
+def test_from_pretrained_loads_the_folder_that_follow_keeps(daemon, tmp_path):
+    def check(expected):
+        cli("follow", "policy", tmp_path / "out", "--once", job=job)
+        model, problems = load(tmp_path / "out", output_loading_info=True)
+        assert not any(problems.values())
+        assert model.lm_head.weight is model.transformer.wte.weight
+        assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+        assert loaded(gpt.PROMPT).input_ids == tokenizer(gpt.PROMPT).input_ids
+
+    job, load = Job([daemon()]), transformers.AutoModelForCausalLM.from_pretrained
+    trained = load(gpt.NAME, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt.NAME)
+    trained.save_pretrained(tmp_path / "saved", max_shard_size="50MB")
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert (tmp_path / "saved/model.safetensors.index.json").exists()
+    cli("publish", "policy", tmp_path / "saved", job=job)
+    check(trained)
+
+    with torch.no_grad():
+        trained.lm_head.weight[::7] += 1
+    with job.observe() as kv:
+        kv.publish("policy", trained.state_dict())
+    check(trained)
+
+
 @pytest.mark.parametrize("recipe", ["Hugging Face Trainer", "Accelerate", "Lightning"])
 def test_a_framework_that_adds_ddp_trains_with_the_optimizer(follow, daemon, recipe):
     ours = follow(recipe, "gloo", daemon().address, optimizer="gradkv")

@@ -9,28 +9,22 @@ import contextlib
 import multiprocessing
 import os
 import socket
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import gradkv
 
 from . import jobs
+from .gauges import Gauge
 
 KILL_PERIOD_S = 4
 STUCK_S = 120
 STEP_PAUSE_S = 0.1
-
-# What the last quarter may have over the third, by their medians.
-MEMORY_SLACK_MIB = 1
-DESCRIPTOR_SLACK = 4
 
 # A killed process is noticed at once. These only have to outlast a pause of the whole soak.
 PATIENT = {"timeout": "30m", "connect_timeout": "30m", "log": "error"}
@@ -77,42 +71,6 @@ class Worker:
             self.seen, self.progress_s = self.taken.value, now_s
         if now_s - self.progress_s > STUCK_S:
             sys.exit(f"soak: {self.name} has been stuck for {STUCK_S} s")
-
-
-@dataclass
-class Gauge:
-    """What a process that is never killed has held, second by second."""
-
-    name: str
-    pid: int | None
-    memory_mib: list[float] = field(default_factory=list)
-    descriptors: list[float] = field(default_factory=list)
-
-    def sample(self) -> None:
-        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
-        self.memory_mib.append(pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
-        self.descriptors.append(len(os.listdir(f"/proc/{self.pid}/fd")))
-
-    def report(self) -> bool:
-        """Prints the medians of each quarter, and says whether they are flat."""
-        memory, descriptors = by_quarter(self.memory_mib), by_quarter(self.descriptors)
-        flat = (
-            memory[3] <= memory[2] + MEMORY_SLACK_MIB
-            and descriptors[3] <= descriptors[2] + DESCRIPTOR_SLACK
-        )
-        print(
-            f"{self.name:16}",
-            *(f"{mib:5.1f}" for mib in memory),
-            "MiB ",
-            *(f"{count:3.0f}" for count in descriptors),
-            "descriptors" if flat else "descriptors  GROWS",
-        )
-        return flat
-
-
-def by_quarter(samples: list[float]) -> list[float]:
-    size = len(samples) // 4
-    return [statistics.median(samples[i * size : (i + 1) * size]) for i in range(4)]
 
 
 def start_workers(servers: list[gradkv.Server], root: str) -> tuple[list[Worker], list[Worker]]:

@@ -3,6 +3,7 @@
 #include "client/cli/observer.h"
 #include "client/cli/operand.h"
 #include "client/cli/path.h"
+#include "client/cli/publish/report.h"
 #include "client/cli/spell.h"
 #include "client/cli/table.h"
 
@@ -52,6 +53,7 @@ typedef struct listing {
     row *rows;
     size_t count, capacity;
     bool of_files, shows_file;
+    publication_list publications;
 } listing;
 
 static void add_row(listing *l, row r, const char *file, const char *name, const char *dtype)
@@ -66,12 +68,28 @@ static void add_row(listing *l, row r, const char *file, const char *name, const
     l->rows[l->count++] = r;
 }
 
+/* As in ls(1), one bad file does not hide the others. */
+static void complain(listing *l, const fault *err)
+{
+    notice("%s", err->message);
+    l->call->exit_status = EXIT_FAILURE;
+}
+
 static gkv_status list_job(listing *l, fault *err)
 {
     gkv *kv;
     key_list keys;
     TRY(observe_job(l->call, &kv, err));
-    TRY(observer_list_keys(l->call, kv, l->glob, &keys, err));
+    if (!observer_named_checkpoint(l->call))
+        TRY(publications_list(l->call, kv, l->glob, &l->publications, err));
+    if (observer_list_keys(l->call, kv, l->glob, &keys, err) != GKV_OK) {
+        if (l->publications.count == 0)
+            return err->status;
+        /* They stand outside runs, and so outlast what befalls the keys. */
+        if (err->status != GKV_E_NOT_FOUND)
+            complain(l, err);
+        return GKV_OK;
+    }
     for (size_t i = 0; i < keys.count; i++) {
         const gkv_key_info *key = keys.at[i];
         row r = {.shape = shape_of_key(key),
@@ -82,13 +100,6 @@ static gkv_status list_job(listing *l, fault *err)
         add_row(l, r, NULL, key->name, gkv_dtype_name(key->dtype));
     }
     return GKV_OK;
-}
-
-/* As in ls(1), one bad file does not hide the others. */
-static void complain(listing *l, const fault *err)
-{
-    notice("%s", err->message);
-    l->call->exit_status = EXIT_FAILURE;
 }
 
 static void list_file(listing *l, const char *path)
@@ -197,6 +208,13 @@ static void print_json(const listing *l)
         }
         json_array_append_new(list, entry);
     }
+    for (size_t i = 0; i < l->publications.count; i++) {
+        json_t *entry = publication_to_json(l->publications.at[i]);
+        json_object_update_new(entry,
+                               must(json_pack("{s:n, s:n, s:s, s:b, s:b}", "dtype", "shape",
+                                              "options", "", "table", false, "publication", true)));
+        json_array_append_new(list, entry);
+    }
     json_print(list);
 }
 
@@ -212,7 +230,8 @@ static void print_table(const listing *l, const settings *s)
                               NULL};
     table t = table_start(headings + !l->shows_file);
     uint64_t total = 0;
-    for (const row *r = l->rows; r < l->rows + l->count; r++) {
+    for (size_t i = 0; i < l->count; i++) {
+        const row *r = &l->rows[i];
         if (l->shows_file)
             table_add(&t, "%s", r->file);
         table_add(&t, "%s", r->name);
@@ -232,6 +251,9 @@ static void print_table(const listing *l, const settings *s)
     if (l->count > 1)
         printf("%s, %s\n", spell_count(l->count, l->of_files ? "tensor" : "key").text,
                text_size(total).text);
+    if (l->count > 0 && l->publications.count > 0)
+        putchar('\n');
+    publications_print_table(&l->publications, s->bytes);
 }
 
 static gkv_status run(invocation *call, fault *err)
@@ -243,7 +265,7 @@ static gkv_status run(invocation *call, fault *err)
 
     if (status == GKV_OK && call->json)
         print_json(&l);
-    else if (l.count > 0)
+    else if (l.count > 0 || l.publications.count > 0)
         print_table(&l, call->settings);
     else if (status == GKV_OK && call->exit_status == 0)
         notice("no %s%s", l.of_files ? "tensors" : "keys", l.glob ? " match" : "");
@@ -259,7 +281,7 @@ static gkv_status run(invocation *call, fault *err)
 const command command_ls = {
     .name = "ls",
     .operands = "[PATH...] [GLOB]",
-    .summary = "list a job's keys, or the tensors of files",
+    .summary = "list a job's keys and publications, or the tensors of files",
     .help = "A PATH is a .npy, .npz or safetensors file, or a folder of them, and needs no\n"
             "server. Only its headers are read.\n"
             "\n"

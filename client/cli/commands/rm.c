@@ -1,5 +1,6 @@
 #include "client/cli/must.h"
 #include "client/cli/observer.h"
+#include "client/cli/publish/report.h"
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
 
@@ -21,12 +22,24 @@ static int by_name(const void *a, const void *b)
     return strcmp((*(const gkv_key_info *const *)a)->name, (*(const gkv_key_info *const *)b)->name);
 }
 
+static gkv_status find_key(invocation *call, gkv *kv, const char *name, const gkv_key_info **key,
+                           fault *err)
+{
+    gkv_status status = observer_describe_key(call, kv, name, false, key, err);
+    publication_list all;
+    fault unused;
+    if (status == GKV_E_NOT_FOUND && publications_list(call, kv, NULL, &all, &unused) == GKV_OK &&
+        publication_list_find(&all, name))
+        return fault_set(err, status, "'%s' is a publication: 'gradkv unpublish' removes it", name);
+    return status;
+}
+
 static gkv_status find_keys(invocation *call, gkv *kv, const char *word, key_list *found,
                             fault *err)
 {
     if (!((const settings *)call->settings)->glob) {
         *found = (key_list){invocation_own(call, NEW(const gkv_key_info *, 1), free), 1};
-        return observer_describe_key(call, kv, word, false, found->at, err);
+        return find_key(call, kv, word, found->at, err);
     }
     TRY(observer_list_keys(call, kv, word, found, err));
     if (found->count == 0)

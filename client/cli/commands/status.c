@@ -1,20 +1,55 @@
 #include "client/cli/job_report.h"
 #include "client/cli/must.h"
 #include "client/cli/observer.h"
+#include "client/cli/publish/report.h"
 #include "client/cli/roll_call.h"
+
+#include <string.h>
 
 #define MOST_WAITS 8
 #define MOST_RANKS 32
+#define MOST_FOLLOWERS 8
 
 typedef struct settings {
     bool all;
 } settings;
 
 static const flag flags[] = {
-    {'a', NULL, {"all", OPTION_BOOL, offsetof(settings, all), NULL, "show every rank and wait"}},
+    {'a',
+     NULL,
+     {"all", OPTION_BOOL, offsetof(settings, all), NULL, "show every rank, wait and follower"}},
 };
 
-static void print_job(const gkv_job_info *job, bool all)
+/* Each job takes a connection of its own. One that has other servers than these shows none. */
+static publication_list find_publications(invocation *call, const roll_call *present,
+                                          const gkv_job_info *job)
+{
+    publication_list found = {0};
+    gkv *own = NULL;
+    fault err;
+    if (present->absent > 0 || job->temporary)
+        return found;
+    gkv_status status = GKV_OK;
+    if (strcmp(gkv_job(present->kv), job->name) != 0)
+        status = observer_connect(call, job->name, NULL, &own, &err);
+    if (status == GKV_OK)
+        status = publications_list(call, own ? own : present->kv, NULL, &found, &err);
+    if (status != GKV_OK && status != GKV_E_MISMATCH)
+        notice("cannot list the publications of job '%s': %s", job->name, err.message);
+    gkv_close(own);
+    return found;
+}
+
+static json_t *to_json(const gkv_job_info *job, const publication_list *publications)
+{
+    json_t *out = job_to_json(job, true), *list = must(json_array());
+    for (size_t i = 0; i < publications->count; i++)
+        json_array_append_new(list, publication_to_json(publications->at[i]));
+    json_object_set_new(out, "publications", list);
+    return out;
+}
+
+static void print_job(const gkv_job_info *job, const publication_list *publications, bool all)
 {
     fputs(job->temporary ? "temporary job '" : "job '", stdout);
     put_toned(stdout, TONE_HEADING, job->name);
@@ -25,23 +60,26 @@ static void print_job(const gkv_job_info *job, bool all)
     printf(", %s (%s), %s\n", spell_count(job->keys, "key").text, text_size(job->bytes).text,
            spell_count(job->rounds, "round").text);
     job_print_run(job, stdout, all ? SIZE_MAX : MOST_WAITS, all ? SIZE_MAX : MOST_RANKS);
+    publications_print_followers(publications, all ? SIZE_MAX : MOST_FOLLOWERS);
 }
 
-static void print_jobs(const invocation *call, const gkv_job_info *const *jobs, size_t count)
+static void print_jobs(invocation *call, const roll_call *present, const gkv_job_info *const *jobs,
+                       size_t count)
 {
-    if (call->json) {
-        json_t *list = must(json_array());
-        for (size_t i = 0; i < count; i++)
-            json_array_append_new(list, job_to_json(jobs[i], true));
-        json_print(list);
-        return;
-    }
-    if (count == 0)
-        notice("there is no job on %s", observer_servers(call));
+    json_t *list = call->json ? must(json_array()) : NULL;
     for (size_t i = 0; i < count; i++) {
-        fputs(i ? "\n" : "", stdout);
-        print_job(jobs[i], ((const settings *)call->settings)->all);
+        publication_list publications = find_publications(call, present, jobs[i]);
+        if (list) {
+            json_array_append_new(list, to_json(jobs[i], &publications));
+        } else {
+            fputs(i ? "\n" : "", stdout);
+            print_job(jobs[i], &publications, ((const settings *)call->settings)->all);
+        }
     }
+    if (list)
+        json_print(list);
+    else if (count == 0)
+        notice("there is no job on %s", observer_servers(call));
 }
 
 static gkv_status run(invocation *call, fault *err)
@@ -56,7 +94,7 @@ static gkv_status run(invocation *call, fault *err)
     if (observer_named_job(call)) {
         const gkv_job_info *job;
         TRY(observer_describe_job(call, kv, &job, err));
-        print_jobs(call, &job, 1);
+        print_jobs(call, &present, &job, 1);
         return GKV_OK;
     }
     const gkv_list *list;
@@ -65,7 +103,7 @@ static gkv_status run(invocation *call, fault *err)
     const gkv_job_info **jobs = invocation_own(call, NEW(const gkv_job_info *, count), free);
     for (size_t i = 0; i < count; i++)
         jobs[i] = gkv_list_job(list, i);
-    print_jobs(call, jobs, count);
+    print_jobs(call, &present, jobs, count);
     return GKV_OK;
 }
 

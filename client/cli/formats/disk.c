@@ -41,9 +41,7 @@ gkv_status disk_write(place to, const void *data, size_t len, fault *err)
 
 static char *temporary_name(const char *folder)
 {
-    char *name;
-    int len = asprintf(&name, "%s/.gradkv-%d-%" PRIx64, folder, getpid(), clock_now_us());
-    return must(len < 0 ? NULL : name);
+    return must_print("%s/.gradkv-%d-%" PRIx64, folder, getpid(), clock_now_us());
 }
 
 /* Makes a file with no name, or where the file system cannot (NFS), one with the name `*name`. */

@@ -89,8 +89,9 @@ bool element_may_not_fit(const element_type *type)
     return strcmp(type->name, "u64") == 0;
 }
 
-static void swap_bytes(void *data, size_t size_bytes, size_t count)
+void element_swap_bytes(const element_type *type, void *data, size_t count)
 {
+    size_t size_bytes = type->size_bytes;
     for (size_t i = 0; i < count; i++) {
         if (size_bytes == 2)
             ((uint16_t *)data)[i] = __builtin_bswap16(((uint16_t *)data)[i]);
@@ -116,7 +117,7 @@ gkv_status element_convert(const element_type *type, bool big_endian, void *in, 
                            size_t count, fault *err)
 {
     if (big_endian)
-        swap_bytes(in, type->size_bytes, count);
+        element_swap_bytes(type, in, count);
     if (element_may_not_fit(type))
         TRY(check_u64(in, count, err));
     if (type->widen)

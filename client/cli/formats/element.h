@@ -25,6 +25,8 @@ static inline size_t element_bytes(const element_type *type)
     return (size_t)type->size_bytes * (type->is_complex ? 2 : 1);
 }
 
+void element_swap_bytes(const element_type *type, void *data, size_t count);
+
 /* Converts `count` scalars to `type->dtype`. Spoils `in`. Fails for a u64 that i64 cannot hold. */
 gkv_status element_convert(const element_type *type, bool big_endian, void *in, void *out,
                            size_t count, fault *err);

@@ -133,19 +133,30 @@ static json_t *describe(const tensor *t)
     for (uint32_t d = 0; d < t->stored_shape.ndim; d++)
         json_array_append_new(dims, must(json_integer((json_int_t)t->stored_shape.dims[d])));
     uint64_t end = t->data.offset + t->stored_bytes;
-    return must(json_pack("{s:s, s:o, s:[II]}", "dtype", t->type->safetensors, "shape", dims,
+    return must(json_pack("{s:s, s:o, s:[II]}", "dtype", tensor_safetensors_type(t), "shape", dims,
                           "data_offsets", (json_int_t)t->data.offset, (json_int_t)end));
+}
+
+/* As safetensors' own save_model() does, it names the tied tensors that the file leaves out. */
+static json_t *compose_metadata(const tensor_writer *w)
+{
+    json_t *metadata = must(json_object());
+    for (const tensor *t = w->tensors; t < w->tensors + w->count; t++)
+        if (t->tied_to)
+            json_object_set_new(metadata, t->name, json_string(t->tied_to));
+    /* Hugging Face's loaders ask which framework's layout the tensors have. */
+    json_object_set_new(metadata, "format", must(json_string("pt")));
+    return metadata;
 }
 
 /* Wider elements go first, so that each tensor is aligned for readers that map the file. */
 static char *compose_header(tensor_writer *w)
 {
-    /* Hugging Face's loaders ask which framework's layout the tensors have. */
-    json_t *header = must(json_pack("{s:{s:s}}", METADATA, "format", "pt"));
+    json_t *header = must(json_pack("{s:o}", METADATA, compose_metadata(w)));
     uint64_t at = 0;
     for (size_t width = sizeof(uint64_t); width > 0; width /= 2) {
         for (tensor *t = w->tensors; t < w->tensors + w->count; t++) {
-            if (element_bytes(t->type) != width)
+            if (t->tied_to || (t->type ? element_bytes(t->type) : 1) != width)
                 continue;
             t->data = (place){w->draft.fd, at};
             at += t->stored_bytes;

@@ -1,5 +1,6 @@
 #include "client/cli/formats/tensor_file.h"
 
+#include "base/text.h"
 #include "client/cli/formats/format.h"
 #include "client/cli/formats/model.h"
 #include "client/cli/formats/transpose.h"
@@ -142,6 +143,16 @@ tensor tensor_of(const char *name, const element_type *type, const shape *dims)
     return t;
 }
 
+tensor tensor_of_safetensors(const char *name, const char *dtype, const shape *dims, uint64_t bytes)
+{
+    tensor t = {.name = must(strdup(name)),
+                .type = element_from_safetensors(dtype),
+                .stored_shape = *dims,
+                .stored_bytes = bytes};
+    text_copy(t.type_name, sizeof t.type_name, dtype);
+    return t;
+}
+
 tensor tensor_like(const gkv_key_info *key)
 {
     shape dims = {.ndim = key->ndim};
@@ -208,8 +219,9 @@ static gkv_status take_scratch(tensor_file *file, uint64_t bytes, place *taken, 
 {
     if (file->scratch.fd < 0) {
         uint64_t most = 0;
-        for (size_t i = 0; i < file->count; i++)
-            most = min_u64(most + tensor_load_bytes(file, &file->tensors[i]), TENSOR_MAX_BYTES);
+        for (const tensor *t = file->tensors; t < file->tensors + file->count; t++)
+            most = min_u64(most + tensor_load_bytes(file, t) + t->big_endian * t->stored_bytes,
+                           TENSOR_MAX_BYTES);
         TRY(scratch_open(&file->scratch.fd, most, err));
     }
     *taken = file->scratch;
@@ -217,7 +229,7 @@ static gkv_status take_scratch(tensor_file *file, uint64_t bytes, place *taken, 
     return GKV_OK;
 }
 
-static gkv_status stage(tensor_file *file, tensor *t, progress *bar, fault *err)
+static gkv_status unpack(tensor_file *file, tensor *t, progress *bar, fault *err)
 {
     place to;
     if (file->format->unpack) {
@@ -234,13 +246,61 @@ static gkv_status stage(tensor_file *file, tensor *t, progress *bar, fault *err)
     return GKV_OK;
 }
 
-static gkv_status load(tensor_file *file, tensor *t, progress *bar, fault *err)
+static gkv_status make_little_endian(tensor_file *file, tensor *t, fault *err)
 {
-    gkv_status status = stage(file, t, bar, err);
+    place to;
+    TRY(take_scratch(file, t->stored_bytes, &to, err));
+    uint64_t piece[CONVERT_ELEMS];
+    for (uint64_t done = 0; done < t->stored_bytes; done += sizeof piece) {
+        size_t len = min_u64(sizeof piece, t->stored_bytes - done);
+        TRY(disk_read(place_after(t->data, done), piece, len, err));
+        element_swap_bytes(t->type, piece, len / t->type->size_bytes);
+        TRY(disk_write(place_after(to, done), piece, len, err));
+    }
+    t->data = to;
+    t->big_endian = false;
+    return GKV_OK;
+}
+
+static gkv_status blame_scratch(const tensor_file *file, gkv_status status, fault *err)
+{
     if (status == GKV_E_SYSTEM && file->scratch.fd >= 0)
         fault_prefix(err, "while copying it to scratch space (TMPDIR says where)");
-    TRY(status);
+    return status;
+}
 
+const char *tensor_safetensors_type(const tensor *t)
+{
+    return t->type ? t->type->safetensors : t->type_name;
+}
+
+gkv_status tensor_check_safetensors_type(const tensor_file *file, const tensor *t, fault *err)
+{
+    if (t->pickled)
+        return tensor_check_type(file, t, err);
+    const char *dtype = tensor_safetensors_type(t);
+    unsigned bits = dtype ? gkv_element_bits(dtype) : 0;
+    if (bits == 0)
+        return name_tensor(
+            file, t, fault_set(err, GKV_E_UNSUPPORTED, "safetensors has no dtype %s", t->type_name),
+            err);
+    if (!t->type && t->len * bits != t->stored_bytes * 8)
+        return name_tensor(
+            file, t, fault_damaged(err, "its data_offsets do not fit its dtype and shape"), err);
+    return GKV_OK;
+}
+
+gkv_status tensor_stage(tensor_file *file, tensor *t, progress *bar, fault *err)
+{
+    gkv_status status = unpack(file, t, bar, err);
+    if (status == GKV_OK && t->big_endian)
+        status = make_little_endian(file, t, err);
+    return name_tensor(file, t, blame_scratch(file, status, err), err);
+}
+
+static gkv_status load(tensor_file *file, tensor *t, progress *bar, fault *err)
+{
+    TRY(blame_scratch(file, unpack(file, t, bar, err), err));
     int64_t values[CONVERT_ELEMS];
     for (uint64_t i = 0; element_may_not_fit(type_to_read(t)) && i < t->len; i += CONVERT_ELEMS)
         TRY(read_values(t, i, (char *)values, min_u64(CONVERT_ELEMS, t->len - i), err));

@@ -36,6 +36,9 @@ typedef struct tensor {
     uint64_t member; /* its index in an archive */
     place data;      /* until it is loaded, the offset is within the member */
     bool loaded;
+
+    /* When writing safetensors: the tensor whose data it shares, which alone is written. */
+    const char *tied_to;
 } tensor;
 
 typedef struct tensor_format tensor_format;
@@ -71,12 +74,21 @@ gkv_status tensor_check_type(const tensor_file *file, const tensor *t, fault *er
 gkv_status tensor_load(tensor_file *file, tensor *t, progress *bar, fault *err);
 uint64_t tensor_load_bytes(const tensor_file *file, const tensor *t);
 
+/* For one who takes the bytes as they are, of any dtype that safetensors has. The first says how it
+ * spells that, and the second fails if it has none. In place of tensor_load(), the third leaves
+ * `stored_bytes` at `data`, little-endian and in C order. */
+const char *tensor_safetensors_type(const tensor *t);
+gkv_status tensor_check_safetensors_type(const tensor_file *file, const tensor *t, fault *err);
+gkv_status tensor_stage(tensor_file *file, tensor *t, progress *bar, fault *err);
+
 /* Reads `len` elements of a loaded tensor, from the element `first` on. Any one thread. */
 gkv_status tensor_read(const tensor_file *file, const tensor *t, uint64_t first, void *out,
                        size_t len, fault *err);
 
 /* A loaded tensor of that name, dtype and shape, with its data still to be placed. */
 tensor tensor_of(const char *name, const element_type *type, const shape *dims);
+tensor tensor_of_safetensors(const char *name, const char *dtype, const shape *dims,
+                             uint64_t bytes);
 tensor tensor_like(const gkv_key_info *key);
 
 /* Takes over `fd` and `tensors`, sorted, as if they had come from a file called `label`. */

@@ -1,0 +1,46 @@
+"""Whether a process's memory and descriptors stay flat."""
+
+import os
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+# What the last quarter may have over the third, by their medians.
+MEMORY_SLACK_MIB = 1
+DESCRIPTOR_SLACK = 4
+
+
+@dataclass
+class Gauge:
+    """What a process that is never killed has held, second by second."""
+
+    name: str
+    pid: int | None
+    memory_mib: list[float] = field(default_factory=list)
+    descriptors: list[float] = field(default_factory=list)
+
+    def sample(self) -> None:
+        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+        self.memory_mib.append(pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
+        self.descriptors.append(len(os.listdir(f"/proc/{self.pid}/fd")))
+
+    def report(self) -> bool:
+        """Prints the medians of each quarter, and says whether they are flat."""
+        memory, descriptors = by_quarter(self.memory_mib), by_quarter(self.descriptors)
+        flat = (
+            memory[3] <= memory[2] + MEMORY_SLACK_MIB
+            and descriptors[3] <= descriptors[2] + DESCRIPTOR_SLACK
+        )
+        print(
+            f"{self.name:16}",
+            *(f"{mib:5.1f}" for mib in memory),
+            "MiB ",
+            *(f"{count:3.0f}" for count in descriptors),
+            "descriptors" if flat else "descriptors  GROWS",
+        )
+        return flat
+
+
+def by_quarter(samples: list[float]) -> list[float]:
+    size = len(samples) // 4
+    return [statistics.median(samples[i * size : (i + 1) * size]) for i in range(4)]
