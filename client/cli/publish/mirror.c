@@ -74,8 +74,8 @@ gkv_status mirror_init(mirror *m, const char *path, fault *err)
 static void remove_version(const mirror *m, const char *version)
 {
     DIR *files = list_at(m->hidden_fd, version, O_NOFOLLOW);
-    EACH_NAME(name, files, true)
-    unlinkat(dirfd(files), name, 0);
+    EACH_NAME (name, files, true)
+        unlinkat(dirfd(files), name, 0);
     end_list(files);
     unlinkat(m->hidden_fd, version, AT_REMOVEDIR);
 }
@@ -130,9 +130,9 @@ bool mirror_has_foreign(const mirror *m, const char *name)
 gkv_status mirror_begin(mirror *m, uint64_t version, fault *err)
 {
     DIR *versions = list_at(m->hidden_fd, ".", 0);
-    EACH_NAME(name, versions, false)
-    if (fnmatch(VERSION_PATTERN, name, 0) == 0 && !links_to(m->hidden_fd, CURRENT, name))
-        remove_version(m, name);
+    EACH_NAME (name, versions, false)
+        if (fnmatch(VERSION_PATTERN, name, 0) == 0 && !links_to(m->hidden_fd, CURRENT, name))
+            remove_version(m, name);
     end_list(versions);
 
     /* A number comes again when a follower restarts, or a publication is made anew. */
@@ -149,8 +149,7 @@ gkv_status mirror_carry_over(mirror *m, bool (*wanted)(const char *name), fault 
 {
     gkv_status status = GKV_OK;
     DIR *files = list_at(m->hidden_fd, CURRENT, 0);
-    EACH_NAME(name, files, false)
-    {
+    EACH_NAME (name, files, false) {
         char *to = path_in(m->staged, name);
         if (wanted(name) && linkat(dirfd(files), name, AT_FDCWD, to, 0) != 0)
             status = fault_errno(err, "cannot make %s", to);
@@ -164,9 +163,9 @@ static gkv_status add_links(const mirror *m, fault *err)
 {
     DIR *files = list_at(m->hidden_fd, staged_name(m), 0);
     gkv_status status = files ? GKV_OK : fault_errno(err, "cannot list %s", m->staged);
-    EACH_NAME(name, files, false)
-    if (symlinkat(target_for(name).text, m->fd, name) != 0 && errno != EEXIST)
-        status = fault_errno(err, "cannot make the link %s/%s", m->path, name);
+    EACH_NAME (name, files, false)
+        if (symlinkat(target_for(name).text, m->fd, name) != 0 && errno != EEXIST)
+            status = fault_errno(err, "cannot make the link %s/%s", m->path, name);
     end_list(files);
     return status;
 }
@@ -174,9 +173,9 @@ static gkv_status add_links(const mirror *m, fault *err)
 static void remove_dead_links(const mirror *m)
 {
     DIR *links = list_at(m->fd, ".", 0);
-    EACH_NAME(name, links, false)
-    if (is_ours(m, name) && faccessat(m->fd, name, F_OK, 0) != 0 && errno == ENOENT)
-        unlinkat(m->fd, name, 0);
+    EACH_NAME (name, links, false)
+        if (is_ours(m, name) && faccessat(m->fd, name, F_OK, 0) != 0 && errno == ENOENT)
+            unlinkat(m->fd, name, 0);
     end_list(links);
 }
 
