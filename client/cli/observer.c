@@ -196,15 +196,18 @@ gkv_status observer_list_keys(invocation *call, gkv *kv, const char *glob, key_l
 {
     /* A key's own name, such as "w[0]", beats the pattern that it looks like. */
     gkv_list *list;
+    *keys = (key_list){invocation_own(call, NEW(const gkv_key_info *, 0), free)};
     if (!glob || gkv_stat(kv, glob, false, &list) != GKV_OK) {
         const gkv_job_info *job;
         gkv_status status = library(gkv_keys(kv, glob, &list), err);
         if (status == GKV_E_NOT_FOUND)
             TRY(observer_describe_job(call, kv, &job, err));
+        if (status == GKV_E_NOT_FOUND && strcmp(job->state, "idle") == 0 && job->keys == 0)
+            return GKV_OK; /* it has only publications */
         TRY(status);
     }
     invocation_own(call, list, free_list);
-    *keys = (key_list){.count = gkv_list_count(list)};
+    keys->count = gkv_list_count(list);
     keys->at = invocation_own(call, NEW(const gkv_key_info *, keys->count), free);
     for (size_t i = 0; i < keys->count; i++) {
         keys->at[i] = gkv_list_key(list, i);

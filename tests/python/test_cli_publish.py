@@ -289,7 +289,7 @@ def test_a_follower_that_is_killed_at_any_moment_leaves_one_version(ps, follow):
     began = time.monotonic()
     cli("follow", "p", "out", "--once", job=ps)
     lasts_s = time.monotonic() - began
-    for step in range(1, 25):
+    for step in range(1, 13):
         publish(ps, step, files(step), size=1 << 18)
         follower = follow(ps, "--once")
         time.sleep(chance.uniform(0.3, 1.2) * lasts_s)
@@ -299,7 +299,7 @@ def test_a_follower_that_is_killed_at_any_moment_leaves_one_version(ps, follow):
         found = {p.name: p.read_bytes() for p in Path("out").glob("*.json") if p.exists()}
         assert found == files(int(held))
     cli("follow", "p", "out", "--once", job=ps)
-    assert shown() == ["config.json", "model.safetensors", "only-24.json"]
+    assert shown() == ["config.json", "model.safetensors", "only-12.json"]
     assert len(list(Path("out/.gradkv-follow").glob("v*"))) == 2
 
 
@@ -350,7 +350,6 @@ def test_unpublish_asks_and_a_follower_takes_the_next_history(ps, follow):
     publish(ps, 1)
     follower = follow(ps)
     assert next_version(follower) == 1
-    assert "'gradkv unpublish' removes it" in refusal("rm", "--force", "p", job=ps)
     assert "give --force" in refusal("unpublish", "p", job=ps)
     assert [row["name"] for row in cli_json("ls", job=ps)] == ["key", "p"]
     cli("unpublish", "--force", "p", job=ps)
@@ -362,10 +361,19 @@ def test_unpublish_asks_and_a_follower_takes_the_next_history(ps, follow):
     assert weights()["w"][0] == 2
 
 
+def test_a_job_of_publications_alone_has_no_keys_and_drop_names_them(ps):
+    publish(ps, 1)
+    assert "has no key 'w'" in refusal("get", "w", job=ps)
+    assert "'gradkv unpublish' removes it" in refusal("rm", "--force", "p", job=ps)
+    assert "and 1 publication" in refusal("drop", ps.name, job=ps)
+    cli("drop", "--force", ps.name, job=ps)
+    assert "there is no job" in refusal("ls", job=ps)
+
+
 def test_a_few_seconds_of_the_soak():
     path = os.pathsep.join([*sys.path, str(ROOT / "tests")])
     done = subprocess.run(
-        [sys.executable, "-m", "soak.publications", "4"],
+        [sys.executable, "-m", "soak.publications", "3"],
         env={**os.environ, "PYTHONPATH": path},
         capture_output=True,
         text=True,

@@ -1,4 +1,5 @@
 #include "client/cli/observer.h"
+#include "client/cli/publish/report.h"
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
 
@@ -11,6 +12,18 @@ typedef struct settings {
 static const flag flags[] = {
     {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
 };
+
+/* A job can be dropped even if its publications cannot be listed. */
+static long_text spell_contents(invocation *call, gkv *kv, const gkv_job_info *job)
+{
+    long_text out = spell_count(job->keys, "key");
+    text_append(out.text, sizeof out.text, " (%s)", text_size(job->bytes).text);
+    publication_list all;
+    if (publications_list(call, kv, NULL, &all, &(fault){0}) == GKV_OK && all.count > 0)
+        text_append(out.text, sizeof out.text, " and %s",
+                    spell_count(all.count, "publication").text);
+    return out;
+}
 
 static gkv_status run(invocation *call, fault *err)
 {
@@ -28,18 +41,17 @@ static gkv_status run(invocation *call, fault *err)
     TRY(observer_describe_job(call, kv, &job, err));
     TRY(job_check_idle(job, err));
     observer_note_wrong_servers(kv);
-    long_text keys = spell_count(job->keys, "key");
-    short_text size = text_size(job->bytes);
-    TRY(confirm(s->force, err, "drop job '%s' and its %s (%s)", name, keys.text, size.text));
+    long_text contents = spell_contents(call, kv, job);
+    TRY(confirm(s->force, err, "drop job '%s' and its %s", name, contents.text));
     TRY(library(gkv_drop(kv), err));
-    say(stdout, TONE_PLAIN, "dropped job '%s' and its %s (%s)", name, keys.text, size.text);
+    say(stdout, TONE_PLAIN, "dropped job '%s' and its %s", name, contents.text);
     return GKV_OK;
 }
 
 const command command_drop = {
     .name = "drop",
     .operands = "JOB",
-    .summary = "delete a job and all of its keys",
+    .summary = "delete a job and all of its keys and publications",
     .help = "The job must be between runs, and must be named on the command line.",
     .max_operands = 1,
     FLAGS(settings, flags),

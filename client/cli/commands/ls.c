@@ -86,8 +86,7 @@ static gkv_status list_job(listing *l, fault *err)
         if (l->publications.count == 0)
             return err->status;
         /* They stand outside runs, and so outlast what befalls the keys. */
-        if (err->status != GKV_E_NOT_FOUND)
-            complain(l, err);
+        complain(l, err);
         return GKV_OK;
     }
     for (size_t i = 0; i < keys.count; i++) {
