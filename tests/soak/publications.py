@@ -165,8 +165,8 @@ def soak(stack: contextlib.ExitStack, root: Path, seconds: int, seed: int) -> bo
             checked = time.monotonic()
     await_progress(stage, actors)
 
-    for everyone in (*daemons, *actors):
-        everyone.kill()
+    for victim in (spared, *victims, lasting):
+        victim.kill()
     for daemon in daemons:
         daemon.start()
     check_nothing_is_lost(stage)

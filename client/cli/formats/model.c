@@ -14,8 +14,7 @@
 
 /* The first that a folder has counts, as in from_pretrained(). A pickle is found to be refused. */
 static const char *const weights_patterns[] = {
-    MODEL_WEIGHTS,   MODEL_INDEX,          "*.safetensors" MODEL_INDEX_ENDING,
-    "*.safetensors", "pytorch_model*.bin",
+    MODEL_WEIGHTS, MODEL_INDEX, "*.safetensors.index.json", "*.safetensors", "pytorch_model*.bin",
 };
 
 /* The names of a folder that match the earliest pattern that any does. */
@@ -129,7 +128,7 @@ static gkv_status gather(index_reader *r, json_t *weight_map, fault *err)
 /* Loaders differ on whether such a tensor is part of the model. */
 static gkv_status check_all_listed(const tensor_file *file, const json_t *weight_map, fault *err)
 {
-    for (size_t i = 0; i < file->shard_count; i++) {
+    for (size_t i = 0; file->shards[i]; i++) {
         const tensor_file *shard = file->shards[i];
         for (const tensor *t = shard->tensors; t < shard->tensors + shard->count; t++)
             if (!json_object_get(weight_map, t->name))

@@ -5,7 +5,7 @@
 #include "client/cli/formats/tensor_file.h"
 
 #define MODEL_WEIGHTS "model.safetensors"
-#define MODEL_INDEX MODEL_WEIGHTS MODEL_INDEX_ENDING
+#define MODEL_INDEX "model.safetensors.index.json"
 #define MODEL_INDEX_ENDING ".index.json"
 #define MODEL_MAX_SHARDS 1000
 #define MODEL_MAX_INDEX_BYTES 100000000

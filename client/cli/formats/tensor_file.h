@@ -55,7 +55,7 @@ typedef struct tensor_file {
     place scratch; /* the end of what is unpacked or transposed; no file until it is needed */
 
     /* Of a sharded model, which has no `fd`: the files that its tensors lie in. */
-    struct tensor_file **shards;
+    struct tensor_file **shards; /* ends with NULL */
     size_t shard_count;
 } tensor_file;
 
