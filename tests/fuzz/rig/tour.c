@@ -60,7 +60,9 @@ static gkv_status follow_table(gkv *kv, bool trusting)
     gkv_status status = gkv_delete_rows(kv, "t", (uint64_t[]){5}, 1);
     if (status == GKV_OK)
         status = gkv_table_changes(kv, "t", first->cursor, 0, &next);
-    bool told = next && !next->complete && next->deleted_count == 1 && next->deleted[0] == 5;
+    /* With no memory for a journal, every row comes. */
+    bool told = next && (next->complete ? next->count == 1 && next->ids[0] == 9
+                                        : next->deleted_count == 1 && next->deleted[0] == 5);
     gkv_changes_free(first);
     gkv_changes_free(next);
     TRY(status);
