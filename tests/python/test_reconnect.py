@@ -100,6 +100,8 @@ def test_calls_fail_until_every_server_is_back_and_nothing_leaks(kept):
         assert descriptors[-1] <= descriptors[0]
         kept.start(1)
         assert kv.pull("w")[0] == 1
+        kept.stop()
+        until(lambda: is_cut_off(kv))  # which is no reason for the close to fail
 
 
 @pytest.mark.parametrize("opened_first", [False, True])
