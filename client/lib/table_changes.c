@@ -217,8 +217,8 @@ static gkv_status collect(gkv *kv, const char *table, cursor since, uint32_t fla
     };
     r.marks = calloc(r.shards, sizeof *r.marks);
     r.positions = calloc(r.shards, sizeof *r.positions);
-    cursor next;
-    bool complete;
+    cursor next = {0};
+    bool complete = false;
     gkv_status status = r.marks && r.positions ? read_changes(&r, since, &next, &complete, err)
                                                : fault_no_memory(err);
     free(r.marks);
