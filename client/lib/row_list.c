@@ -31,30 +31,31 @@ static int by_id(const void *left, const void *right)
 
 bool row_list_sort(row_list *l)
 {
-    size_t count = row_list_count(l);
+    size_t count = row_list_count(l), row_bytes = l->row_bytes, kept = 0;
     if (count == 0)
         return true;
     placed_id *order = malloc(count * sizeof *order);
-    writer rows = {l->row_bytes ? malloc(l->rows.len) : NULL, 0, l->rows.len, .on_heap = true};
-    if (!order || (l->row_bytes && !rows.data)) {
+    uint8_t *rows = row_bytes ? malloc(count * row_bytes) : NULL;
+    if (!order || (row_bytes && !rows)) {
         free(order);
-        writer_fini(&rows);
+        free(rows);
         return false;
     }
     for (size_t i = 0; i < count; i++)
         order[i] = (placed_id){row_list_ids(l)[i], i};
     qsort(order, count, sizeof *order, by_id);
-    l->ids.len = 0;
     for (size_t i = 0; i < count; i++) {
         if (i + 1 < count && order[i + 1].id == order[i].id)
             continue;
-        put_u64(&l->ids, order[i].id);
-        if (l->row_bytes)
-            put_bytes(&rows, l->rows.data + order[i].position * l->row_bytes, l->row_bytes);
+        if (rows)
+            memcpy(rows + kept * row_bytes, l->rows.data + order[i].position * row_bytes,
+                   row_bytes);
+        row_list_ids(l)[kept++] = order[i].id;
     }
     free(order);
     writer_fini(&l->rows);
-    l->rows = rows;
+    l->ids.len = kept * sizeof(uint64_t);
+    l->rows = (writer){rows, kept * row_bytes, count * row_bytes, .on_heap = true};
     return true;
 }
 
