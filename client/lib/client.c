@@ -178,6 +178,7 @@ gkv_status client_start(gkv *kv, fault *err)
     list_init(&kv->completed);
     list_init(&kv->asides.all);
     pthread_mutex_init(&kv->asides.lock, NULL);
+    reconnection_init(&kv->reconnection);
     gate_init(&kv->gate);
     kv->unforked = map_unforked();
     kv->base = new_base();

@@ -95,7 +95,6 @@ gkv_status gkv_open_with(gkv **kv, const char *options, const gkv_hooks *hooks)
         memcpy(&opened->hooks, hooks, min_u64(hooks->size, sizeof *hooks));
     opened->pid = getpid();
     opened->rank = -1;
-    reconnection_init(&opened->reconnection);
     fault why;
     if (open_client(opened, options, &why) == GKV_OK) {
         opened->reconnection.allowed = is_observer(opened) && opened->settings.reconnect;
@@ -129,8 +128,11 @@ gkv_status gkv_close(gkv *kv)
     TRY(client_check_blocking(kv, thread_fault()));
     asides_free(kv);
     fault why;
+    bool cut_off = reconnection_is_due(kv); /* and its requests have told of that */
     gkv_status status = leave_run(kv, &why);
     dispose(kv, status == GKV_OK ? NULL : &why);
+    if (cut_off)
+        return GKV_OK;
     if (status != GKV_OK)
         *thread_fault() = why;
     return status;

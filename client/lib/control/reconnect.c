@@ -82,7 +82,7 @@ static bool reconnect(gkv *kv)
 /* ---- Calls ---- */
 
 /* What is left of a replacement must not go into a job that may have lost the rest. */
-static bool is_due(const gkv *kv)
+bool reconnection_is_due(const gkv *kv)
 {
     if (!kv->failed || !kv->reconnection.allowed || kv->replacing)
         return false;
@@ -125,7 +125,7 @@ void open_call_begin(open_call *c, gkv *kv)
     innermost = c;
     reconnection *r = &kv->reconnection;
     pthread_mutex_lock(&r->lock);
-    if (!r->under_way && !driver_current() && is_due(kv))
+    if (!r->under_way && !driver_current() && reconnection_is_due(kv))
         reconnect_alone(kv);
     while (r->under_way)
         pthread_cond_wait(&r->changed, &r->lock);

@@ -38,5 +38,8 @@ void open_call_end(open_call *c);
     open_call this_call __attribute__((cleanup(open_call_end)));                                   \
     open_call_begin(&this_call, kv)
 
+/* Whether it is an observer that is cut off, and whose next call would connect again. */
+bool reconnection_is_due(const gkv *kv);
+
 /* As client_health(), for a caller that is in no such call. */
 gkv_status reconnection_health(gkv *kv, fault *err);

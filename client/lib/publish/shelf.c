@@ -101,6 +101,7 @@ static gkv_status ask_server(gkv *kv, uint32_t server, gkv_list *l, fault *err)
 
 gkv_status gkv_publications(gkv *kv, gkv_list **publications)
 {
+    STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
     if (!publications)
