@@ -25,7 +25,8 @@ static void mark_ids(tensor_file *file)
 {
     const element_type *u64 = element_from_safetensors("U64");
     for (tensor *t = file->tensors; t < file->tensors + file->count; t++)
-        t->holds_ids = t->type == u64 && path_ends_with(t->name, TABLE_IDS);
+        t->holds_ids = t->type == u64 && (path_ends_with(t->name, TABLE_IDS) ||
+                                          path_ends_with(t->name, TABLE_DELETED));
 }
 
 static gkv_status read_headers(tensor_file *file, fault *err)
