@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
-COMMON = ["base", "math", "codec", "schema", "wire", "slot", "roster", "shard", "worker"]
-COMMON += ["net", "store", "host"]
-PURE = ["common/slot", "common/shard", "common/roster", "common/worker"]
+COMMON = ["base", "math", "codec", "schema", "wire", "slot", "roster", "shard", "replica"]
+COMMON += ["worker", "net", "store", "host"]
+PURE = ["common/slot", "common/shard", "common/roster", "common/replica", "common/worker"]
 
 # Each layer, with those that it may include beside itself and the public header.
 MAY_INCLUDE = {f"common/{name}": COMMON[:i] for i, name in enumerate(COMMON)} | {

@@ -1,9 +1,9 @@
-SERVER_LIBS := -levent_extra -linih -ldl
+SERVER_LIBS := -levent_extra -levent_openssl -ljansson -linih -ldl
 SERVER_MAIN := $(call objects,server/main.c)
 
-# All of the daemon but main(), which the unit tests link too.
+# All of the daemon but main(), which the tests link too.
 SERVER_INTERNAL := $(BUILD)/obj/libserver.a
-$(SERVER_INTERNAL): $(filter-out $(SERVER_MAIN),$(call objects,$(wildcard server/*.c)))
+$(SERVER_INTERNAL): $(filter-out $(SERVER_MAIN),$(call objects,$(wildcard server/*.c server/cluster/*.c)))
 	rm -f $@ && $(AR) rcs $@ $^
 
 all: $(BUILD)/bin/gradkvd
@@ -12,5 +12,5 @@ $(BUILD)/bin/gradkvd: $(SERVER_MAIN) $(SERVER_INTERNAL) $(COMMON)
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ $(SERVER_LIBS) $(CORE_LIBS)
 
-$(BUILD)/tests/unit: $(SERVER_INTERNAL)
+$(BUILD)/tests/unit $(BUILD)/tests/system: $(SERVER_INTERNAL)
 TEST_LIBS += $(SERVER_LIBS)

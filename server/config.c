@@ -42,6 +42,25 @@ static const option rows[] = {
      "allow listening beyond loopback without authentication"},
     {FIELD(shared_memory, OPTION_CHOICE), "auto",
      "WHEN auto, or off for TCP even with clients on this host", .choice = auto_or_off_name},
+    {FIELD(etcd, OPTION_TEXT), NULL,
+     "URLS of an etcd, which keeps the maps of jobs with replicas or spare slots"},
+    {FIELD(cluster, OPTION_TEXT), "default",
+     "NAME that the daemons of one cluster share in that etcd"},
+    {FIELD(etcd_ca, OPTION_TEXT), NULL, "FILE the authority that signed etcd's certificate"},
+    {FIELD(etcd_cert, OPTION_TEXT), NULL, "FILE a certificate to show to etcd"},
+    {FIELD(etcd_key, OPTION_TEXT), NULL, "FILE its private key"},
+    {FIELD(advertise, OPTION_TEXT), NULL,
+     "HOST:PORT by which the cluster's daemons and workers reach this one (default: where it "
+     "listens, "
+     "or this host's name)"},
+    {FIELD(peers, OPTION_TEXT), NULL,
+     "LIST of the daemons that it may dial, as they advertise themselves (default: on loopback, "
+     "any "
+     "there)"},
+    {FIELD(peer_key, OPTION_TEXT), NULL,
+     "FILE the key that it shows them, which must be an admin's"},
+    {FIELD(peer_timeout, OPTION_TIME), "5s", "TIME of silence after which another daemon is dead",
+     MIN_TIMEOUT_S, MAX_TIMEOUT_S},
     {FIELD(log, OPTION_CHOICE), "info", "LEVEL off, error, warn, info or debug",
      .choice = log_level_name},
 

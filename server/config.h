@@ -18,6 +18,9 @@ typedef struct settings {
     bool insecure;
     int shared_memory; /* an auto_or_off */
     int log;
+    char *etcd, *cluster, *etcd_ca, *etcd_cert, *etcd_key;
+    char *advertise, *peers, *peer_key;
+    uint64_t peer_timeout; /* microseconds */
 
     address listen_address, metrics_address; /* the two texts, parsed */
 

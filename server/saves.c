@@ -78,7 +78,7 @@ static gkv_status make_room(effort *e, const char *job, uint32_t lane, fault *er
                  err));
     uint64_t bytes = snapshot_bytes_to_load(filed);
     snapshot_free(filed);
-    return shard_make_room(host_shard(e->saves->hosts[lane]), job, bytes, err);
+    return shard_make_room(e->saves->shards[lane], job, bytes, err);
 }
 
 /* Every lane's share is checked, and has its memory, before any is read. And all are read before
@@ -95,9 +95,9 @@ static gkv_status load_save(effort *e, const char *job, fault *err)
                           err);
     for (uint32_t lane = 0; lane < s->count; lane++) {
         fault unused;
-        shard_make_room(host_shard(s->hosts[lane]), job, 0, &unused);
+        shard_make_room(s->shards[lane], job, 0, &unused);
         if (status == GKV_OK)
-            status = shard_revive(host_shard(s->hosts[lane]), job, shares[lane], err);
+            status = shard_revive(s->shards[lane], job, shares[lane], err);
         snapshot_free(shares[lane]);
     }
     return status;
@@ -108,7 +108,7 @@ static gkv_status load_job(void *arg, const stored_job *job, fault *err)
     const saves *s = ((effort *)arg)->saves;
     for (uint32_t lane = 0; lane < s->count; lane++) {
         seat at = {job->seat.server, job->seat.servers, lane, s->count};
-        TRY(shard_recall(host_shard(s->hosts[lane]), job, at, err));
+        TRY(shard_recall(s->shards[lane], job, at, err));
     }
     if (!job->has_save)
         return GKV_OK;
@@ -136,10 +136,8 @@ static gkv_status load_all(effort *e, fault *err)
 {
     const saves *s = e->saves;
     TRY(store_each_job(s->store, s->log, load_job, e, err));
-    shard *shards[MAX_LANES];
-    for (uint32_t lane = 0; lane < s->count; lane++)
-        shards[lane] = host_shard(s->hosts[lane]);
-    TRY(store_load_publications(s->store, shards, s->count, s->log, &e->request.progress_us, err));
+    TRY(store_load_publications(s->store, s->shards, s->count, s->log, &e->request.progress_us,
+                                err));
     return store_each_job(s->store, s->log, discard_save, e, err);
 }
 
@@ -164,7 +162,7 @@ static gkv_status write_one(void *arg, disk_request *r)
     const saves *s = ((effort *)arg)->saves;
     bool found[SAVES_JOB + 1] = {0};
     for (uint32_t lane = 0; lane < s->count; lane++)
-        found[shard_save_worth(host_shard(s->hosts[lane]), r->job)] = true;
+        found[shard_save_worth(s->shards[lane], r->job)] = true;
     if (found[SAVES_JOB] || (!found[SAVES_NOTHING] && !found[SAVES_NO_STAND_IN]))
         return write_lane(arg, r, r->seat.lane);
     for (uint32_t lane = 0; !found[SAVES_NO_STAND_IN] && lane < s->count; lane++)
@@ -177,7 +175,7 @@ static gkv_status write_all(effort *e, fault *err)
     const saves *s = e->saves;
     gkv_status status = GKV_OK;
     for (uint32_t lane = 0; lane < s->count; lane++)
-        if (shard_save(host_shard(s->hosts[lane]), write_one, e, err) != GKV_OK)
+        if (shard_save(s->shards[lane], write_one, e, err) != GKV_OK)
             status = fault_prefix(err, "cannot save");
     return status;
 }

@@ -5,10 +5,10 @@
 #include "server/notify.h"
 #include "store/store.h"
 
-/* Both use hosts that no thread is running, and keep systemd from giving up meanwhile. */
+/* Both use shards that no thread is running, and keep systemd from giving up meanwhile. */
 typedef struct saves {
     const store *store;
-    shard_host *const *hosts;
+    shard *const *shards;
     uint32_t count;
     const logger *log;
     const notifier *notifier;

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "net/sharing.h"
+#include "server/cluster/membership.h"
 #include "server/lane.h"
 #include "server/machine.h"
 #include "server/metrics.h"
@@ -29,11 +30,13 @@ typedef struct server {
     store *store;
 
     struct event_base *base;
-    struct event *signals[COUNT_OF(handled_signals)], *watchdog, *sweeper;
+    struct event *signals[COUNT_OF(handled_signals)], *watchdog, *sweeper, *departure;
     acceptor *acceptor;
     monitor *monitor;
     lane *lanes[MAX_LANES];
     unsigned lane_count;
+    membership membership;
+    cluster_node *cluster; /* NULL without --etcd */
 
     uint64_t start_time_s, failed_reloads;
 } server;
@@ -41,6 +44,10 @@ typedef struct server {
 static void on_arrival(void *arg, arrival *client)
 {
     server *s = arg;
+    if (s->cluster && client->greeting.errand.kind) {
+        cluster_receive(s->cluster, client);
+        return;
+    }
     if (client->greeting.lane < s->lane_count) {
         lane_adopt(s->lanes[client->greeting.lane], client);
         return;
@@ -129,6 +136,25 @@ static void reload(server *s)
     notifier_send(&s->notifier, "READY=1");
 }
 
+static void on_departure(evutil_socket_t fd, short events, void *arg)
+{
+    (void)fd, (void)events;
+    server *s = arg;
+    notifier_send(&s->notifier, "STATUS=handing slots over\nEXTEND_TIMEOUT_USEC=30000000");
+    if (cluster_has_left(s->cluster))
+        event_base_loopbreak(s->base);
+}
+
+/* False if it is to stop at once, as on a second signal. */
+static bool begin_departure(server *s)
+{
+    if (!s->cluster || s->departure)
+        return false;
+    cluster_leave(s->cluster);
+    s->departure = event_new(s->base, -1, EV_PERSIST, on_departure, s);
+    return s->departure && event_add(s->departure, &(struct timeval){.tv_usec = 20000}) == 0;
+}
+
 static void on_signal(evutil_socket_t number, short events, void *arg)
 {
     (void)events;
@@ -139,7 +165,8 @@ static void on_signal(evutil_socket_t number, short events, void *arg)
     }
     log_info(&s->log, "stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
     notifier_send(&s->notifier, "STOPPING=1");
-    event_base_loopbreak(s->base);
+    if (!begin_departure(s))
+        event_base_loopbreak(s->base);
 }
 
 static acceptor_config acceptor_config_of(server *s)
@@ -179,6 +206,7 @@ static gkv_status server_init(server *s, const settings *given, fault *err)
     quotas_init(&s->quotas, given->max_memory, given->max_job_memory);
     TRY(sum_choose(given->sum, &s->shards.kernels, err));
     TRY(load_security(given, &s->security, err));
+    TRY(membership_init(&s->membership, given, err));
 
     acceptor_config clients = acceptor_config_of(s);
     monitor_config monitors = monitor_config_of(s);
@@ -192,6 +220,8 @@ static void server_fini(server *s)
     monitor_free(s->monitor);
     for (unsigned i = 0; i < s->lane_count; i++)
         lane_free(s->lanes[i]);
+    cluster_free(s->cluster, &(fault){0});
+    membership_fini(&s->membership);
 
     /* Freeing their events restores the signals' defaults, and a second one would then kill us. */
     sigset_t all;
@@ -202,6 +232,8 @@ static void server_fini(server *s)
             event_free(s->signals[i]);
     if (s->watchdog)
         event_free(s->watchdog);
+    if (s->departure)
+        event_free(s->departure);
     if (s->sweeper)
         event_free(s->sweeper);
     if (s->base)
@@ -236,10 +268,10 @@ static gkv_status start_events(server *s, fault *err)
 
 static gkv_status with_saves(server *s, gkv_status (*use)(const saves *s, fault *err), fault *err)
 {
-    shard_host *hosts[MAX_LANES];
+    shard *shards[MAX_LANES];
     for (unsigned i = 0; i < s->lane_count; i++)
-        hosts[i] = lane_host(s->lanes[i]);
-    return s->store ? use(&(saves){s->store, hosts, s->lane_count, &s->log, &s->notifier}, err)
+        shards[i] = host_shard(lane_host(s->lanes[i]));
+    return s->store ? use(&(saves){s->store, shards, s->lane_count, &s->log, &s->notifier}, err)
                     : GKV_OK;
 }
 
@@ -256,11 +288,54 @@ static gkv_status stop_lanes(server *s, fault *err)
     bool stopped = true;
     for (unsigned i = 0; i < s->lane_count; i++)
         stopped &= lane_stop(s->lanes[i], farewell);
+    gkv_status status = cluster_free(s->cluster, err);
+    s->cluster = NULL;
+    fault why;
     if (stopped)
-        return with_saves(s, saves_write, err);
+        return with_saves(s, saves_write, &why) == GKV_OK ? status : (*err = why).status;
     s->store = NULL;
     return fault_set(err, GKV_E_TIMEOUT, "cannot save: the disk has done nothing for %s",
                      text_duration(DISK_PATIENCE_US).text);
+}
+
+static bool has_map(void *arg, const char *job)
+{
+    const server *s = arg;
+    return s->cluster && cluster_has_map(s->cluster, job);
+}
+
+typedef struct job_search {
+    const char *job;
+    bool found;
+} job_search;
+
+static void search_lane(void *arg, shard_host *h)
+{
+    job_search *search = arg;
+    search->found |= shard_knows_job(host_shard(h), search->job);
+}
+
+static bool has_plain_job(void *arg, const char *job)
+{
+    job_search search = {job};
+    visit_lanes(arg, search_lane, &search, &(fault){0});
+    return search.found;
+}
+
+/* Gives the welcome the daemon's name. */
+static gkv_status join_cluster(server *s, welcome *answer, fault *err)
+{
+    address bound = acceptor_address(s->acceptor);
+    cluster_config config = membership_config(&s->membership, s->settings, &bound);
+    text_copy(answer->name, sizeof answer->name, config.name);
+    config.answer = *answer;
+    config.shards = &s->shards;
+    config.notifier = &s->notifier;
+    config.has_plain_job = has_plain_job;
+    config.arg = s->shards.has_map_arg = s;
+    s->shards.has_map = has_map;
+    log_info(&s->log, "it is %s in cluster '%s'", config.name, s->settings->cluster);
+    return cluster_join(&s->cluster, &config, err);
 }
 
 static gkv_status start_lanes(server *s, fault *err)
@@ -275,6 +350,8 @@ static gkv_status start_lanes(server *s, fault *err)
         .machine = sharing_machine(),
         .ring_bytes = s->settings->shared_memory == CHOICE_AUTO,
     };
+    if (s->settings->etcd)
+        TRY(join_cluster(s, &answer, err));
     for (; s->lane_count < answer.lanes; s->lane_count++)
         TRY(lane_new(&s->lanes[s->lane_count], &s->shards, &answer, err));
     for (unsigned i = 0; s->store && i < s->lane_count; i++)

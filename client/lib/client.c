@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "client/lib/control/mesh.h"
 #include "client/lib/control/observe.h"
+#include "client/lib/control/roaming.h"
 #include "client/lib/requests.h"
 #include "store/store.h"
 
@@ -70,6 +71,7 @@ static void on_failure(void *arg, const fault *why, uint32_t flags)
     gkv *kv = arg;
     kv->failure = *why;
     kv->failed = true;
+    roaming_cut(kv);
     flags = kv->leaving ? CONN_QUIET : flags;
     for (uint32_t i = 0; i < worker_link_count(kv->worker); i++) {
         conn *c = kv->conns[i];
@@ -208,6 +210,7 @@ gkv_status client_start(gkv *kv, fault *err)
 
 void client_free(gkv *kv)
 {
+    roaming_stop(kv);
     driver_stop(&kv->driver);
     fault closed;
     fault_format(&closed, GKV_E_LOST, "%s has closed its connection", kv->greeting.who.name);
@@ -233,8 +236,7 @@ void client_free(gkv *kv)
     tls_context_unref(kv->security);
     settings_fini(&kv->settings);
     writer_fini(&kv->state);
-    slot_map_fini(&kv->map);
-    free(kv->server_ids);
+    roaming_free(kv);
     free(kv->conns);
     free(kv->links);
     if (kv->unforked)
@@ -341,6 +343,19 @@ gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us
     return fault_set(err, status, status == GKV_E_PENDING ? "the time has run out" : "interrupted");
 }
 
+static bool never(void *arg)
+{
+    (void)arg;
+    return false;
+}
+
+gkv_status client_pause(gkv *kv, uint64_t until_us, fault *err)
+{
+    if (client_wait(kv, never, NULL, until_us) == GKV_E_INTERRUPTED || client_interrupted(kv))
+        return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
+    return GKV_OK;
+}
+
 static bool has_no_rounds(gkv *kv)
 {
     return !worker_in_rounds(kv->worker) && gate_is_idle(kv);
@@ -367,9 +382,9 @@ seat seat_of(const gkv *kv, uint32_t index)
 address_text server_of(const gkv *kv, uint32_t server)
 {
     address_text name;
-    if (has_servers(kv))
-        return address_format(&kv->settings.addresses[kv->map.slots[server].node]);
-    snprintf(name.text, sizeof name.text, "rank %u", server);
+    if (has_servers(kv) && !kv->roaming && server < kv->settings.address_count)
+        return address_format(&kv->settings.addresses[server]);
+    snprintf(name.text, sizeof name.text, has_servers(kv) ? "of slot %u" : "rank %u", server);
     return name;
 }
 

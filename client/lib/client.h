@@ -11,7 +11,6 @@
 #include "net/acceptor.h"
 #include "net/conn.h"
 #include "net/local_link.h"
-#include "schema/slot_map.h"
 #include "wire/generation.h"
 #include "worker/worker.h"
 
@@ -32,8 +31,9 @@ struct gkv {
     bool *unforked; /* on a page that a fork() wipes, which is quicker to ask; or NULL */
     hello greeting;
     tls_context *security;
-    slot_map map;
-    uint64_t *server_ids; /* by slot */
+    struct roaming *roaming; /* NULL unless its job has a map */
+    uint64_t servers_id;     /* the same for all who have the same servers, by whatever names */
+    bool in_cluster;         /* its servers may have jobs with maps */
     uint64_t machine;
     link_note *links;                       /* by link */
     int group[MAX_GROUP_RANKS], group_size; /* the ranks that it sums with, itself too; or none */
@@ -109,6 +109,11 @@ static inline uint32_t shard_count(const gkv *kv)
     return layout_shards(worker_layout(kv->worker));
 }
 
+static inline uint32_t slot_count(const gkv *kv)
+{
+    return worker_layout(kv->worker)->servers;
+}
+
 seat seat_of(const gkv *kv, uint32_t index);
 
 /* The name of the node that holds the slot of this position. */
@@ -133,6 +138,9 @@ gkv_status client_wait(gkv *kv, bool (*done)(void *arg), void *arg, uint64_t dea
 
 /* Runs the loop until `done`, which is called while holding it. GKV_E_PENDING at the deadline. */
 gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err);
+
+gkv_status client_pause(gkv *kv, uint64_t until_us,
+                        fault *err); /* fails only if it is interrupted */
 
 gkv_status await_rounds(gkv *kv, fault *err); /* that this rank has pushed to */
 

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "client/lib/launcher.h"
+#include "schema/slot_map.h"
 #include "wire/generation.h"
 #include "wire/hello.h"
 
@@ -62,6 +63,11 @@ static const option rows[] = {
      "what the ranks of one launch share, and no others; by default from the launcher"},
     {"if_exists", OPTION_CHOICE, AT(if_exists), "resume",
      "resume, replace or fail, if the job already has keys", .choice = if_exists_name},
+    {"replicas", OPTION_INT, AT(replicas), "1",
+     "copies of each slot of a job, when it is made: 1 or 2", 1, 2},
+    {"slots", OPTION_INT, AT(slots), NULL,
+     "of a job, when it is made; by default one for each server, or four with replicas=2", 1,
+     MOST_MAP_SLOTS},
     {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
     {"size", OPTION_INT, AT(size), NULL, "the number of ranks", 1, GKV_MAX_RANKS},
     {"name", OPTION_TEXT, AT(name), NULL,
@@ -268,18 +274,39 @@ static gkv_status settle(settings *s, const option_set *set, fault *err)
     return s->mode == MODE_PS ? GKV_OK : settle_root(s, &from, err);
 }
 
+/* A tool must not make a job only because the environment says how a trainer would. */
+static gkv_status settle_map(settings *s, bool is_explicit, fault *err)
+{
+    enum { SLOTS_PER_SERVER = 4 };
+    if (s->slots && s->slots < s->address_count)
+        return fault_set(err, GKV_E_INVALID, "slots=%" PRId64 " is fewer than the %u servers",
+                         s->slots, s->address_count);
+    s->makes_map = (s->replicas > 1 || s->slots > s->address_count) &&
+                   (s->role == ROLE_WORKER || (is_explicit && s->job));
+    if (!s->slots)
+        s->slots = (int64_t)min_u64(SLOTS_PER_SERVER * (uint64_t)s->address_count, MOST_MAP_SLOTS);
+    if (s->makes_map && s->mode == MODE_ALLREDUCE)
+        return refuse("mode=allreduce cannot do replicas or slots", "give servers=host:port,...",
+                      err);
+    if (s->makes_map && s->temporary)
+        return refuse("replicas and slots need a job's name", "give job=NAME", err);
+    return GKV_OK;
+}
+
 gkv_status settings_init(settings *s, const char *options, fault *err)
 {
     *s = (settings){0};
     option_set sets[] = {own_options(s), spec_options(&s->key_defaults)};
     TRY(option_set_defaults(&sets[0], err));
     TRY(option_parse(sets, COUNT_OF(sets), options, err));
+    bool asks_for_map = option_given(&sets[0], "replicas") || option_given(&sets[0], "slots");
     for (size_t i = 0; i < COUNT_OF(sets); i++)
         TRY(option_read_environment(&sets[i], VARIABLE_PREFIX, err));
     s->key_defaults.given = sets[1].given;
     if (option_given(&sets[1], "shape"))
         return fault_set(err, GKV_E_INVALID, "shape is an option of one key: give it to init");
-    return settle(s, &sets[0], err);
+    TRY(settle(s, &sets[0], err));
+    return settle_map(s, asks_for_map, err);
 }
 
 gkv_status settings_for_observer(settings *s, const settings *of, fault *err)

@@ -21,11 +21,13 @@ typedef struct settings {
     char *key_file, *tls_ca, *tls_cert, *tls_key;
     char *trace, *data_dir, *checkpoint;
     int64_t keep_checkpoints;
+    int64_t replicas, slots;
     spec_draft key_defaults;
 
     /* Worked out from those. */
     uint32_t rank; /* or RANK_ANY */
     bool temporary;
+    bool makes_map;     /* for a job that has none */
     address *addresses; /* of the servers */
     uint32_t address_count;
     address root_address; /* with no host if there is none */

@@ -50,9 +50,14 @@ gkv_status budget_borrow(budget *b, uint64_t bytes, fault *err)
         if (taken > level->limit_bytes || bytes > level->limit_bytes - taken)
             return refuse(level, bytes, taken, err);
     }
+    budget_force_loan(b, bytes);
+    return GKV_OK;
+}
+
+void budget_force_loan(budget *b, uint64_t bytes)
+{
     for (; b; b = b->parent)
         b->borrowed_bytes += bytes;
-    return GKV_OK;
 }
 
 void budget_repay(budget *b, uint64_t bytes)

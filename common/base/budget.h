@@ -25,6 +25,7 @@ void budget_force(budget *b, uint64_t bytes);
  * borrowers must give way. */
 gkv_status budget_borrow(budget *b, uint64_t bytes, fault *err);
 void budget_repay(budget *b, uint64_t bytes);
+void budget_force_loan(budget *b, uint64_t bytes); /* borrows, even what is not free */
 bool budget_is_overdrawn(const budget *b);
 
 /* A cache takes only what is free, and stands in nobody's way, not even a borrower's. It must go

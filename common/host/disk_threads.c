@@ -11,6 +11,8 @@
 struct disk_threads {
     const store *store;
     postbox done;
+    disk_done_fn *hand_back;
+    void *hand_back_arg;
 
     pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t has_work, has_finished;
@@ -115,15 +117,18 @@ static void hand_back(void *arg)
 {
     disk_threads *d = arg;
     for (list *next; (next = postbox_take(&d->done));)
-        shard_disk_done(CONTAINER_OF(next, disk_request, link), clock_now_us());
+        d->hand_back(d->hand_back_arg, CONTAINER_OF(next, disk_request, link));
 }
 
-gkv_status disk_threads_new(disk_threads **out, struct event_base *base, const store *s, fault *err)
+gkv_status disk_threads_new(disk_threads **out, struct event_base *base, const store *s,
+                            disk_done_fn *done, void *done_arg, fault *err)
 {
     disk_threads *d = calloc(1, sizeof *d);
     if (!d)
         return fault_no_memory(err);
     d->store = s;
+    d->hand_back = done;
+    d->hand_back_arg = done_arg;
     pthread_mutex_init(&d->lock, NULL);
     pthread_cond_init(&d->has_work, NULL);
     cond_init_monotonic(&d->has_finished);

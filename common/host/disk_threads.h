@@ -9,9 +9,11 @@ struct event_base;
 
 typedef struct disk_threads disk_threads;
 
-/* The store must outlive it. */
+typedef void disk_done_fn(void *arg, disk_request *e);
+
+/* The store must outlive it. `done` gets each request back, on the loop. */
 gkv_status disk_threads_new(disk_threads **out, struct event_base *base, const store *s,
-                            fault *err);
+                            disk_done_fn *done, void *done_arg, fault *err);
 
 /* Finishes the requests that it has been given, and hands them back. False if the disk has done
  * nothing for `patience_us`: then they, their shard and the store must never be freed. */

@@ -73,9 +73,15 @@ shard_host *host_new(struct event_base *base, const shard_config *config)
     return h;
 }
 
+static void on_disk_done(void *arg, disk_request *e)
+{
+    (void)arg;
+    shard_disk_done(e, clock_now_us());
+}
+
 gkv_status host_use_store(shard_host *h, const store *s, fault *err)
 {
-    TRY(disk_threads_new(&h->disk_threads, h->loop.base, s, err));
+    TRY(disk_threads_new(&h->disk_threads, h->loop.base, s, on_disk_done, NULL, err));
     shard_use_disk(h->shard, disk_threads_disk(h->disk_threads));
     return GKV_OK;
 }

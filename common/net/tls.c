@@ -68,15 +68,30 @@ static void trust_system(SSL_CTX *ssl)
             return;
 }
 
+static gkv_status check_pair(const tls_files *files, fault *err)
+{
+    if (!files->cert != !files->key)
+        return fault_set(err, GKV_E_INVALID, "%s",
+                         files->cert ? "a TLS certificate was given without its private key"
+                                     : "a TLS private key was given without its certificate");
+    return GKV_OK;
+}
+
+static gkv_status load_certificates(SSL_CTX *ssl, const tls_files *files, fault *err)
+{
+    if (files->cert)
+        TRY(load_certificate(ssl, files, err));
+    if (files->ca && SSL_CTX_load_verify_file(ssl, files->ca) != 1)
+        return fault_set(err, GKV_E_INVALID, "cannot read a PEM certificate authority from %s: %s",
+                         files->ca, tls_error_reason());
+    return GKV_OK;
+}
+
 static gkv_status load_files(tls_context *c, const tls_files *files, fault *err)
 {
     if (files->key_file)
         TRY(keyfile_read(&c->keys, files->key_file, err));
-    if (files->cert)
-        TRY(load_certificate(c->ssl, files, err));
-    if (files->ca && SSL_CTX_load_verify_file(c->ssl, files->ca) != 1)
-        return fault_set(err, GKV_E_INVALID, "cannot read a PEM certificate authority from %s: %s",
-                         files->ca, tls_error_reason());
+    TRY(load_certificates(c->ssl, files, err));
     if (c->keys.count > c->keys.secret_count && !(files->ca && files->cert))
         return fault_set(err, GKV_E_INVALID,
                          "keys file %s has 'certificate' lines, which need a TLS certificate, its "
@@ -117,10 +132,7 @@ static void destroy(tls_context *c)
 gkv_status tls_context_new(tls_context **out, const tls_files *files, fault *err)
 {
     *out = NULL;
-    if (!files->cert != !files->key)
-        return fault_set(err, GKV_E_INVALID, "%s",
-                         files->cert ? "a TLS certificate was given without its private key"
-                                     : "a TLS private key was given without its certificate");
+    TRY(check_pair(files, err));
     if (!files->key_file && !files->ca && !files->cert)
         return GKV_OK;
 
@@ -175,4 +187,31 @@ const char *tls_context_describe(const tls_context *c)
                    ? "TLS 1.3 with pre-shared keys and certificates"
                    : "TLS 1.3 with pre-shared keys";
     return c->has_ca ? "TLS 1.3 with certificates" : "TLS 1.3 with the server's certificate only";
+}
+
+static gkv_status configure_foreign(SSL_CTX *ssl, const tls_files *files, fault *err)
+{
+    if (!ssl || !SSL_CTX_set_min_proto_version(ssl, TLS1_2_VERSION))
+        return fault_set(err, GKV_E_SYSTEM, "cannot set up TLS: %s", tls_error_reason());
+    SSL_CTX_set_verify(ssl, SSL_VERIFY_PEER, NULL);
+    TRY(load_certificates(ssl, files, err));
+    if (!files->ca)
+        trust_system(ssl);
+    return GKV_OK;
+}
+
+gkv_status tls_foreign_client_new(SSL_CTX **out, const tls_files *files, fault *err)
+{
+    *out = NULL;
+    TRY(check_pair(files, err));
+    OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
+    ERR_clear_error();
+    SSL_CTX *ssl = SSL_CTX_new(TLS_client_method());
+    gkv_status status = configure_foreign(ssl, files, err);
+    ERR_clear_error();
+    if (status == GKV_OK)
+        *out = ssl;
+    else
+        SSL_CTX_free(ssl);
+    return status;
 }

@@ -10,6 +10,11 @@
 
 #include "base/fault.h"
 
+#include <stdbool.h>
+
+struct ssl_ctx_st;
+struct ssl_st;
+
 typedef struct tls_files {
     const char *key_file, *ca, *cert, *key; /* paths; each may be NULL */
 } tls_files;
@@ -30,3 +35,10 @@ bool tls_context_checks_clients(const tls_context *c);
 
 /* For logs: "no TLS", "TLS 1.3 with pre-shared keys", ... */
 const char *tls_context_describe(const tls_context *c);
+
+/* For dialling servers that are not gradkv's, with certificates and TLS 1.2 or later. `key_file` is
+ * not used. The caller calls SSL_CTX_free(), and tls_expect_host() for each connection. */
+gkv_status tls_foreign_client_new(struct ssl_ctx_st **out, const tls_files *files, fault *err);
+
+/* Has the server's certificate name `host`, which may be an IP address. */
+bool tls_expect_host(struct ssl_st *ssl, const char *host);

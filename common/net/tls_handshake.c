@@ -45,7 +45,7 @@ static int refuse_certificate(int verified, X509_STORE_CTX *chain)
     return 0;
 }
 
-static bool expect_host(SSL *ssl, const char *host)
+bool tls_expect_host(SSL *ssl, const char *host)
 {
     if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(ssl), host))
         return true;
@@ -67,7 +67,7 @@ gkv_status tls_session_dial(tls_session **out, tls_context *c, int fd, const cha
         SSL_set_psk_use_session_callback(t->ssl, offer_key);
     }
     SSL_set_verify(t->ssl, SSL_VERIFY_PEER, t->key ? refuse_certificate : NULL);
-    if (t->key || !host || expect_host(t->ssl, host))
+    if (t->key || !host || tls_expect_host(t->ssl, host))
         return GKV_OK;
     tls_session_free(t);
     *out = NULL;

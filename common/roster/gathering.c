@@ -51,6 +51,7 @@ gkv_status applicant_new(applicant **out, peer *p, uint32_t call, slice payload,
     a->peer = p;
     a->version = p->version;
     a->call = call;
+    a->payload_bytes = payload.len;
     a->since_us = a->warned_us = now_us;
     if (payload.len > 0)
         memcpy(a->payload, payload.data, payload.len);

@@ -13,6 +13,7 @@ typedef struct applicant {
     uint32_t call;
     uint64_t since_us, warned_us;
     application form; /* points into `payload` */
+    size_t payload_bytes;
     uint8_t payload[];
 } applicant;
 

@@ -31,6 +31,7 @@ typedef struct peer {
 
     /* The rest is the shard's. */
     account memory; /* of an observer */
+    size_t number;  /* from 1, while its shard is carried */
     uint32_t disk_requests;
     struct subscription *subscription; /* to a publication; may be NULL */
     struct {

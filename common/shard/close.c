@@ -109,7 +109,7 @@ static void draw_on(open_round *r, const contribution *s, range *next)
     if (!h || h->at > at)
         return;
     next->only = next->input_count == 0 ? h : NULL;
-    const uint8_t *values = h->values.data + (at - h->at) * dtype_size(h->dtype);
+    const uint8_t *values = h->debt ? NULL : h->values.data + (at - h->at) * dtype_size(h->dtype);
     round_shard(r)->inputs[next->input_count++] = (reduce_input){values, h->dtype, s->weight};
 }
 
@@ -134,6 +134,9 @@ range range_at(open_round *r, uint64_t at)
         next.update.len = min_u64(next.update.len, stripe_end(&b->strand, at) - at);
         draw_on(r, &b->values, &next);
     }
+    mirror *m = round_shard(r)->config.mirror;
+    if (m && part_sums(r->part))
+        m->range(m, r->part->id, at, &next.update.len);
     return next;
 }
 
@@ -194,12 +197,8 @@ static gkv_status make_result(open_round *r, range *next, fault *err)
 
 static void release_held(contribution *s, uint64_t closed)
 {
-    held *h = s->first_held;
-    if (h && h->end == closed) {
+    for (held *h; (h = s->first_held) && h->end <= closed; held_free(h))
         s->first_held = h->next;
-        slice_drop(&h->values);
-        pool_release(h);
-    }
 }
 
 void round_release_held(open_round *r, uint64_t end)

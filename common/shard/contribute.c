@@ -61,13 +61,19 @@ gkv_status take_values(open_round *r, contribution *s, message *m, fault *err)
     if (s->weight == 0 || (f->dtype != p->data->spec.dtype && f->dtype != r->sums.dtype))
         return fault_protocol(err, "values that do not fit '%s'", p->name);
     TRY(part_check_range(p, f, s->cursor, err));
-    slice values;
-    TRY(message_values(m, &values, err));
+    mirror *backup = part_is_sync(p) && part_sums(p) ? m->job->shard->config.mirror : NULL;
+    debt *owed = backup ? backup->summing(backup) : NULL;
+    slice values = {0};
+    if (owed)
+        m->job->stats.wire_bytes_in += f->len_bytes;
+    else
+        TRY(message_values(m, &values, err));
     m->job->stats.plain_bytes_in += f->len_elems * dtype_size(p->data->spec.dtype);
+
     gkv_status status = GKV_OK;
     if (!part_is_sync(p))
         status = async_take(r, s, m, values, err);
-    else if (!sum_take(r, s, f, values))
+    else if (!(owed ? sum_owe(r, s, f, owed) : sum_take(r, s, f, values)))
         status = fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", p->name);
     slice_drop(&values);
     s->cursor += f->len_elems;

@@ -26,6 +26,11 @@ typedef enum disk_task {
     DISK_WRITE_EDITION,  /* for good, in place of those that were never committed */
     DISK_PRUNE_EDITIONS, /* notes a commit, and removes the files that it does not need */
     DISK_ERASE_EDITIONS,
+
+    /* A slot that is copied takes its whole directory along. These name a file of it in `ids`. */
+    DISK_LIST_FILES, /* `data` gets their names */
+    DISK_READ_FILE, /* `data` gets `fetch.count` bytes from `fetch.first` on, or fewer at its end */
+    DISK_WRITE_FILE, /* the reverse; if they are fewer, it is whole and is synced */
 } disk_task;
 
 typedef struct fetch {
@@ -41,6 +46,13 @@ typedef struct edition_task {
     uint64_t serial;
     uint64_t first_serial; /* of the file with all the pages, which the others change */
 } edition_task;
+
+/* In a slot that has a backup, a request goes back to the shard when both disks have done it. */
+typedef struct disk_errand {
+    list link;
+    uint64_t number;
+    bool sent, done, done_there;
+} disk_errand;
 
 typedef struct disk_request {
     list link;         /* for the disk */
@@ -58,6 +70,7 @@ typedef struct disk_request {
     writer ids, data;
     fault error;
     _Atomic uint64_t progress_us; /* when the disk last got on with it */
+    disk_errand errand;
 
     /* The shard's. */
     void (*done)(struct disk_request *e); /* may change the outcome, and take what it has */

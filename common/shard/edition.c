@@ -1,4 +1,5 @@
 #include "shard/edition.h"
+#include "wire/carrier.h"
 
 #include <stdlib.h>
 
@@ -218,4 +219,49 @@ void press_give_way(press *p)
     LIST_EACH (edition, e, &p->retired, link)
         if (budget_is_overdrawn(p->memory.budget))
             empty(e);
+}
+
+/* ---- To another process ---- */
+
+static void carry_revision(carrier *c, edition *e, revision *r)
+{
+    uint32_t delta_count = (uint32_t)carry_count(c, r ? r->delta_count : 0);
+    if (!r && (r = pool_alloc(c->pool, revision_size(delta_count))))
+        *r = (revision){.refs = 1, .delta_count = delta_count};
+    if ((c->failed |= !r))
+        return;
+    CARRY(c, r->id);
+    CARRY(c, r->digest);
+    CARRY(c, r->serial);
+    CARRY(c, r->shape.bytes);
+    CARRY(c, r->shape.width);
+    carry_slice(c, &r->values);
+    for (page_delta *d = r->deltas; d < r->deltas + r->delta_count; d++) {
+        CARRY(c, d->base_digest);
+        carry_slice(c, &d->bytes);
+    }
+    if (c->reads && (c->failed |= !carrier_is_well(c) || include(e, r, &(fault){0}) != GKV_OK))
+        revision_unref(r);
+}
+
+edition *edition_carry(carrier *c, press *p, edition *e)
+{
+    if (!carry_number(c, e != NULL))
+        return NULL;
+    if (e)
+        put_edition_info(c->out, &e->info);
+    else if ((c->failed |= !(e = edition_new(p, &(edition_info){0}))))
+        return NULL;
+    else
+        e->info = get_edition_info(&c->in);
+    CARRY(c, e->revoked);
+    size_t count = carry_count(c, e->pages.count);
+    if (c->reads) {
+        while (count-- > 0 && carrier_is_well(c))
+            carry_revision(c, e, NULL);
+        return e;
+    }
+    MAP_EACH (revision, r, &e->pages)
+        carry_revision(c, e, r);
+    return e;
 }

@@ -65,3 +65,8 @@ page_record edition_record(const edition *e, const revision *page, bool whole);
 
 /* Revokes retired editions whose memory a job has come to need. */
 void press_give_way(press *p);
+
+struct carrier;
+
+/* At the receiver, gives it with one hold. Pages are no longer shared there. Accepts NULL. */
+edition *edition_carry(struct carrier *c, press *p, edition *e);

@@ -1,4 +1,5 @@
 #include "shard/following.h"
+#include "shard/carry.h"
 
 #include <stdlib.h>
 
@@ -123,6 +124,50 @@ void subscription_end(peer *p)
     publication_tidy(s->to);
     free(s);
     p->subscription = NULL;
+}
+
+void subscribers_dismiss(job *j, const fault *why)
+{
+    LIST_EACH (publication, p, &j->shelf.all, link)
+        LIST_EACH (subscription, s, &p->subscribers, link)
+            if (!s->peer->dismissed)
+                peer_dismiss(s->peer, why);
+}
+
+/* ---- To another process ---- */
+
+static void carry_pin(carrier *c, publication *p, edition **pinned)
+{
+    enum { OF_ITS_OWN, CURRENT, DRAFT };
+    uint64_t which = !*pinned                ? OF_ITS_OWN
+                     : *pinned == p->current ? CURRENT
+                     : *pinned == p->draft   ? DRAFT
+                                             : OF_ITS_OWN;
+    which = carry_number(c, which);
+    edition *e = which == OF_ITS_OWN ? edition_carry(c, &p->job->shelf.press, *pinned)
+                 : which == CURRENT  ? p->current
+                                     : p->draft;
+    if (c->reads)
+        *pinned = edition_pin(e);
+    if (c->reads && which == OF_ITS_OWN)
+        edition_release(e);
+}
+
+void subscriptions_carry(const shard_carrier *s, publication *p)
+{
+    carrier *c = s->c;
+    CARRY_EACH (c, subscription, own, &p->subscribers, link) {
+        peer *who = carry_peer_reference(s, own ? own->peer : NULL);
+        if ((c->failed |= !who || !who->job || subscribe(who, p->name, &(fault){0}) != GKV_OK))
+            return;
+        own = who->subscription;
+        CARRY(c, own->follows);
+        CARRY(c, own->history);
+        CARRY(c, own->version);
+        carry_frame(c, &own->waiting);
+        for (size_t i = 0; i < COUNT_OF(own->pinned); i++)
+            carry_pin(c, p, &own->pinned[i]);
+    }
 }
 
 /* ---- Reading pages ---- */

@@ -12,3 +12,7 @@ gkv_status subscribed_publication(const message *m, publication **out, fault *er
 
 void followers_notify(publication *p); /* of a new current edition */
 void subscription_end(peer *p);
+
+struct shard_carrier;
+void subscriptions_carry(const struct shard_carrier *s, publication *p);
+void subscribers_dismiss(job *j, const fault *why);

@@ -19,6 +19,19 @@ bool peer_may_see(const peer *p, const char *job_name)
     return fnmatch(p->rights.jobs, job_name, 0) == 0;
 }
 
+gkv_status check_served_here(const shard *s, const char *job_name, fault *err)
+{
+    const shard_config *config = &s->config;
+    if (config->only_job && strcmp(config->only_job, job_name) != 0)
+        return fault_protocol(err, "an entry to another job than that of the slot");
+    if (config->has_map && config->has_map(config->has_map_arg, job_name))
+        return fault_set(err, GKV_E_LOST,
+                         "job '%s' has replicas or spare slots: open it again, with a gradkv that "
+                         "knows of those",
+                         job_name);
+    return GKV_OK;
+}
+
 static gkv_status attach(peer *p, const entry *e, grant_role needed, fault *err)
 {
     if (p->job)
@@ -31,6 +44,7 @@ static gkv_status attach(peer *p, const entry *e, grant_role needed, fault *err)
         return fault_set(err, GKV_E_DENIED,
                          "credential '%s' may only read: open job '%s' with role=observer",
                          p->rights.name, e->job);
+    TRY(check_served_here(p->shard, e->job, err));
     TRY(job_obtain(p->shard, e->job, e->is_view && needed == GRANT_READ, &p->job, err));
     p->job->users++;
     p->seat = e->seat;

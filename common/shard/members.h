@@ -16,3 +16,6 @@ gkv_status handle_fail(message *m, fault *err);
 void job_detach(peer *p, const fault *why);
 
 bool peer_may_see(const peer *p, const char *job_name);
+
+/* A job that has a map is served only by the copies of its slots, and they serve no other. */
+gkv_status check_served_here(const shard *s, const char *job_name, fault *err);

@@ -57,16 +57,23 @@ void part_note(part *p, change c)
     job_note(p->job, &c);
 }
 
-gkv_status part_define(part *p, change c, fault *err)
+void part_take_data(part *p)
 {
-    TRY(part_apply(p, c, err));
     const stored *data = p->data = slot_find(&p->job->slot, p->id);
+    if (!data)
+        return;
     p->kind = !stored_is_key(data) ? collective_part_kind(data->collective.kind)
               : data->filed.arrays ? &filed_kind
               : data->table        ? &table_kind
                                    : &tensor_kind;
-    if (account_resize(&p->job->memory, stored_use(data), &p->reserved_bytes, part_bytes(p), err) ==
-        GKV_OK)
+}
+
+gkv_status part_define(part *p, change c, fault *err)
+{
+    TRY(part_apply(p, c, err));
+    part_take_data(p);
+    if (account_resize(&p->job->memory, stored_use(p->data), &p->reserved_bytes, part_bytes(p),
+                       err) == GKV_OK)
         return GKV_OK;
     part_empty(p);
     return err->status;

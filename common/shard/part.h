@@ -70,6 +70,8 @@ typedef struct part {
 
 part *part_new(job *j, uint64_t id, const char *name, bool is_key); /* NULL when out of memory */
 
+void part_take_data(part *p); /* whatever its slot has under its id */
+
 /* Gives it its data, by a creation or an installation, and reserves all that it can come to need.
  */
 gkv_status part_define(part *p, change c, fault *err);

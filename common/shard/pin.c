@@ -1,4 +1,5 @@
 #include "shard/pin.h"
+#include "shard/carry.h"
 
 typedef enum pin_state { PIN_FILLING, PIN_KEPT, PIN_STREAMING } pin_state;
 
@@ -31,6 +32,16 @@ static gkv_status pay(pin *n, uint64_t bytes, fault *err)
     return GKV_OK;
 }
 
+static void pin_init(pin *n, peer *to)
+{
+    n->reader = to;
+    list_init(&n->frames);
+    list_init(&n->in_stream);
+    list_init(&n->in_owner);
+    list_append(&to->pins.all, &n->in_reader);
+    to->pins.own_bytes += sizeof *n;
+}
+
 gkv_status pin_new(peer *to, part *p, const frame *asked, uint64_t copied_bytes, pin **out,
                    fault *err)
 {
@@ -38,11 +49,7 @@ gkv_status pin_new(peer *to, part *p, const frame *asked, uint64_t copied_bytes,
     if (!n)
         return fault_no_memory(err);
     *n = (pin){to, ++to->shard->next_pin, *asked, .element_bytes = dtype_size(p->data->spec.dtype)};
-    list_init(&n->frames);
-    list_init(&n->in_stream);
-    list_init(&n->in_owner);
-    list_append(&to->pins.all, &n->in_reader);
-    to->pins.own_bytes += sizeof *n;
+    pin_init(n, to);
     gkv_status status = copied_bytes ? pay(n, copied_bytes, err) : GKV_OK;
     if (status == GKV_OK && asked->flags & FLAG_PIN && !map_put(&to->pins.by_id, n->id, n))
         status = fault_no_memory(err);
@@ -195,4 +202,62 @@ void pins_give_way(shard *s)
         if (n->state != PIN_FILLING && debts->kept_bytes > 0 && budget_is_overdrawn(debts->budget))
             revoke(n);
     }
+}
+
+/* ---- To another process ---- */
+
+static bool shares_pages(const pin *n, const part *p)
+{
+    LIST_EACH (pin, other, &p->pins, in_owner)
+        if (other == n)
+            return true;
+    return false;
+}
+
+static void carry_pinned_frames(carrier *c, pin *n)
+{
+    CARRY_EACH (c, pinned_frame, kept, &n->frames, link) {
+        pinned_frame told = kept ? *kept : (pinned_frame){0};
+        carry_frame(c, &told.frame);
+        carry_slice(c, &told.values);
+        CARRY(c, told.how.cast);
+        CARRY(c, told.how.zstd);
+        if (!kept)
+            pin_add(n, &told.frame, told.values, told.how);
+    }
+}
+
+static void carry_pin(const shard_carrier *s, peer *to, pin *n)
+{
+    carrier *c = s->c;
+    if (!n && (n = pool_alloc(c->pool, sizeof *n)))
+        pin_init(n, to);
+    if ((c->failed |= !n))
+        return;
+    CARRY(c, n->id);
+    carry_frame(c, &n->asked);
+    CARRY(c, n->state);
+    CARRY(c, n->paid_bytes);
+    CARRY(c, n->element_bytes);
+    carry_pinned_frames(c, n);
+    part *p = map_get(&s->job->parts, n->asked.key);
+    bool shares = carry_number(c, p && shares_pages(n, p));
+    if (!c->reads)
+        return;
+    if (shares && p)
+        list_append(&p->pins, &n->in_owner);
+    else if (to->observer)
+        list_append(&to->shard->pinning, &n->in_owner);
+    if (n->state == PIN_STREAMING)
+        list_append(&to->pins.streaming, &n->in_stream);
+    c->failed |= n->asked.flags & FLAG_PIN && !map_put(&to->pins.by_id, n->id, n);
+}
+
+void pins_carry(const shard_carrier *s, peer *p)
+{
+    CARRY_EACH (s->c, pin, n, &p->pins.streaming, in_stream)
+        carry_pin(s, p, n);
+    CARRY_EACH (s->c, pin, n, &p->pins.all, in_reader)
+        if (carry_number(s->c, n && n->state != PIN_STREAMING))
+            carry_pin(s, p, n);
 }

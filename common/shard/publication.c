@@ -1,7 +1,9 @@
 #include "shard/publication.h"
 
+#include "shard/carry.h"
 #include "shard/disk_requests.h"
 #include "shard/following.h"
+#include "slot/carry.h"
 
 #include <stdlib.h>
 
@@ -133,4 +135,44 @@ void publication_promote(publication *p, uint64_t serial)
     if (p->current_files.first_serial)
         prune_files(p);
     followers_notify(p);
+}
+
+/* ---- To another process ---- */
+
+static void carry_file_chain(carrier *c, file_chain *chain)
+{
+    CARRY(c, chain->first_serial);
+    CARRY(c, chain->length);
+    CARRY(c, chain->changed_bytes);
+}
+
+static void carry_publication(const shard_carrier *s, publication *p)
+{
+    carrier *c = s->c;
+    char name[GKV_MAX_KEY_BYTES + 1] = "";
+    carry_text(c, p ? p->name : name, sizeof name);
+    if (!p && (c->failed |= publication_obtain(s->job, name, &p, &(fault){0}) != GKV_OK))
+        return;
+    edition **places[] = {&p->current, &p->draft};
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        edition *e = edition_carry(c, &s->job->shelf.press, *places[i]);
+        if (c->reads)
+            replace(p, places[i], e);
+    }
+    carry_seat(c, &p->seat);
+    CARRY(c, p->last_serial);
+    carry_file_chain(c, &p->current_files);
+    carry_file_chain(c, &p->draft_files);
+    CARRY(c, p->state);
+    p->drafter = carry_peer_reference(s, p->drafter);
+    subscriptions_carry(s, p);
+}
+
+void carry_shelf(const shard_carrier *s)
+{
+    shelf *own = &s->job->shelf;
+    own->press.memory.forced = true;
+    CARRY_EACH (s->c, publication, p, &own->all, link)
+        carry_publication(s, p);
+    own->press.memory.forced = false;
 }

@@ -7,6 +7,22 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+open_round *round_new(part *p)
+{
+    job *j = p->job;
+    uint32_t size = j->roster.run->size;
+    open_round *r = pool_alloc(j->shard->tools.pool, sizeof *r + size * sizeof(contribution));
+    if (!r)
+        return NULL;
+    r->part = p;
+    r->size = size;
+    r->sums = (array){.len = p->data->len, .dtype = stored_accumulator(p->data)};
+    r->opened_us = r->last_began_us = j->shard->now_us;
+    list_init(&r->chore.link);
+    list_append(&j->rounds, &r->link);
+    return p->round = r;
+}
+
 gkv_status round_open(part *p, fault *err)
 {
     job *j = p->job;
@@ -18,29 +34,28 @@ gkv_status round_open(part *p, fault *err)
         account_resize(&j->memory, MEMORY_WORKING, &working_bytes, needed - p->reserved_bytes,
                        err) != GKV_OK)
         return fault_prefix(err, "'%s'", p->name);
-    open_round *r =
-        pool_alloc(j->shard->tools.pool, sizeof *r + j->roster.run->size * sizeof(contribution));
+    open_round *r = round_new(p);
     if (!r) {
         account_release(&j->memory, MEMORY_WORKING, working_bytes);
         return fault_no_memory(err);
     }
     r->working_bytes = working_bytes;
-    r->part = p;
-    r->size = j->roster.run->size;
-    r->sums = (array){.len = p->data->len, .dtype = stored_accumulator(p->data)};
-    r->opened_us = r->last_began_us = j->shard->now_us;
-    list_init(&r->chore.link);
-    list_append(&j->rounds, &r->link);
-    p->round = r;
     return GKV_OK;
+}
+
+void held_free(held *h)
+{
+    if (h->debt)
+        h->debt->settled(h->debt);
+    slice_drop(&h->values);
+    pool_release(h);
 }
 
 static void contribution_fini(contribution *s)
 {
     for (held *h = s->first_held, *next; h; h = next) {
         next = h->next;
-        slice_drop(&h->values);
-        pool_release(h);
+        held_free(h);
     }
     row_frames_drop(&s->rows);
 }

@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "shard/mirror.h"
 #include "shard/waiter.h"
 
 /* Values that wait to be summed in rank order, or that there is no point in copying. */
@@ -16,7 +17,10 @@ typedef struct held {
     uint64_t at, end;
     gkv_dtype dtype;
     slice values;
+    debt *debt; /* in a backup, in their place */
 } held;
+
+void held_free(held *h);
 
 /* What one rank gives to a round. */
 typedef struct contribution {
@@ -90,6 +94,7 @@ typedef struct open_round {
     contribution contributions[];
 } open_round;
 
+open_round *round_new(part *p); /* with no memory reserved for it; NULL when out of that */
 gkv_status round_open(part *p, fault *err); /* unless it is */
 void round_free(open_round *r);             /* accepts NULL */
 

@@ -3,6 +3,9 @@
 #include "base/text.h"
 #include "shard/access.h"
 #include "shard/backlog.h"
+#include "shard/following.h"
+#include "shard/members.h"
+#include "shard/mirror.h"
 #include "shard/pin.h"
 #include "shard/restore.h"
 #include "shard/view.h"
@@ -116,6 +119,11 @@ void shard_use_waker(shard *s, void (*wake)(void *arg), void *arg)
     s->wake_arg = arg;
 }
 
+bool shard_has_work(const shard *s)
+{
+    return !list_empty(&s->busy);
+}
+
 bool shard_work(shard *s, uint64_t now_us)
 {
     job *j = LIST_POP(&s->busy, job, in_busy);
@@ -152,6 +160,9 @@ void shard_tick(shard *s, uint64_t now_us)
     s->now_us = now_us;
     pins_give_way(s);
     LIST_EACH (job, j, &s->jobs, link) {
+        fault why;
+        if (!list_empty(&j->shelf.all) && check_served_here(s, j->name, &why) != GKV_OK)
+            subscribers_dismiss(j, &why);
         press_give_way(&j->shelf.press);
         if (!list_empty(&j->backlogs))
             job_wake(j);
@@ -185,6 +196,18 @@ void shard_fail(shard *s, const fault *why)
             job_fail(j, why);
         gathering_dismiss(&j->roster.gathering, why);
     }
+}
+
+void shard_default(shard *s, const fault *why)
+{
+    LIST_EACH (job, j, &s->jobs, link)
+        job_fail(j, why);
+}
+
+bool shard_knows_job(const shard *s, const char *name)
+{
+    const job *j = job_find(s, name);
+    return j && job_is_known(j);
 }
 
 size_t shard_peer_count(const shard *s)

@@ -24,6 +24,14 @@ typedef struct shard_config {
 
     slot_tap tap; /* of every slot */
 
+    /* Of a shard that is one copy of a slot. Both are NULL in any other. */
+    const char *only_job;
+    struct mirror *mirror;
+
+    /* Whether a job has a map, and so is served by such copies alone. May be NULL. */
+    bool (*has_map)(void *arg, const char *job);
+    void *has_map_arg;
+
     /* In a rank: takes the frames that another rank sends to this one's relay. May be NULL. */
     gkv_status (*relay)(void *arg, uint32_t rank, const frame *f, slice payload, uint64_t now_us,
                         fault *err);
@@ -59,12 +67,14 @@ void shard_forgive(shard *s, uint64_t pause_us, uint64_t now_us);
 /* Does one step of the work that takes too long for an event, and says whether there is more. The
  * waker is told when there is some. It must not work from within the call. */
 bool shard_work(shard *s, uint64_t now_us);
+bool shard_has_work(const shard *s);
 void shard_use_waker(shard *s, void (*wake)(void *arg), void *arg);
 
 /* Fails every live run, and dismisses everyone who waits for one. */
 void shard_fail(shard *s, const fault *why);
 
 size_t shard_peer_count(const shard *s);
+bool shard_knows_job(const shard *s, const char *name); /* in memory or on disk */
 
 /* For receiving into, so that a frame can become a page without a copy. */
 pool *shard_pool(const shard *s);

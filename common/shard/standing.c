@@ -98,6 +98,7 @@ gkv_status handle_begin_write(message *m, fault *err)
     peer *p = m->from;
     if (!p->observer)
         return fault_protocol(err, "a write of its own, by a rank");
+    TRY(check_served_here(j->shard, j->name, err));
     if (list_empty(&j->writers))
         j->birth_offer = roster_next_id(&j->roster, j->shard->now_us);
     p->write.alone = m->frame->flags & FLAG_EXCLUSIVE;

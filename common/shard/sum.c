@@ -22,6 +22,32 @@ static bool hold(open_round *r, contribution *s, const frame *f, slice values)
     return true;
 }
 
+/* The sums can have no gaps, so the contribution's later values are held too. */
+bool sum_owe(open_round *r, contribution *s, const frame *f, debt *d)
+{
+    if (!hold(r, s, f, (slice){0}))
+        return false;
+    s->holds = true;
+    s->last_held->debt = d;
+    d->held = s->last_held;
+    d->frame = *f;
+    return true;
+}
+
+gkv_status shard_pay(shard *s, debt *d, slice payload, fault *err)
+{
+    slice values;
+    if (payload.len != d->frame.len_bytes)
+        return fault_protocol(err, "values that are not those which were sent before");
+    TRY(payload_decode(&s->tools, &d->frame, payload, NULL, &values, err));
+    if (values.owner)
+        d->held->values = values;
+    else if (!slice_copy(s->tools.pool, values.data, values.len, &d->held->values))
+        return fault_no_memory(err);
+    d->held->debt = NULL;
+    return GKV_OK;
+}
+
 /* A page that is part of a caller's tensor. */
 typedef struct lent_page {
     buffer page;
@@ -79,9 +105,16 @@ bool sum_complete(open_round *r, const range *next)
     const update *u = &next->update;
     if (!array_provide(&r->sums, s->tools.pool, u->at))
         return false;
+    /* The second pass of a clipped round finds its sums complete. */
+    mirror *m = r->clipping && r->clipping->told ? NULL : s->config.mirror;
+    size_t bytes = u->len * dtype_size(r->sums.dtype);
+    if (m && m->take_sum(m, array_at(&r->sums, u->at), bytes))
+        return true;
     if (next->input_count > 1 || next->only)
         s->tools.kernels->reduce(r->part->data->spec.reduce, r->sums.dtype,
                                  array_at(&r->sums, u->at), s->inputs, next->input_count, u->len);
+    if (m)
+        m->give_sum(m, array_at(&r->sums, u->at), bytes);
     return true;
 }
 

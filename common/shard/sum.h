@@ -6,6 +6,9 @@
 /* Takes the values of a frame at the contribution's cursor. False when out of memory. */
 bool sum_take(open_round *r, contribution *s, const frame *f, slice values);
 
+/* The same for a frame whose values have not come. */
+bool sum_owe(open_round *r, contribution *s, const frame *f, debt *d);
+
 /* Finishes the sum of a range, as its gradient. False when out of memory. */
 bool sum_reduce(open_round *r, range *next);
 

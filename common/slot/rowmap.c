@@ -1,6 +1,7 @@
 #include "slot/rowmap.h"
 
 #include "math/random.h"
+#include "wire/carrier.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -392,4 +393,49 @@ bool rowmap_remove(rowmap *m, uint32_t cell)
     m->first_free = cell;
     s->count--;
     return true;
+}
+
+/* ---- To another process ---- */
+
+static bool add_slab(rowmap *m)
+{
+    row_slabs *s = &m->rows;
+    if (!grow_directory(&s->slabs, &m->slab_capacity, s->slab_count + 1))
+        return false;
+    s->slabs[s->slab_count] = slab_new(s);
+    return s->slabs[s->slab_count] && ++s->slab_count;
+}
+
+static bool add_segment(rowmap *m)
+{
+    if (!grow_directory(&m->segments, &m->segment_capacity, m->segment_count + 1))
+        return false;
+    m->segments[m->segment_count] = malloc(sizeof(segment));
+    return m->segments[m->segment_count] && ++m->segment_count;
+}
+
+/* Every row keeps its cell, and so its place in a scan. */
+void rowmap_carry(carrier *c, rowmap *m)
+{
+    row_slabs *s = &m->rows;
+    CARRY(c, s->cells);
+    CARRY(c, s->count);
+    CARRY(c, s->ordered);
+    CARRY(c, s->oldest);
+    CARRY(c, s->newest);
+    CARRY(c, m->first_free);
+    CARRY(c, m->unordered);
+    CARRY(c, m->buckets);
+    CARRY(c, m->mask);
+    m->lent |= !c->reads;
+    size_t slabs = carry_number(c, s->slab_count), segments = carry_number(c, m->segment_count);
+    for (size_t i = 0; i < slabs && carrier_is_well(c); i++) {
+        uint64_t first = (uint64_t)i << s->slab_shift;
+        uint64_t used = min_u64(s->cells - min_u64(s->cells, first), 1U << s->slab_shift);
+        if (!(c->failed = c->reads && !add_slab(m)))
+            carry_memory(c, s->slabs[i]->data, used * row_stride(s), s->slabs[i]);
+    }
+    for (size_t i = 0; i < segments && carrier_is_well(c); i++)
+        if (!(c->failed = c->reads && !add_segment(m)))
+            carry_memory(c, m->segments[i], sizeof(segment), NULL);
 }

@@ -110,3 +110,8 @@ void rowmap_interleave(rowmap *m, uint32_t first);
 /* Takes references to the rows as they are now. Another thread may read them. */
 bool rowmap_lend(rowmap *m, row_slabs *out);
 void row_slabs_fini(row_slabs *s); /* on the map's thread */
+
+struct carrier;
+
+/* The receiver's is as rowmap_init() left it. */
+void rowmap_carry(struct carrier *c, rowmap *m);

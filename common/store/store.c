@@ -3,6 +3,7 @@
 #include "store/blocks.h"
 #include "store/directory.h"
 #include "store/editions.h"
+#include "store/files.h"
 #include "store/snapshot_file.h"
 #include "store/view.h"
 
@@ -247,6 +248,12 @@ gkv_status store_run(const store *s, disk_request *e)
         return editions_prune(s, e);
     case DISK_ERASE_EDITIONS:
         return editions_erase(s, e);
+    case DISK_LIST_FILES:
+        return files_list(s, e);
+    case DISK_READ_FILE:
+        return file_read(s, e);
+    case DISK_WRITE_FILE:
+        return file_write(s, e);
     case DISK_MARK:
         return mark(s, e);
     case DISK_PRUNE:

@@ -88,6 +88,18 @@ typedef enum frame_type {
     FRAME_PUBLICATIONS = 78,
     FRAME_UNPUBLISH = 79,
 
+    /* Between a client and a slot that can move. All other frames are counted. */
+    FRAME_ACK = 80,
+    FRAME_RESUME = 81,
+    FRAME_FILL = 82,
+
+    /* Between a primary and its backup. */
+    FRAME_BLOB = 88,
+    FRAME_SEED = 89,
+    FRAME_LOG = 90,
+    FRAME_FILE = 91,
+    FRAME_PROGRESS = 92,
+
     FRAME_TYPE_LIMIT,
 } frame_type;
 
@@ -145,6 +157,7 @@ typedef struct frame {
         uint64_t version;
         uint64_t ticket; /* of a CREATE, and of the reply that asks for it */
         uint64_t serial; /* of an edition of a publication */
+        uint64_t count;  /* of a session's frames */
     };
     union {
         uint64_t batch;         /* which keys were written together, and by which write */

@@ -12,6 +12,37 @@ static size_t put_header(writer *w, uint8_t kind)
     return put_record(w);
 }
 
+static void put_errand(writer *w, const errand *e)
+{
+    put_u8(w, (uint8_t)e->kind);
+    put_text(w, e->job);
+    put_u64(w, e->birth);
+    put_u32(w, e->slot);
+    put_u8(w, e->replicas);
+    put_u64(w, e->id);
+    put_u64(w, e->received);
+    put_u8(w, e->is_new);
+    put_u8(w, e->is_gone);
+    put_u8(w, e->is_durable);
+    put_text(w, e->servers);
+}
+
+static void get_errand(reader *r, errand *e)
+{
+    e->kind = get_u8(r);
+    text_copy(e->job, sizeof e->job, get_text(r, sizeof e->job - 1));
+    e->birth = get_u64(r);
+    e->slot = get_u32(r);
+    e->replicas = get_u8(r);
+    e->id = get_u64(r);
+    e->received = get_u64(r);
+    e->is_new = get_u8(r);
+    e->is_gone = get_u8(r);
+    e->is_durable = get_u8(r);
+    text_copy(e->servers, sizeof e->servers, get_text(r, sizeof e->servers - 1));
+    r->failed |= e->kind >= ERRAND_KIND_COUNT;
+}
+
 void hello_encode(writer *w, const hello *greeting)
 {
     size_t record = put_header(w, KIND_HELLO);
@@ -21,12 +52,14 @@ void hello_encode(writer *w, const hello *greeting)
     put_text(w, greeting->who.name);
     put_text(w, greeting->who.host);
     put_u32(w, greeting->who.pid);
-    if (*greeting->offer.from) {
+    if (*greeting->offer.from || greeting->errand.kind) {
         put_text(w, greeting->offer.from);
         put_u64(w, greeting->offer.socket_id);
         put_u64(w, greeting->offer.token[0]);
         put_u64(w, greeting->offer.token[1]);
     }
+    if (greeting->errand.kind)
+        put_errand(w, &greeting->errand);
     put_record_end(w, record);
 }
 
@@ -41,6 +74,13 @@ void welcome_encode(writer *w, const welcome *answer)
         put_u64(w, answer->machine);
         put_u32(w, answer->ring_bytes);
         put_text(w, answer->declined);
+    }
+    if (answer->version >= 2 && *answer->name) {
+        put_text(w, answer->name);
+        put_u8(w, answer->hangs_up);
+        put_u8(w, answer->is_cut_off);
+        put_u32(w, answer->map_bytes);
+        put_bytes(w, answer->map, answer->map_bytes);
     }
     put_record_end(w, record);
 }
@@ -96,6 +136,9 @@ gkv_status hello_decode(hello *out, const uint8_t *data, size_t len, fault *err)
     text_copy(out->who.host, PEER_TEXT_BYTES, get_text(&r, PEER_TEXT_BYTES - 1));
     out->who.pid = get_u32(&r);
     out->offer = out->version >= 2 && r.len > 0 ? get_offer(&r) : (memory_offer){0};
+    out->errand = (errand){0};
+    if (out->version >= 2 && r.len > 0)
+        get_errand(&r, &out->errand);
     if (r.failed || kind != KIND_HELLO || out->lane >= MAX_LANES)
         return fault_set(err, GKV_E_PROTOCOL, "the hello is malformed");
     if (out->version < WIRE_OLDEST_CLIENT)
@@ -118,12 +161,26 @@ static gkv_status refusal_decode(reader *r, fault *err)
     return fault_set(err, (gkv_status)status, "%s", message);
 }
 
+static void get_cluster_fields(reader *r, welcome *out)
+{
+    text_copy(out->name, sizeof out->name, get_text(r, sizeof out->name - 1));
+    out->hangs_up = get_u8(r);
+    out->is_cut_off = get_u8(r);
+    reader map = get_record(r);
+    r->failed |= map.len > sizeof out->map;
+    if (!r->failed && map.len > 0) {
+        out->map_bytes = (uint32_t)map.len;
+        memcpy(out->map, map.data, map.len);
+    }
+}
+
 gkv_status welcome_decode(welcome *out, const uint8_t *data, size_t len, fault *err)
 {
     uint8_t kind;
     reader r = get_body(data, len, &kind);
     if (kind == KIND_REFUSAL)
         return refusal_decode(&r, err);
+    *out = (welcome){0};
     out->version = get_u32(&r);
     out->lanes = get_u32(&r);
     out->server_id = get_u64(&r);
@@ -133,6 +190,8 @@ gkv_status welcome_decode(welcome *out, const uint8_t *data, size_t len, fault *
     out->ring_bytes = has_more ? get_u32(&r) : 0;
     text_escape(out->declined, sizeof out->declined,
                 has_more ? get_text(&r, sizeof out->declined - 1) : "");
+    if (has_more && r.len > 0)
+        get_cluster_fields(&r, out);
     if (r.failed || kind != KIND_WELCOME || out->lanes == 0 || out->lanes > MAX_LANES)
         return fault_set(err, GKV_E_PROTOCOL, "its answer is not a gradkv welcome");
     if (out->version < WIRE_OLDEST_SERVER || out->version > WIRE_VERSION)

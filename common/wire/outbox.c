@@ -1,4 +1,5 @@
 #include "wire/outbox.h"
+#include "wire/carrier.h"
 
 typedef struct queued {
     frame frame;
@@ -64,4 +65,29 @@ void outbox_clear(outbox *box)
     }
     heap_fini(&box->frames);
     box->own_bytes = box->value_bytes = 0;
+}
+
+static void carry_queued(carrier *c, outbox *box, heap_entry *e)
+{
+    queued item = e->item ? *(queued *)e->item : (queued){0};
+    CARRY(c, e->priority);
+    CARRY(c, e->order);
+    carry_frame(c, &item.frame);
+    carry_slice(c, &item.payload);
+    CARRY(c, item.how.cast);
+    CARRY(c, item.how.zstd);
+    CARRY(c, item.own_bytes);
+    if (!c->reads)
+        return;
+    box->frames.next_order = e->order;
+    enqueue(box, e->priority, item);
+}
+
+void outbox_carry(carrier *c, outbox *box)
+{
+    size_t count = carry_count(c, box->frames.count);
+    for (size_t i = 0; i < count && carrier_is_well(c); i++)
+        carry_queued(c, box, c->reads ? &(heap_entry){0} : &box->frames.entries[i]);
+    CARRY(c, box->frames.next_order);
+    box->broken |= carry_number(c, box->broken);
 }

@@ -39,3 +39,6 @@ static inline bool outbox_yields_to(const outbox *box, int32_t priority)
 }
 
 void outbox_clear(outbox *box);
+
+struct carrier;
+void outbox_carry(struct carrier *c, outbox *box); /* the receiver's is empty */

@@ -12,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+import etcd_server
 import mishaps
 import pytest
 
@@ -120,6 +121,20 @@ def daemon():
     """daemon(**flags) starts a gradkv.Server for this test alone."""
     with contextlib.ExitStack() as stack:
         yield lambda **flags: stack.enter_context(gradkv.Server(**flags))
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    """etcd(count) starts an etcd_server.Cluster of that many members, for this test alone."""
+    with contextlib.ExitStack() as stack:
+
+        def start(count=1):
+            members = [etcd_server.Member(tmp_path, free_port(), free_port()) for _ in range(count)]
+            cluster = stack.enter_context(contextlib.closing(etcd_server.Cluster(members, until)))
+            cluster.restart()
+            return cluster
+
+        yield start
 
 
 def compile_library(name, folder):

@@ -105,16 +105,17 @@ static void *server_main(void *arg)
     store *files = NULL;
     fault why = {0};
     gkv_status status = s->cluster->durable ? store_open(&files, s->directory, &why) : GKV_OK;
-    shard_host *hosts[MAX_SIM_LANES];
+    shard *shards[MAX_SIM_LANES];
     for (uint32_t i = 0; i < s->welcome.lanes; i++) {
         lane *l = &s->lanes[i];
         l->base = event_base_new_with_config(NULL);
         l->bell = evtimer_new(l->base, on_bell, l);
-        l->host = hosts[i] = host_new(l->base, &config);
+        l->host = host_new(l->base, &config);
+        shards[i] = host_shard(l->host);
         if (files && status == GKV_OK)
             status = host_use_store(l->host, files, &why);
     }
-    saves jobs = {files, hosts, s->welcome.lanes, &s->log, &(notifier){.fd = -1}};
+    saves jobs = {files, shards, s->welcome.lanes, &s->log, &(notifier){.fd = -1}};
     if (files && status == GKV_OK)
         status = saves_load(&jobs, &why);
     REQUIRE(status == GKV_OK || s->process.killed, "it cannot start: %s", why.message);

@@ -16,6 +16,7 @@
 
 #include "tests/support/check.h"
 #include "tests/support/daemon.h"
+#include "tests/support/etcd_server.h"
 #include "tests/support/process.h"
 #include "tests/support/ranks.h"
 #include "tests/support/scratch.h"

@@ -173,7 +173,7 @@ static void after_making_job(gkv_request *calls)
 static bool must_join(const gkv *kv, const intent *wish)
 {
     return wish->action == ACTION_WRITE && wish->holds >= 0 && !kv->gate.joined &&
-           !lacks_job(&kv->gate) && kv->durable && kv->settings.address_count > 1;
+           !lacks_job(&kv->gate) && kv->durable && slot_count(kv) > 1;
 }
 
 static void after_joining(gkv_request *calls)

@@ -2,6 +2,7 @@
 
 #include "client/lib/calls.h"
 #include "client/lib/control/connect.h"
+#include "client/lib/control/roaming.h"
 #include "client/lib/control/siblings.h"
 #include "client/lib/errors.h"
 
@@ -50,7 +51,7 @@ static gkv_status take_survey(gkv *kv, reader machines, survey *s, fault *err)
     TRY(check_read(&machines, "list of the ranks' hosts", err));
 
     const layout *l = worker_layout(kv->worker);
-    s->servers = has_servers(kv) ? l->servers : 0;
+    s->servers = kv->roaming ? roaming_first_servers(kv) : has_servers(kv) ? l->servers : 0;
     for (uint32_t server = 0; server < s->servers; server++)
         s->spare_servers += is_spare(s, kv->links[l->first_shard[server]].machine);
 
@@ -80,10 +81,10 @@ static gkv_status spread_collectives(gkv *kv, const survey *s, bool checkpoints,
     for (uint32_t rank = 0; share > 0 && rank < t->size; rank++)
         all[count++] = (portion){first_rank + rank,
                                  s->one_machine ? 1 : share / group_size(t, t->group_of[rank])};
-    for (uint32_t server = 0; uses_servers && server < s->servers; server++) {
+    for (uint32_t server = 0; uses_servers && server < l->servers; server++) {
         const uint32_t *first = &l->first_shard[server];
         for (uint32_t i = first[0]; i < first[1] && is_spare(s, kv->links[i].machine); i++)
-            all[count++] = (portion){i, 1.0 / (first[1] - first[0])};
+            all[count++] = (portion){i, (double)s->servers / l->servers / (first[1] - first[0])};
     }
     bool as_keys = !has_servers(kv);
     for (uint32_t i = 1; i < count; i++)

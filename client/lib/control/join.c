@@ -72,7 +72,7 @@ static gkv_status confirm_run(gkv *kv, fault *err)
     if (!outlives_run(kv) || !has_servers(kv))
         return GKV_OK;
     TRY(confirm_everywhere(kv, (confirmation){kv->run}, err));
-    return kv->settings.address_count > 1
+    return slot_count(kv) > 1
                ? confirm_everywhere(kv, (confirmation){kv->run, 0, CONFIRM_WITNESSED}, err)
                : GKV_OK;
 }
@@ -185,9 +185,7 @@ static void put_form(writer *w, const gkv *kv, const admission *wish, uint32_t i
     }
     /* Servers are known by what they say they are, since ranks may reach them by different names.
      */
-    form.terms[0].value =
-        has_servers(kv) ? hash_bytes(kv->server_ids, s->address_count * sizeof *kv->server_ids, 0)
-                        : 0;
+    form.terms[0].value = kv->servers_id;
     put_application(w, &form);
 }
 
@@ -236,12 +234,12 @@ static gkv_status move_in(gkv *kv, const admission *place, reader others, uint64
 gkv_status join_run(gkv *kv, fault *err)
 {
     const settings *s = &kv->settings;
-    kv->gate.announced = !has_servers(kv) || s->temporary || s->address_count == 1;
     address_text own = {""};
     address toward_server = {0};
     kv->machine = sharing_machine();
     if (has_servers(kv))
         TRY(connect_servers(kv, &toward_server, err));
+    kv->gate.announced = !has_servers(kv) || s->temporary || slot_count(kv) == 1;
     if (kv->own_shard)
         TRY(connect_root(kv, toward_server, &own, err));
 

@@ -117,8 +117,7 @@ static bool has_root(const gkv *kv)
 /* The one host that all ranks can reach, each by its own name for it. */
 static const address *meeting_place(const gkv *kv)
 {
-    return has_root(kv) ? &kv->settings.root_address
-                        : &kv->settings.addresses[kv->map.slots[0].node];
+    return has_root(kv) ? &kv->settings.root_address : &kv->settings.addresses[0];
 }
 
 /* Whether other hosts may have to reach a rank of the meeting place. What its name resolves to does

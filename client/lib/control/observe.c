@@ -5,6 +5,7 @@
 #include "client/lib/control/catalog.h"
 #include "client/lib/control/connect.h"
 #include "client/lib/control/join.h"
+#include "client/lib/control/locate.h"
 #include "client/lib/control/recovery.h"
 #include "client/lib/control/reports.h"
 #include "client/lib/publish/shelf.h"
@@ -286,7 +287,9 @@ gkv_status gkv_drop(gkv *kv)
         status = GKV_OK;
     if (status == GKV_OK)
         start_anew(kv, JOB_ABSENT);
-    return gate_release(kv, 0, status, err);
+    status = gate_release(kv, 0, status, err);
+    return kv->roaming && (status == GKV_OK || status == GKV_E_NOT_FOUND) ? forget_map(kv, err)
+                                                                          : status;
 }
 
 /* From the first shard's drop on, the job is known to be incomplete. */

@@ -104,19 +104,9 @@ void aside_close(aside *a)
     client_free(kv);
 }
 
-static bool never(void *arg)
-{
-    (void)arg;
-    return false;
-}
-
 gkv_status aside_pause(const aside *a, uint64_t deadline_us, fault *err)
 {
-    uint64_t until_us = min_u64(deadline_us, clock_now_us() + PAUSE_US);
-    if (client_wait(a->parent, never, NULL, until_us) == GKV_E_INTERRUPTED ||
-        client_interrupted(a->parent))
-        return fault_set(err, GKV_E_INTERRUPTED, "interrupted");
-    return GKV_OK;
+    return client_pause(a->parent, min_u64(deadline_us, clock_now_us() + PAUSE_US), err);
 }
 
 uint32_t aside_home(const aside *a)

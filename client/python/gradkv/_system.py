@@ -16,6 +16,13 @@ class Library(NamedTuple):
 LIBRARIES = [
     Library("libevent", "event2/event.h", "event_core", "libevent-dev", "libevent-core-2.1-7"),
     Library("libevent", "event2/http.h", "event_extra", "libevent-dev", "libevent-extra-2.1-7"),
+    Library(
+        "libevent",
+        "event2/bufferevent_ssl.h",
+        "event_openssl",
+        "libevent-dev",
+        "libevent-openssl-2.1-7",
+    ),
     Library("OpenSSL", "openssl/ssl.h", "ssl", "libssl-dev", "libssl3"),
     Library("OpenSSL", "openssl/crypto.h", "crypto", "libssl-dev", "libssl3"),
     Library("zstd", "zstd.h", "zstd", "libzstd-dev", "libzstd1"),
