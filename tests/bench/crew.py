@@ -30,6 +30,7 @@ class Member:
     process: subprocess.Popen[bytes]
     out: Path
     err: Path
+    is_doomed: bool = False  # its death is a part of the measurement
 
     def failure(self, what: str) -> Failed:
         tail = (self.err.read_text(errors="replace") or self.out.read_text()).strip()[-600:]
@@ -84,7 +85,7 @@ class Crew:
         deadline = time.monotonic() + PATIENCE_S
         while not done():
             for member in self.members:
-                if member.process.poll():
+                if member.process.poll() and not member.is_doomed:
                     raise member.failure(f"ended with status {member.process.returncode}")
             if time.monotonic() > deadline:
                 raise awaited.failure(f"took more than {PATIENCE_S} s")

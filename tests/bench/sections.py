@@ -16,6 +16,7 @@ from .network import Network, line_time_us
 from .publication import publication
 from .ranks import ranks
 from .release import release
+from .replicas import replicas
 from .results import Table, attempt
 from .systems import (
     Bare,
@@ -318,6 +319,7 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "ddp": (ddp, "us"),
     "backend": (backend, "us"),
     "clipping": (clipping, "us"),
+    "replicas": (replicas, "us"),
     "diloco": (diloco, "%"),
     "tables": (tables, "M rows/s"),
     "bigtable": (bigtable, "M rows/s"),
