@@ -9,9 +9,10 @@ INSTALL_DEPS = Path(__file__).parents[2] / "deploy/install-deps"
 
 
 class Member:
-    def __init__(self, folder, port, peer_port):
-        self.name = f"etcd-{port}"
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, folder, port, peer_port, host=None):
+        """`host` is one of hosts.py, where it runs instead."""
+        self.name, self.host = f"etcd-{port}", host
+        self.url = f"http://{host.address if host else '127.0.0.1'}:{port}"
         self.peer_url = f"http://127.0.0.1:{peer_port}"
         self.data, self.log = folder / self.name, folder / f"{self.name}.log"
         self.process = None
@@ -30,6 +31,7 @@ class Member:
             "--election-timeout=200",
             "--unsafe-no-fsync",  # what was written still outlives the process
         ]
+        command = self.host.command(*command) if self.host else command
         env = {**os.environ, "ETCD_UNSUPPORTED_ARCH": "arm64"}  # or 3.4 refuses to run there
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
