@@ -24,7 +24,9 @@ gkv_status actor_open(actor *a, const char *options, gkv **kv)
         text_append(all, sizeof all, " root=%s:1", a->attempt->actors[0].process.name);
     if (p->servers == 0 && p->durable)
         text_append(all, sizeof all, " data_dir=/");
-    for (uint32_t i = 0; i < p->servers; i++)
+    if (p->replicas && a != &a->attempt->observer)
+        text_append(all, sizeof all, " replicas=%u slots=%u", p->replicas, p->slots);
+    for (uint32_t i = 0; i < p->first_servers; i++)
         text_append(all, sizeof all, "%ssrv%u:1", i ? "," : " servers=", i);
     sim_say("opens %s", all);
     return gkv_open_with(kv, all, &(gkv_hooks){sizeof(gkv_hooks), .log = write_log});

@@ -2,7 +2,8 @@
 # acceptor, and stands in for each function of which it defines a __wrap_.
 # SIM_FLAGS passes options on, such as --seed 17 --verbose.
 
-SIM_SOURCES := $(wildcard tests/sim/*.c tests/sim/*/*.c) server/saves.c server/notify.c
+SIM_SOURCES := $(wildcard tests/sim/*.c tests/sim/*/*.c) server/saves.c server/notify.c \
+	$(addprefix server/cluster/,copy.c directories.c errands.c node.c peers.c slots.c steward.c)
 SIM_WRAPS = $$(nm $(filter %.o,$^) | sed -n 's/.* T __wrap_/-Wl,--wrap=/p')
 SIM_FLAGS ?= --count $(if $(SANITIZE),200,1000)
 

@@ -4,11 +4,12 @@
 #include "tests/sim/os/disk.h"
 #include "tests/sim/shadow.h"
 #include "tests/sim/world.h"
+#include "tests/sim/replicas/register.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#define LIMIT_US (120 * (uint64_t)SECOND_US)
+#define LIMIT_US (240 * (uint64_t)SECOND_US)
 #define WATCH_US 20000
 
 static void cast(attempt *t, actor *a, uint32_t index, const char *role)
@@ -74,12 +75,17 @@ static void run_attempt(attempt *t)
             start(&t->actors[i], trainer_main);
     }
     fiber_start(process_self(), send_latecomers, t);
-    mishaps_start(t);
+    t->waits_at = UINT32_MAX;
+    fiber *ordeals = w->plan.replicas ? ordeals_start(t) : NULL;
+    if (!ordeals)
+        mishaps_start(t);
     while (has_work(t))
         fiber_wait(t, sim_now_us + WATCH_US);
     t->over = true;
     shadows_forget_promises();
     fibers_wake(t);
+    if (ordeals)
+        fiber_join(ordeals);
 
     /* One that is left over, or its request to join, would pass for a rank of the next attempt. */
     bool all_opened = true;
@@ -124,10 +130,11 @@ static void drop_job(attempt *t)
     if (!w->plan.elastic && !attempt_is_harmed(t))
         observe_outcome(&t->observer, kv);
     for (int tries = 0; gkv_drop(kv) == GKV_E_BUSY; tries++) {
-        REQUIRE(tries < 2, "the run outlives its ranks");
+        REQUIRE(tries < (w->plan.replicas ? 8 : 2), "the run outlives its ranks");
         fiber_sleep(TIMEOUT_US);
     }
     gkv_close(kv);
+    fiber_sleep(w->plan.replicas ? 2 * TIMEOUT_US : 0); /* until all have read the map */
     for (uint32_t i = 0; i < w->plan.servers; i++)
         REQUIRE(server_reserved_bytes(&w->cluster, i) == 0,
                 "the dropped job still reserves memory");
@@ -167,22 +174,25 @@ static void *launcher_main(void *arg)
     return NULL;
 }
 
-void simulate_training(uint64_t seed, bool for_relays)
+void simulate_training(uint64_t seed, theme about)
 {
     static world w;
     memset(&w, 0, sizeof w);
     w.dice = dice_for(seed, 2);
-    plan_make(&w.plan, seed, for_relays);
+    plan_make(&w.plan, seed, about);
     w.cluster = (cluster){w.plan.servers, w.plan.durable, &w.dice};
+    w.cluster.has_register = w.plan.replicas > 0;
     memcpy(w.cluster.lanes, w.plan.lanes, sizeof w.plan.lanes);
     memcpy(w.cluster.machines, w.plan.server_machines, sizeof w.cluster.machines);
-    census_note("mode", w.plan.ring           ? "allreduce, ring"
+    census_note("mode", w.plan.replicas ? "servers, with a map" : w.plan.ring           ? "allreduce, ring"
                         : w.plan.hybrid       ? (w.plan.rooted ? "hybrid, with a root" : "hybrid")
                         : w.plan.servers == 0 ? "allreduce, direct"
                         : w.plan.elastic      ? "servers, on_loss=continue"
                                               : "servers, on_loss=fail");
     network_start(w.plan.weather);
     disk_start(w.plan.disk_latency_us);
+    register_start(w.plan.weather.latency_us);
     kernel_run(seed, LIMIT_US, launcher_main, &w);
+    register_finish();
     disk_finish();
 }

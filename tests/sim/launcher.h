@@ -2,6 +2,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include "tests/sim/plan.h"
 
 /* Runs one seed. If a promise is broken, it says which and ends the process. */
-void simulate_training(uint64_t seed, bool for_relays);
+void simulate_training(uint64_t seed, theme about);

@@ -25,7 +25,7 @@ static const char *only = ""; /* the one kind of seed, as its flag names it */
 static _Noreturn void usage(const char *program)
 {
     fprintf(stderr,
-            "usage: %s [--seed FIRST] [--count SEEDS] [--life | --relays | --publish] "
+            "usage: %s [--seed FIRST] [--count SEEDS] [--life | --relays | --publish | --replicas] "
             "[--verbose] [--census]\n",
             program);
     exit(2);
@@ -47,7 +47,7 @@ static void simulate(uint64_t seed)
     else if (*only ? strcmp(only, "publish") == 0 : seed % 12 == 1)
         simulate_publication(seed);
     else
-        simulate_training(seed, *only);
+        simulate_training(seed, strcmp(only, "relays") == 0 ? THEME_RELAYS : *only || seed % 12 == 2 ? THEME_REPLICAS : THEME_ANY);
 }
 
 /* Runs seeds in a child, which counts `*seed` up to `end`. False if it fails. */
@@ -72,15 +72,15 @@ int main(int argc, char **argv)
         {"seed", required_argument, NULL, 's'}, {"count", required_argument, NULL, 'n'},
         {"life", no_argument, NULL, 'l'},       {"verbose", no_argument, NULL, 'v'},
         {"census", no_argument, NULL, 'c'},     {"relays", no_argument, NULL, 'r'},
-        {"publish", no_argument, NULL, 'p'},    {0},
+        {"publish", no_argument, NULL, 'p'}, {"replicas", no_argument, NULL, 'm'},    {0},
     };
     uint64_t first = 1, count = 1, failed = 0;
     bool wants_census = false;
-    for (int c; (c = getopt_long(argc, argv, "s:n:lrpvc", options, NULL)) != -1;) {
+    for (int c; (c = getopt_long(argc, argv, "s:n:lrpmvc", options, NULL)) != -1;) {
         if (c == 's' || c == 'n')
             *(c == 's' ? &first : &count) = number(*argv, optarg);
-        else if (c == 'l' || c == 'r' || c == 'p')
-            only = c == 'l' ? "life" : c == 'r' ? "relays" : "publish";
+        else if (c == 'l' || c == 'r' || c == 'p' || c == 'm')
+            only = c == 'l' ? "life" : c == 'r' ? "relays" : c == 'p' ? "publish" : "replicas";
         else if (c == 'v')
             sim_verbose = true;
         else if (c == 'c')

@@ -19,7 +19,7 @@ static bool update_survives(const actor *a, uint32_t k)
         survives |= !(w->cluster.wiped >> i & 1) &&
                     place_at(&(seat){i, w->plan.servers, 0, 1}, key_id(key_name(a->attempt, k)),
                              key->spec.len, &(span){0});
-    return pushed && survives;
+    return pushed && survives && !w->plan.replicas;
 }
 
 /* Whether the attempt surely left a key that the next must either resume or refuse to do without.
@@ -117,6 +117,12 @@ static bool explains(const mishap *m, const actor *a, gkv_status status, const c
     /* Ranks that wait to begin know only who is not there. */
     if (!a->opened && status == GKV_E_TIMEOUT)
         return true;
+    if (m->kind == MISHAP_STORM)
+        return status == GKV_E_LOST || status == GKV_E_ABORTED || status == GKV_E_TIMEOUT;
+    /* A rank's loss can fall together with a server's. */
+    if (a->attempt->world->plan.replicas &&
+        (strstr(message, "and so was a rank") || strstr(message, "no longer knows this client")))
+        return true;
     bool survivable = a->attempt->world->plan.elastic && m->actor && m->kind != MISHAP_ABORT;
     return !survivable &&
            (status == GKV_E_LOST || status == GKV_E_ABORTED || is_of_dialling(message)) &&
@@ -144,6 +150,6 @@ void judge_failure(actor *a, gkv_status status, const char *message, uint64_t be
     census_note("judged", "a survivor's error");
     REQUIRE(explained, "no mishap explains %s: %s", gkv_status_name(status), message);
     /* Until a connection is made, a deadline of its own applies. */
-    REQUIRE(!a->opened || is_of_dialling(message) || sim_now_us - began_us <= MOST_DELAY_US,
+    REQUIRE(!a->opened || is_of_dialling(message) || t->world->plan.replicas || sim_now_us - began_us <= MOST_DELAY_US,
             "only now: %s", message);
 }

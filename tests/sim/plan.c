@@ -227,7 +227,17 @@ housing plan_housing(const plan *p, dice *d)
     return h;
 }
 
-void plan_make(plan *p, uint64_t seed, bool for_relays)
+static void choose_map(plan *p, dice *d)
+{
+    p->servers = MAX_SIM_SERVERS;
+    p->replicas = one_in(d, 8) ? 1 : 2;
+    p->first_servers = between(d, p->replicas, p->servers);
+    p->slots = between(d, p->first_servers + (p->replicas == 1), 4);
+    for (uint32_t i = 0; i < p->servers; i++)
+        p->lanes[i] = 1;
+}
+
+void plan_make(plan *p, uint64_t seed, theme about)
 {
     dice d = dice_for(seed, 1);
     *p = (plan){.seed = seed};
@@ -235,12 +245,15 @@ void plan_make(plan *p, uint64_t seed, bool for_relays)
     p->weather.bytes_per_us = any_scale(&d, 64, 10000);
     p->weather.small_frames = one_in(&d, 2);
     choose_servers(p, &d);
+    p->first_servers = p->servers;
+    if (about == THEME_REPLICAS)
+        choose_map(p, &d);
     p->ranks = one_in(&d, 2) ? between(&d, 2, 3) : between(&d, 1, MAX_FOUNDERS);
     p->deterministic = one_in(&d, p->hybrid ? 8 : 4);
     p->host_reduce = !one_in(&d, 8);
     p->ring = p->servers == 0 && !p->deterministic && one_in(&d, 3);
     p->elastic = p->servers > 0 && !p->hybrid && one_in(&d, 2);
-    if (for_relays) {
+    if (about == THEME_RELAYS || (about == THEME_REPLICAS && one_in(&d, 5))) {
         p->ranks = between(&d, 3, MAX_FOUNDERS);
         p->deterministic = p->elastic = false;
         p->host_reduce = true;

@@ -60,6 +60,8 @@ typedef struct plan {
     weather weather;
     uint32_t servers; /* 0 in allreduce mode */
     uint32_t lanes[MAX_SIM_SERVERS];
+    uint32_t replicas, slots; /* 0 unless the job has a map, */
+    uint32_t first_servers;   /* which is made on so many */
     uint64_t server_machines[MAX_SIM_SERVERS];
     uint32_t ranks;
     bool deterministic, ring;
@@ -90,8 +92,10 @@ typedef struct housing {
     for (uint32_t i = 0; (mask) >> i; i++)                                                         \
         if ((mask) >> i & 1)
 
-/* With `for_relays`, it has the ranks and the options that they need. */
-void plan_make(plan *p, uint64_t seed, bool for_relays);
+/* What a plan is sure to have the ranks, servers and options for. */
+typedef enum theme { THEME_ANY, THEME_RELAYS, THEME_REPLICAS } theme;
+
+void plan_make(plan *p, uint64_t seed, theme about);
 housing plan_housing(const plan *p, dice *d);
 
 /* A bit for each key of that role. */

@@ -6,6 +6,8 @@
 #include "tests/sim/census.h"
 #include "tests/sim/os/disk.h"
 #include "tests/sim/os/network.h"
+#include "server/cluster/cluster.h"
+#include "tests/sim/replicas/register.h"
 
 #include <event2/event.h>
 #include <stdio.h>
@@ -31,6 +33,7 @@ typedef struct server {
     uint64_t neighbour_bytes;
     logger log;
     lane lanes[MAX_SIM_LANES];
+    cluster_node *node; /* may be NULL */
     fiber *fiber;
 } server;
 
@@ -55,7 +58,9 @@ static void on_arrival(void *arg, arrival *client)
 {
     server *s = arg;
     fault ignored;
-    if (s->process.killed || s->stopping || client->greeting.lane >= s->welcome.lanes)
+    if (s->node && client->greeting.errand.kind && !s->process.killed)
+        cluster_receive(s->node, client);
+    else if (s->process.killed || s->stopping || client->greeting.lane >= s->welcome.lanes)
         stream_close(&client->stream);
     else if (acceptor_welcome(client, s->welcome, &ignored) == GKV_OK)
         host_adopt(s->lanes[client->greeting.lane].host, client->stream, &client->greeting,
@@ -88,6 +93,11 @@ static void serve(server *s)
     fibers_wake(&s->serving);
     while (!s->stopping && !s->process.killed)
         fiber_wait(s, NEVER_US);
+    if (s->node)
+        cluster_leave(s->node);
+    while (s->node && !s->process.killed && !cluster_has_left(s->node))
+        fiber_sleep(TIMEOUT_US / 50);
+    s->serving = s->serving && !s->node;
     acceptor_free(door);
     char farewell[64];
     snprintf(farewell, sizeof farewell, "server %s is shutting down", s->process.name);
@@ -96,6 +106,16 @@ static void serve(server *s)
         fiber_join(l->fiber);
         host_stop(l->host, farewell, 60 * SECOND_US);
     }
+}
+
+static void join_cluster(server *s, const shard_config *shards)
+{
+    static const notifier nobody = {.fd = -1};
+    snprintf(s->welcome.name, sizeof s->welcome.name, "%s:1", s->process.name);
+    cluster_config config = {register_client(), s->welcome.name,
+                             .peer_timeout_us = TIMEOUT_US * 2 / 5,
+                             s->cluster->durable ? s->directory : NULL, s->welcome, shards, &nobody};
+    REQUIRE(cluster_join(&s->node, &config, &(fault){0}) == GKV_OK, "it cannot join");
 }
 
 static void *server_main(void *arg)
@@ -119,7 +139,10 @@ static void *server_main(void *arg)
     if (files && status == GKV_OK)
         status = saves_load(&jobs, &why);
     REQUIRE(status == GKV_OK || s->process.killed, "it cannot start: %s", why.message);
+    if (s->cluster->has_register)
+        join_cluster(s, &config);
     serve(s);
+    REQUIRE(cluster_free(s->node, &why) == GKV_OK || s->process.killed, "%s", why.message);
     if (!s->process.killed && (!files || saves_write(&jobs, &why) != GKV_OK)) {
         REQUIRE(!files || s->process.killed || s->cluster->disk_has_failed, "%s", why.message);
         s->cluster->wiped |= 1U << s->index;
@@ -217,6 +240,32 @@ void server_free_memory(cluster *c, uint32_t index)
     server *s = c->servers[index];
     budget_release(&s->memory, s->neighbour_bytes);
     s->neighbour_bytes = 0;
+}
+
+typedef struct headcount {
+    int balance;
+    bool is_busy;
+} headcount;
+
+static void count_copy(void *arg, const char *job, uint32_t slot, const replica_standing *standing)
+{
+    (void)job, (void)slot;
+    headcount *h = arg;
+    h->balance += (standing->backing == BACKING_WHOLE) - (standing->role == ROLE_FOLLOWING);
+    h->is_busy |= standing->role == ROLE_ORPHANED || standing->backing == BACKING_SEEDING ||
+                  standing->backing == BACKING_LOST;
+}
+
+bool cluster_is_calm(const cluster *c)
+{
+    headcount h = {0};
+    for (uint32_t i = 0; i < c->size; i++) {
+        const server *s = c->servers[i];
+        if (!s->serving || s->stopping || s->process.killed ||
+            !cluster_visit(s->node, &(cluster_visitor){.copy = count_copy, .arg = &h}))
+            return false;
+    }
+    return h.balance == 0 && !h.is_busy;
 }
 
 void cluster_finish(cluster *c)

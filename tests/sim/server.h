@@ -14,6 +14,7 @@ typedef struct cluster {
     dice *dice;
     uint32_t lanes[MAX_SIM_SERVERS]; /* one that is started again may have another number */
     uint64_t machines[MAX_SIM_SERVERS];
+    bool has_register; /* they are a cluster, whose jobs may have maps */
 
     uint32_t wiped;       /* a bit for each that has lost its memory, until its owner clears it */
     bool disk_has_failed; /* until then, every save must succeed */
@@ -32,5 +33,8 @@ uint64_t server_reserved_bytes(const cluster *c, uint32_t index);
 /* A neighbouring job takes all the memory that is free but for `spare_bytes`, and gives it back. */
 void server_fill_memory(cluster *c, uint32_t index, uint64_t spare_bytes);
 void server_free_memory(cluster *c, uint32_t index);
+
+/* Whether every server is there, and each of their copies is a primary or a backup for good. */
+bool cluster_is_calm(const cluster *c);
 
 void cluster_finish(cluster *c);

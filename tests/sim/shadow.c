@@ -3,6 +3,7 @@
 #include "slot/slot.h"
 #include "tests/sim/census.h"
 #include "tests/sim/os/kernel.h"
+#include "shard/carry.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -250,4 +251,27 @@ STAND_IN(void, slot_fini, slot *real)
     real_slot_fini(&s->slot);
     scratch_fini(&s->tools);
     free(s);
+}
+
+void real_carry_shard(carrier *c, shard *s, const endpoint *ends, size_t count) __asm__(
+    "__real_carry_shard");
+
+/* A slot that comes as a seed has had no changes, so its shadow begins as a copy. */
+STAND_IN(void, carry_shard, carrier *c, shard *of, const endpoint *ends, size_t count)
+{
+    real_carry_shard(c, of, ends, count);
+    const job *j = LIST_HEAD_OF(&of->jobs, job, link);
+    if (!c->reads || !j)
+        return;
+    shadow *s = j->slot.tap.arg;
+    census_note("replicas", list_empty(&j->rounds) ? "a seed between rounds" : "a seed in a round");
+    if (!list_empty(&j->waiters))
+        census_note("replicas", "a seed with operations that wait");
+    LIST_EACH (stored, p, &j->slot.parts, link) {
+        stored *copy = copy_part(s->tools.pool, p);
+        apply(s, &(change){CHANGE_INSTALL, p->id, .installed = copy});
+        copy->ready = p->ready;
+    }
+    s->slot.history = j->slot.history;
+    s->slot.totals = j->slot.totals;
 }

@@ -372,6 +372,8 @@ static bool follow_script(trainer *t)
         const step *s = &t->plan->steps[a->step];
         t->attempt->furthest_step = (uint32_t)max_u64(t->attempt->furthest_step, a->step);
         fibers_wake(t->attempt);
+        while (a->step >= t->attempt->waits_at && !t->attempt->over && !a->process.killed)
+            fiber_wait(t->attempt, sim_now_us + TIMEOUT_US);
         if (a->orders) {
             obey(t, a->orders);
             return false;

@@ -310,7 +310,8 @@ void judge_rounds_before_barrier(const actor *a)
         search s = {0};
         if (now->kind != STEP_DELETE || !(now->keys >> k & 1))
             search_history(&s, t, &(reading){k}, a->step - 1 - t->queued[a->step][k]);
-        shadows_promise(key_id(p->keys[k].name), s.version);
+        if (!p->replicas) /* a copy that nobody waits for may be behind */
+            shadows_promise(key_id(p->keys[k].name), s.version);
     }
 }
 

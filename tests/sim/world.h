@@ -22,6 +22,7 @@ typedef enum mishap_kind {
     MISHAP_ABORT, /* the victim does these three itself, between steps */
     MISHAP_ABANDON,
     MISHAP_CLOSE,
+    MISHAP_STORM, /* of cuts, which has no one victim */
 } mishap_kind;
 
 /* A process that takes part in an attempt: a rank, a newcomer or an observer. */
@@ -71,6 +72,8 @@ struct attempt {
     actor actors[MAX_ACTORS], observer;
     mishap mishaps[MAX_MISHAPS];
     uint32_t mishap_count;
+    mishap *storm;     /* may be NULL */
+    uint32_t waits_at; /* no rank begins this step, until an ordeal lets it */
 
     deed deeds[MAX_STEPS][MAX_KEYS][MAX_ACTORS];
     uint64_t digests[MAX_STEPS][MAX_KEYS]; /* of what ranks have read after the step, or 0 */
@@ -104,6 +107,9 @@ void mishap_strikes(mishap *m);
 bool attempt_is_harmed(const attempt *t);
 bool attempt_has_met(const attempt *t, mishap_kind kind);
 bool may_be_left_out(const actor *a); /* of the rounds that the others go on with */
+
+/* replicas/ordeals.c: in place of mishaps_start(). Its fiber ends soon after the attempt. */
+fiber *ordeals_start(attempt *t);
 
 /* actor.c: the bodies of processes, which take their actor. */
 gkv_status actor_open(actor *a, const char *options, gkv **kv);

@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 
 #define FIRST_FD (1 << 23) /* between the real ones and the network's */
-#define MAX_HANDLES 128
+#define MAX_HANDLES 256
 #define NAME_BYTES 72
 
 /* A file or directory. One that has been removed stays, with no name, since that may be undone. */
@@ -23,6 +23,7 @@ typedef struct node {
     writer data;
     size_t synced_len;
     const process *locker;
+    bool is_directory;
 } node;
 
 typedef struct handle {
@@ -320,6 +321,13 @@ STAND_IN(int, stat, const char *path, struct stat *info)
 {
     const node *n = find(path);
     *info = (struct stat){.st_size = n ? (off_t)n->data.len : 0};
+    return n ? 0 : -1;
+}
+
+STAND_IN(int, lstat, const char *path, struct stat *info)
+{
+    const node *n = find(path);
+    *info = (struct stat){.st_mode = n && n->is_directory ? S_IFDIR : S_IFREG};
     return n ? 0 : -1;
 }
 

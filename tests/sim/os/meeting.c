@@ -115,6 +115,14 @@ static bool call(const address *to, const hello *greeting, stream *out)
     return false;
 }
 
+static bool is_out_of_reach(const address *to)
+{
+    LIST_EACH (acceptor, a, &acceptors, link)
+        if (strcmp(a->owner->name, to->host) == 0 && network_is_cut(process_self(), a->owner))
+            return !a->owner->killed;
+    return false;
+}
+
 static gkv_status check_patience(const dial_config *config, fault *err)
 {
     if (process_self()->killed || (config->give_up && config->give_up(config->arg)))
@@ -126,6 +134,10 @@ static gkv_status try_once(const address *to, const hello *greeting, const dial_
                            stream *s, welcome *answer, fault *err)
 {
     TRY(check_patience(config, err));
+    while (is_out_of_reach(to)) {
+        fiber_sleep(RETRY_US);
+        TRY(check_patience(config, err));
+    }
     if (!call(to, greeting, s))
         return fault_set(err, GKV_E_LOST, "Connection refused");
     greeting_buffer reply;

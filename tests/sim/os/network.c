@@ -9,8 +9,8 @@
 #include <sys/eventfd.h>
 
 #define FIRST_FD (1 << 24) /* no real one is as high */
-#define MAX_DESCRIPTORS 8192
-#define MAX_CUTS 8
+#define MAX_DESCRIPTORS 65536
+#define MAX_CUTS 16
 
 /* Bytes on their way. One with none is the end of the stream. */
 typedef struct segment {
@@ -98,20 +98,20 @@ void network_expect_frames(int fd)
 
 /* ---- Faults ---- */
 
-void network_cut(const process *a, const process *b)
+void network_cut_from(const process *from, const process *to)
 {
     size_t i = 0;
-    while (cuts[i][0])
+    while (cuts[i][0] || cuts[i][1])
         REQUIRE(++i < MAX_CUTS, "too many cuts");
-    cuts[i][0] = a;
-    cuts[i][1] = b;
+    cuts[i][0] = from;
+    cuts[i][1] = to;
 }
 
-void network_mend(const process *a, const process *b)
+void network_mend_from(const process *from, const process *to)
 {
     for (size_t i = 0; i < MAX_CUTS; i++) {
-        if (cuts[i][0] == a && cuts[i][1] == b) {
-            cuts[i][0] = NULL;
+        if (cuts[i][0] == from && cuts[i][1] == to) {
+            cuts[i][0] = cuts[i][1] = NULL;
             break;
         }
     }
@@ -119,14 +119,31 @@ void network_mend(const process *a, const process *b)
         fiber_poke(d->watcher, sim_now_us);
 }
 
-bool network_is_cut(const process *a, const process *b)
+bool network_is_cut_from(const process *from, const process *to)
 {
     for (size_t i = 0; i < MAX_CUTS; i++) {
         const process *one = cuts[i][0], *other = cuts[i][1];
-        if ((one == a && (!other || other == b)) || (one == b && (!other || other == a)))
+        if ((one || other) && (!one || one == from) && (!other || other == to))
             return true;
     }
     return false;
+}
+
+void network_cut(const process *a, const process *b)
+{
+    network_cut_from(a, b);
+    network_cut_from(b, a);
+}
+
+void network_mend(const process *a, const process *b)
+{
+    network_mend_from(a, b);
+    network_mend_from(b, a);
+}
+
+bool network_is_cut(const process *a, const process *b)
+{
+    return network_is_cut_from(a, b) || network_is_cut_from(b, a);
 }
 
 /* ---- Sending ---- */
@@ -246,7 +263,7 @@ STAND_IN(int, shutdown, int fd, int how)
 static uint64_t arrival_us(const descriptor *d)
 {
     const segment *first = LIST_HEAD_OF(&d->incoming, segment, link);
-    return first && !network_is_cut(d->owner, d->far->owner) ? first->arrival_us : NEVER_US;
+    return first && !network_is_cut_from(d->far->owner, d->owner) ? first->arrival_us : NEVER_US;
 }
 
 ssize_t stream_read(stream *s, const struct iovec *iov, int count, fault *err)

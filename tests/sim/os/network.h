@@ -26,6 +26,11 @@ void network_cut(const process *a, const process *b);
 void network_mend(const process *a, const process *b);
 bool network_is_cut(const process *a, const process *b);
 
+/* The same in one direction. The second accepts NULLs. */
+void network_cut_from(const process *from, const process *to);
+void network_mend_from(const process *from, const process *to);
+bool network_is_cut_from(const process *from, const process *to); /* by either kind of cut */
+
 /* Ends all of the process's connections. The end of what it had sent may be lost. */
 void process_kill(process *p);
 
