@@ -789,6 +789,9 @@ typedef struct gkv_job_info {
     size_t rank_count;
     const gkv_wait_info *const *waits; /* the longest first, and at most 64 */
     size_t wait_count;
+    double checkpoint_age_s;        /* of the newest whole one, to a second; negative if none */
+    uint64_t failed_checkpoints;    /* since the servers started */
+    const char *checkpoint_failure; /* where and why the last one failed; "" if it did not */
 } gkv_job_info;
 
 /* Lists the servers' jobs that this credential may see, sorted by name. */

@@ -48,7 +48,7 @@ static const option rows[] = {
     {FIELD(config, OPTION_TEXT), NULL,
      "FILE read settings, as lines such as 'max-memory = 64G'; flags override them"},
     {FIELD(check, OPTION_BOOL), NULL,
-     "check the settings, keys and certificates, print the settings and exit"},
+     "check the settings, keys, certificates and data directory, print the settings and exit"},
     {FIELD(help, OPTION_BOOL), NULL, "print this help"},
     {FIELD(version, OPTION_BOOL), NULL, "print the version"},
 };
@@ -95,6 +95,29 @@ static gkv_status assign(settings *s, size_t count, const char *name, const char
     return s->metrics ? parse_metrics_address(&s->metrics_address, s->metrics, err) : GKV_OK;
 }
 
+static bool is_path(const option *row)
+{
+    return strncmp(row->help, "FILE ", 5) == 0 || strncmp(row->help, "DIR ", 4) == 0;
+}
+
+/* `value` is as it was written, and has been assigned. True if it is the first mistake. */
+static bool note_mistake(settings *s, const option *row, const char *value)
+{
+    if (s->mistake.status != GKV_OK)
+        return false;
+    uint64_t bytes = row->type == OPTION_SIZE ? *(uint64_t *)((char *)s + row->offset) : 0;
+    if (bytes > 0 && bytes < MIB)
+        fault_format(&s->mistake, GKV_E_INVALID,
+                     "%s = %s is only %s: give a size with its unit, such as 512M or 64G",
+                     spelled(row->name).text, value, text_size(bytes).text);
+    else if (is_path(row) && strchr("~$%", *value) && strncmp(value, "%d/", 3) != 0)
+        fault_format(
+            &s->mistake, GKV_E_INVALID,
+            "%s = %s: '%c' is not expanded, so give the full path, or ./%s if that is its name",
+            spelled(row->name).text, value, *value, value);
+    return s->mistake.status != GKV_OK;
+}
+
 static gkv_status set_defaults(settings *s, fault *err)
 {
     machine here = machine_measure("");
@@ -134,6 +157,7 @@ gkv_status config_from_flags(settings *s, int argc, char **argv, fault *err)
         if (!value || !*value)
             return fault_set(err, GKV_E_INVALID, "--%s needs a value", name);
         TRY(assign(s, COUNT_OF(rows), name, value, err));
+        note_mistake(s, row, value);
         s->flags_given |= (uint64_t)1 << (row - rows);
     }
     return GKV_OK;
@@ -176,14 +200,16 @@ static gkv_status on_setting(void *arg, const char *name, const char *value, uns
         return fault_set(err, GKV_E_INVALID, "%s needs a value", name);
     r->lines[index] = line;
 
-    settings *target = r->settings->flags_given >> index & 1 ? &r->overridden : r->settings;
-    bool is_path = strncmp(row->help, "FILE ", 5) == 0 || strncmp(row->help, "DIR ", 4) == 0;
-    if (!is_path || target == &r->overridden)
-        return assign(target, FILE_ROWS, name, value, err);
-    char *path;
-    TRY(locate(target->config, value, &path, err));
-    gkv_status status = assign(target, FILE_ROWS, name, path, err);
+    settings *s = r->settings;
+    if (s->flags_given >> index & 1)
+        return assign(&r->overridden, FILE_ROWS, name, value, err);
+    char *path = NULL;
+    if (is_path(row))
+        TRY(locate(s->config, value, &path, err));
+    gkv_status status = assign(s, FILE_ROWS, name, path ? path : value, err);
     free(path);
+    if (status == GKV_OK && note_mistake(s, row, value))
+        fault_prefix(&s->mistake, "%s, line %u", s->config, line);
     return status;
 }
 

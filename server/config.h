@@ -21,6 +21,10 @@ typedef struct settings {
 
     address listen_address, metrics_address; /* the two texts, parsed */
 
+    /* The first value that is valid but can hardly be meant. --check refuses it, and a daemon only
+     * warns, so that a configuration which has served goes on doing so. */
+    fault mistake;
+
     /* Of the command line only. */
     char *config;
     bool check, help, version;

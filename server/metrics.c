@@ -1,14 +1,8 @@
 #include "server/metrics.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
+#include "base/text.h"
 
-struct job_sample {
-    char name[GKV_MAX_JOB_BYTES + 1];
-    uint64_t running, ranks;
-    job_stats stats;
-    uint64_t *kept_waiting_us; /* per rank */
-};
+#include <inttypes.h>
 
 /* A u64 field of `metrics` or `job_sample`. A row without help continues the family before it. */
 typedef struct series {
@@ -56,6 +50,7 @@ static const series job_series[] = {
     {OF_JOB(stats.overflowed_rounds), "job_overflowed_rounds_total", "",
      "Rounds in which an update overflowed, once per lane."},
     {OF_JOB(stats.failed_runs), "job_failed_runs_total", "", "Runs that ended in failure."},
+    {OF_JOB(failed_checkpoints), "job_failed_checkpoints_total", "", "Checkpoints that failed."},
     {OF_JOB(stats.refused_requests), "job_refused_requests_total", "", "Requests refused."},
     {OF_JOB(stats.wire_bytes_in), "job_wire_bytes_total", "direction=\"in\"",
      "Tensor data as it was sent."},
@@ -65,78 +60,14 @@ static const series job_series[] = {
     {OF_JOB(stats.plain_bytes_out), "job_plain_bytes_total", "direction=\"out\""},
 };
 
-/* For the structs of counters, which hold nothing but u64 fields. */
-static void add_counters(void *sum, const void *term, size_t bytes)
-{
-    for (size_t i = 0; i < bytes / sizeof(uint64_t); i++)
-        ((uint64_t *)sum)[i] += ((const uint64_t *)term)[i];
-}
-
-static bool make_room(metrics *m)
-{
-    if (m->job_count < m->job_capacity)
-        return true;
-    size_t capacity = 2 * m->job_capacity + 16;
-    job_sample *jobs = reallocarray(m->jobs, capacity, sizeof *jobs);
-    if (!jobs)
-        return false;
-    m->jobs = jobs;
-    m->job_capacity = capacity;
-    return true;
-}
-
-static void add_job(void *arg, const job_view *job)
-{
-    metrics *m = arg;
-    uint64_t *waits = make_room(m) ? calloc(job->size + 1, sizeof *waits) : NULL;
-    if (!waits) {
-        m->out_of_memory = true;
-        return;
-    }
-    if (job->kept_waiting_us)
-        memcpy(waits, job->kept_waiting_us, job->size * sizeof *waits);
-    job_sample *sample = &m->jobs[m->job_count++];
-    *sample = (job_sample){"", job->running, job->size, *job->stats, waits};
-    snprintf(sample->name, sizeof sample->name, "%s", job->name);
-}
-
 void metrics_add_host(void *arg, shard_host *h)
 {
     metrics *m = arg;
     host_stats stats = host_get_stats(h);
     add_counters(&m->hosts, &stats, sizeof stats);
-    shard_each_job(host_shard(h), add_job, m);
+    job_samples_add_host(&m->jobs, h);
+    m->out_of_memory |= m->jobs.out_of_memory;
     m->out_of_memory |= !publication_metrics_add(&m->publications, host_shard(h));
-}
-
-/* By name, and then the most ranks first: lanes differ while a run starts. */
-static int compare_samples(const void *left, const void *right)
-{
-    const job_sample *a = left, *b = right;
-    int order = strcmp(a->name, b->name);
-    return order ? order : (a->ranks < b->ranks) - (a->ranks > b->ranks);
-}
-
-static void merge_lanes(metrics *m)
-{
-    if (m->job_count == 0)
-        return;
-    qsort(m->jobs, m->job_count, sizeof *m->jobs, compare_samples);
-    job_sample *job = m->jobs;
-    for (job_sample *next = job + 1; next < m->jobs + m->job_count; next++) {
-        if (strcmp(next->name, job->name) != 0) {
-            *++job = *next;
-            continue;
-        }
-        job->running |= next->running;
-        add_counters(&job->stats, &next->stats, sizeof job->stats);
-        /* Lanes wait for a rank at the same time, so their times do not add up. */
-        for (size_t rank = 0; rank < next->ranks; rank++)
-            job->kept_waiting_us[rank] =
-                max_u64(job->kept_waiting_us[rank], next->kept_waiting_us[rank]);
-        free(next->kept_waiting_us);
-    }
-    m->job_count = (size_t)(job + 1 - m->jobs);
 }
 
 static void write_family(FILE *out, const char *name, const char *type, const char *help)
@@ -211,14 +142,36 @@ static void write_latency(FILE *out, const job_sample *job)
     write_count(out, "job_round_seconds_count", job, "", rounds);
 }
 
-static void write_waits(FILE *out, const job_sample *job)
+static short_text rank_label(unsigned rank)
 {
-    for (unsigned rank = 0; rank < job->ranks; rank++) {
-        char label[32];
-        snprintf(label, sizeof label, "rank=\"%u\"", rank);
-        write_seconds(out, "rank_kept_waiting_seconds_total", job, label,
-                      job->kept_waiting_us[rank]);
-    }
+    short_text out;
+    snprintf(out.text, sizeof out.text, "rank=\"%u\"", rank);
+    return out;
+}
+
+static void write_kept_waiting(FILE *out, const job_sample *job)
+{
+    for (unsigned rank = 0; rank < job->ranks; rank++)
+        write_seconds(out, "rank_kept_waiting_seconds_total", job, rank_label(rank).text,
+                      job->by_rank[rank].kept_waiting_us);
+}
+
+static void write_awaited(FILE *out, const job_sample *job)
+{
+    for (unsigned rank = 0; rank < job->ranks; rank++)
+        write_seconds(out, "rank_awaited_seconds", job, rank_label(rank).text,
+                      job->by_rank[rank].awaited_us);
+}
+
+static void write_checkpoint_time(FILE *out, const job_sample *job)
+{
+    if (job->checkpoint_s > 0)
+        write_count(out, "job_checkpoint_time_seconds", job, "", job->checkpoint_s);
+}
+
+static void write_checkpoint_failing(FILE *out, const job_sample *job)
+{
+    write_count(out, "job_checkpoint_failing", job, "", job->checkpoint_failure != NULL);
 }
 
 static const struct {
@@ -229,7 +182,13 @@ static const struct {
      write_ratios},
     {"job_round_seconds", "histogram", "From a round's first push to its close.", write_latency},
     {"rank_kept_waiting_seconds_total", "counter", "Time for which rounds lacked only this rank.",
-     write_waits},
+     write_kept_waiting},
+    {"rank_awaited_seconds", "gauge", "The age of the oldest wait that lacks this rank now.",
+     write_awaited},
+    {"job_checkpoint_time_seconds", "gauge",
+     "When the newest whole checkpoint was written, in Unix time.", write_checkpoint_time},
+    {"job_checkpoint_failing", "gauge", "Whether this daemon failed to write the last checkpoint.",
+     write_checkpoint_failing},
 };
 
 void metrics_write(metrics *m, FILE *out)
@@ -241,25 +200,24 @@ void metrics_write(metrics *m, FILE *out)
         write_count(out, row->name, NULL, row->label, value_of(row, m));
     }
 
-    merge_lanes(m);
+    job_samples_merge(&m->jobs);
     for (const series *row = job_series; row < job_series + COUNT_OF(job_series); row++) {
         write_heading(out, row);
-        for (size_t i = 0; i < m->job_count; i++)
-            write_count(out, row->name, &m->jobs[i], row->label, value_of(row, &m->jobs[i]));
+        for (size_t i = 0; i < m->jobs.count; i++)
+            write_count(out, row->name, &m->jobs.items[i], row->label,
+                        value_of(row, &m->jobs.items[i]));
     }
     for (size_t row = 0; row < COUNT_OF(derived_series); row++) {
         write_family(out, derived_series[row].name, derived_series[row].type,
                      derived_series[row].help);
-        for (size_t i = 0; i < m->job_count; i++)
-            derived_series[row].write(out, &m->jobs[i]);
+        for (size_t i = 0; i < m->jobs.count; i++)
+            derived_series[row].write(out, &m->jobs.items[i]);
     }
     publication_metrics_write(&m->publications, out);
 }
 
 void metrics_fini(metrics *m)
 {
-    for (size_t i = 0; i < m->job_count; i++)
-        free(m->jobs[i].kept_waiting_us);
-    free(m->jobs);
+    job_samples_fini(&m->jobs);
     publication_metrics_fini(&m->publications);
 }

@@ -3,11 +3,10 @@
 
 #include "host/host.h"
 #include "net/acceptor.h"
+#include "server/job_samples.h"
 #include "server/publication_metrics.h"
 
 #include <stdio.h>
-
-typedef struct job_sample job_sample;
 
 /* One reading. Starts zeroed. */
 typedef struct metrics {
@@ -20,8 +19,7 @@ typedef struct metrics {
 
     /* Filled by metrics_add_host(). */
     host_stats hosts;
-    job_sample *jobs; /* one per job and lane */
-    size_t job_count, job_capacity;
+    job_samples jobs;
     publication_metrics publications;
     bool out_of_memory;
 } metrics;

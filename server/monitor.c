@@ -26,12 +26,22 @@ static void reply(struct evhttp_request *request, int code, const char *text)
     evhttp_send_reply(request, code, NULL, NULL);
 }
 
+/* NULL if there is none. */
+static monitor_page *page_at(const monitor_config *config, const struct evhttp_uri *uri)
+{
+    const char *path = evhttp_uri_get_path(uri), *query = evhttp_uri_get_query(uri);
+    if (path && strcmp(path, "/metrics") == 0)
+        return config->metrics;
+    if (path && strcmp(path, "/healthz") == 0)
+        return query && strcmp(query, "verbose") == 0 ? config->verbose_health : config->health;
+    return NULL;
+}
+
 static void on_request(struct evhttp_request *request, void *arg)
 {
     const monitor_config *config = arg;
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
-    bool is_metrics = path && strcmp(path, "/metrics") == 0;
-    if (!is_metrics && (!path || strcmp(path, "/healthz") != 0)) {
+    monitor_page *page = page_at(config, evhttp_request_get_evhttp_uri(request));
+    if (!page) {
         reply(request, HTTP_NOTFOUND, "gradkvd serves /metrics and /healthz");
         return;
     }
@@ -40,7 +50,6 @@ static void on_request(struct evhttp_request *request, void *arg)
     size_t len;
     fault err;
     FILE *out = open_memstream(&text, &len);
-    monitor_page *page = is_metrics ? config->metrics : config->health;
     gkv_status status = out ? page(config->arg, out, &err) : fault_no_memory(&err);
     if (out && (ferror(out) | fclose(out)))
         status = fault_no_memory(&err);

@@ -13,7 +13,7 @@ typedef gkv_status monitor_page(void *arg, FILE *out, fault *err);
 typedef struct monitor_config {
     address listen;
     bool is_public; /* may listen beyond loopback */
-    monitor_page *metrics, *health;
+    monitor_page *metrics, *health, *verbose_health;
     void *arg;
 } monitor_config;
 

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "net/sharing.h"
+#include "server/health.h"
 #include "server/lane.h"
 #include "server/machine.h"
 #include "server/metrics.h"
@@ -60,11 +61,24 @@ static gkv_status visit_lanes(server *s, void (*visit)(void *arg, shard_host *h)
     return GKV_OK;
 }
 
+static gkv_status report_health(server *s, bool verbose, FILE *out, fault *err)
+{
+    job_samples jobs = {0};
+    gkv_status status = visit_lanes(s, job_samples_add_host, &jobs, err);
+    if (status == GKV_OK)
+        health_write(&jobs, verbose, out);
+    job_samples_fini(&jobs);
+    return status;
+}
+
 static gkv_status write_health(void *arg, FILE *out, fault *err)
 {
-    TRY(visit_lanes(arg, NULL, NULL, err));
-    fputs("ok\n", out);
-    return GKV_OK;
+    return report_health(arg, false, out, err);
+}
+
+static gkv_status write_verbose_health(void *arg, FILE *out, fault *err)
+{
+    return report_health(arg, true, out, err);
 }
 
 static gkv_status write_metrics(void *arg, FILE *out, fault *err)
@@ -104,11 +118,25 @@ static void on_sweep(evutil_socket_t fd, short events, void *arg)
     quotas_sweep(&((server *)arg)->quotas);
 }
 
+static tls_files tls_files_of(const settings *s)
+{
+    return (tls_files){
+        .key_file = s->keys, .ca = s->tls_ca, .cert = s->tls_cert, .key = s->tls_key};
+}
+
 static gkv_status load_security(const settings *s, tls_context **out, fault *err)
 {
-    tls_files files = {
-        .key_file = s->keys, .ca = s->tls_ca, .cert = s->tls_cert, .key = s->tls_key};
+    tls_files files = tls_files_of(s);
     return tls_context_new(out, &files, err);
+}
+
+/* What --check refuses only earns a warning here: clients with keys need no certificate. */
+static void warn_if_expired(server *s)
+{
+    fault why;
+    tls_files files = tls_files_of(s->settings);
+    if (tls_check_dates(&files, &why) != GKV_OK)
+        log_warn(&s->log, "%s", why.message);
 }
 
 static void reload(server *s)
@@ -121,6 +149,7 @@ static void reload(server *s)
         tls_context_unref(s->security);
         s->security = fresh;
         log_info(&s->log, "reloaded: %s", tls_context_describe(fresh));
+        warn_if_expired(s);
     } else {
         s->failed_reloads++;
         log_error(&s->log, "keeping the old keys and certificates: %s", err.message);
@@ -161,6 +190,7 @@ static monitor_config monitor_config_of(server *s)
                             .is_public = s->settings->public_metrics || s->settings->insecure,
                             .metrics = write_metrics,
                             .health = write_health,
+                            .verbose_health = write_verbose_health,
                             .arg = s};
 }
 
@@ -174,6 +204,8 @@ static gkv_status server_init(server *s, const settings *given, fault *err)
                              .budget_close = quotas_close,
                              .budget_arg = &s->quotas},
                   .start_time_s = clock_read_us(CLOCK_REALTIME) / 1000000};
+    if (given->mistake.status != GKV_OK)
+        log_warn(&s->log, "%s", given->mistake.message);
     notifier_init(&s->notifier, &s->log);
     quotas_init(&s->quotas, given->max_memory, given->max_job_memory);
     TRY(sum_choose(given->sum, &s->shards.kernels, err));
@@ -306,6 +338,7 @@ static void announce(server *s)
     if (!address_is_loopback(&bound) && !tls_context_checks_clients(s->security))
         log_warn(&s->log, "anyone who can reach %s can read and change every job", where.text);
     warn_if_loopback(s, "--listen", &s->settings->listen_address, &bound);
+    warn_if_expired(s);
 
     printf("listening on %s\n", where.text);
     if (s->monitor) {
@@ -340,10 +373,15 @@ static gkv_status serve(server *s, fault *err)
 
 gkv_status server_check(const settings *s, fault *err)
 {
+    if (s->mistake.status != GKV_OK)
+        return (*err = s->mistake).status;
     server checked;
     gkv_status status = server_init(&checked, s, err);
     server_fini(&checked);
-    return status;
+    TRY(status);
+    tls_files files = tls_files_of(s);
+    TRY(tls_check_dates(&files, err));
+    return s->data_dir ? store_check(s->data_dir, err) : GKV_OK;
 }
 
 gkv_status server_run(const settings *s, fault *err)

@@ -4,6 +4,7 @@
 #include "client/cli/must.h"
 #include "client/cli/table.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #define INDENT 2
@@ -13,7 +14,7 @@ tone job_tone(const gkv_job_info *job)
 {
     if (strcmp(job->state, "failed") == 0)
         return TONE_BAD;
-    if (strcmp(job->state, "gathering") == 0 ||
+    if (strcmp(job->state, "gathering") == 0 || *job->checkpoint_failure ||
         (job->wait_count > 0 && job->waits[0]->waiting_s >= LONG_WAIT_S))
         return TONE_WARNING;
     return strcmp(job->state, "running") == 0 ? TONE_GOOD : TONE_PLAIN;
@@ -53,6 +54,13 @@ json_t *job_to_json(const gkv_job_info *job, bool detailed)
     json_object_set_new(out, "rounds", json_of_count(job->rounds));
     json_object_set_new(out, "bytes_in", json_of_count(job->bytes_in));
     json_object_set_new(out, "bytes_out", json_of_count(job->bytes_out));
+    json_object_set_new(out, "checkpoint_age_s",
+                        job->checkpoint_age_s < 0 ? json_null()
+                                                  : json_of_real(job->checkpoint_age_s));
+    json_object_set_new(out, "failed_checkpoints", json_of_count(job->failed_checkpoints));
+    json_object_set_new(out, "checkpoint_failure",
+                        *job->checkpoint_failure ? json_of_text(job->checkpoint_failure)
+                                                 : json_null());
     if (!detailed)
         return out;
 
@@ -171,10 +179,25 @@ static void print_links(const gkv_job_info *job, FILE *out, size_t most)
     }
 }
 
+static void print_checkpoints(const gkv_job_info *job, FILE *out)
+{
+    char failed[48] = "";
+    if (job->failed_checkpoints > 0)
+        text_append(failed, sizeof failed, "; %" PRIu64 " failed", job->failed_checkpoints);
+    if (job->checkpoint_age_s >= 0)
+        say(out, TONE_PLAIN, "  the newest checkpoint is %s old%s",
+            spell_seconds(job->checkpoint_age_s).text, failed);
+    else if (*failed)
+        say(out, TONE_PLAIN, "  no checkpoint%s", failed);
+    if (*job->checkpoint_failure)
+        say(out, TONE_BAD, "  the last checkpoint failed: %s", job->checkpoint_failure);
+}
+
 void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t most_ranks)
 {
     if (*job->failure)
         say(out, TONE_BAD, "  the last run or write failed: %s", job->failure);
+    print_checkpoints(job, out);
     for (size_t i = 0; i < min_u64(job->wait_count, most_waits); i++)
         say(out, job->waits[i]->waiting_s >= LONG_WAIT_S ? TONE_WARNING : TONE_PLAIN,
             "  waiting %s on %s", spell_seconds(job->waits[i]->waiting_s).text,

@@ -8,6 +8,7 @@
 #include "wire/reports.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #define MOST_WAITS 64
@@ -91,6 +92,20 @@ static void add_wait(gkv_list *l, gkv_job_info *job, const wait_report *report)
     job->wait_count = min_u64(job->wait_count + 1, MOST_WAITS);
 }
 
+static void merge_checkpoints(gkv_list *l, gkv_job_info *job, const job_report *report,
+                              const char *server)
+{
+    double age_s = (double)report->checkpoint_age_s;
+    if (report->has_checkpoint && (job->checkpoint_age_s < 0 || age_s < job->checkpoint_age_s))
+        job->checkpoint_age_s = age_s;
+    job->failed_checkpoints = max_u64(job->failed_checkpoints, report->failed_checkpoints);
+    if (*report->checkpoint_failure) {
+        char text[FAULT_MESSAGE_BYTES];
+        snprintf(text, sizeof text, "%s: %s", server, report->checkpoint_failure);
+        job->checkpoint_failure = listing_text(l, text);
+    }
+}
+
 static void merge_report(gkv_list *l, gkv_job_info *job, const job_report *report, reader *reply)
 {
     reader ranks = get_record(reply), waits = get_record(reply);
@@ -122,6 +137,8 @@ static listed_job *find_or_add(gkv_list *l, map *by_name, const char *name)
     if (!job || !map_put(by_name, hash_text(name, 0), job))
         return NULL;
     job->info.name = listing_text(l, name);
+    job->info.checkpoint_age_s = -1;
+    job->info.checkpoint_failure = "";
     return job;
 }
 
@@ -143,6 +160,7 @@ static gkv_status ask_shard(gkv *kv, uint32_t index, gkv_list *l, map *by_name, 
                 job->servers += job->servers == 0 || job->last_server != server;
                 job->last_server = server;
                 merge_report(l, &job->info, &report, &reply);
+                merge_checkpoints(l, &job->info, &report, server_of(kv, server).text);
             }
             text_copy(after, sizeof after, report.name);
         }

@@ -22,6 +22,9 @@ gkv_status tls_context_new(tls_context **out, const tls_files *files, fault *err
 tls_context *tls_context_ref(tls_context *c);
 void tls_context_unref(tls_context *c);
 
+/* Fails if a certificate of the chain in `cert`, or every one in `ca`, is not valid today. */
+gkv_status tls_check_dates(const tls_files *files, fault *err);
+
 /* Whether it has a key or a certificate to show to a client. */
 bool tls_context_can_accept(const tls_context *c);
 

@@ -28,7 +28,7 @@ gkv_status handle_drop(message *m, fault *err)
     job_wipe(j);
     if (m->frame->flags & FLAG_KEEP)
         job_rewrite_history(j, stub);
-    j->checkpoints.exist = j->checkpoints.forgotten = false;
+    job_forget_checkpoints(j);
     if (j->shard->disk.send && m->from->seat.lane == 0)
         return job_erase_checkpoints(m, err);
     peer_reply(m->from, m->frame, NULL);

@@ -35,17 +35,24 @@ void job_release_written(job *j)
             snapshot_release_written(e->snapshot);
 }
 
+static void note_outcome(job *j, generation g, const fault *outcome)
+{
+    checkpoints *c = &j->checkpoints;
+    c->written = g;
+    c->write_failure = *outcome;
+    c->exist |= outcome->status == GKV_OK;
+    c->failures += outcome->status != GKV_OK;
+    if (outcome->status != GKV_OK)
+        log_error(j->shard->config.log, "job '%s': %s", j->name, outcome->message);
+}
+
 static void after_writing(disk_request *e)
 {
     checkpoints *c = &e->owner->checkpoints;
     budget_repay(e->owner->memory.budget, e->borrowed_bytes);
     c->borrowed_bytes -= e->borrowed_bytes;
     c->cramped -= e->borrowed_bytes == 0;
-    c->written = e->generation;
-    c->write_failure = e->error;
-    c->exist |= e->error.status == GKV_OK;
-    if (e->error.status != GKV_OK)
-        log_error(e->owner->shard->config.log, "job '%s': %s", e->job, e->error.message);
+    note_outcome(e->owner, e->generation, &e->error);
 }
 
 /* With no room for the copies that updates would make, the updates wait instead. */
@@ -77,7 +84,9 @@ gkv_status handle_cut(message *m, fault *err)
     TRY(disk_request_for(m, DISK_WRITE, g, &e, err));
     if (!(e->snapshot = job_snapshot(j))) {
         disk_request_free(e);
-        return fault_no_memory(err);
+        fault_format(err, GKV_E_MEMORY, "out of memory for a checkpoint");
+        note_outcome(j, g, err);
+        return err->status;
     }
     borrow_for_copies(j, e);
     job_drop_state_keys(j);
@@ -156,11 +165,41 @@ static gkv_status prune(message *m, generation g, reader kept, fault *err)
     return GKV_OK;
 }
 
+/* The leader prunes after every checkpoint, and keeps that one only if all shards have written it.
+ */
+static void note_verdict(job *j, generation g, reader kept)
+{
+    checkpoints *c = &j->checkpoints;
+    if (!generation_equal(g, c->written) || c->write_failure.status != GKV_OK)
+        return;
+    if (generation_equal(get_generation(&kept), g))
+        c->newest_s = shard_calendar_s(j->shard);
+    else
+        c->failures++;
+}
+
 gkv_status handle_prune(message *m, fault *err)
 {
     generation g;
     TRY(read_generation(m, &g, err));
+    note_verdict(m->job, g, m->body);
     return prune(m, g, m->body, err);
+}
+
+void job_forget_checkpoints(job *j)
+{
+    checkpoints *c = &j->checkpoints;
+    c->exist = c->forgotten = false;
+    c->failures = c->newest_s = 0;
+    c->written = (generation){0};
+    c->write_failure.status = GKV_OK;
+}
+
+checkpoint_record job_checkpoint_record(const job *j)
+{
+    const checkpoints *c = &j->checkpoints;
+    return (checkpoint_record){c->failures, c->newest_s,
+                               c->write_failure.status != GKV_OK ? c->write_failure.message : ""};
 }
 
 gkv_status job_erase_checkpoints(message *m, fault *err)

@@ -14,3 +14,6 @@ gkv_status job_mark_held(message *m, fault *err);         /* likewise */
 void job_drop_state_keys(job *j);
 snapshot *job_snapshot(const job *j); /* NULL when out of memory */
 void job_release_written(job *j); /* so that updates need not copy what is already on the disk */
+
+void job_forget_checkpoints(job *j); /* of a job that is dropped or replaced */
+checkpoint_record job_checkpoint_record(const job *j);

@@ -1,5 +1,6 @@
 #include "shard/inspect.h"
 
+#include "shard/checkpoint.h"
 #include "shard/declare.h"
 #include "shard/disk_requests.h"
 #include "shard/members.h"
@@ -124,35 +125,44 @@ static void put_ranks(writer *w, const job *j)
     put_record_end(w, list_start);
 }
 
-static void put_stall(writer *w, const job *j, const stall *s, size_t *count)
-{
-    put_wait_report(w, &(wait_report){s->key, s->text, s->round, j->shard->now_us - s->since_us,
-                                      s->missing_count, s->missing});
-    *count = w->len < MIB - 128 * KIB ? *count + 1 : MOST_WAITS;
-}
-
-static void put_waits(writer *w, const job *j)
+/* Shows `visit` the job's first MOST_WAITS waits. */
+static void each_wait(const job *j, void (*visit)(void *arg, const job *j, const stall *s),
+                      void *arg)
 {
     const run *r = job_live_run(j);
-    size_t list_start = put_record(w), count = 0;
+    size_t count = 0;
     stall s;
     if (gathering_explain(&j->roster.gathering, r, &s))
-        put_stall(w, j, &s, &count);
+        visit(arg, j, &s), count++;
     if (r && j->slot.seat.server == 0 && j->slot.seat.lane == 0 && run_explain_drain(r, &s))
-        put_stall(w, j, &s, &count);
+        visit(arg, j, &s), count++;
     LIST_EACH (open_round, open, &j->rounds, link) {
         if (count == MOST_WAITS)
             break;
         if (open->part->data->home && round_explain(open, &s))
-            put_stall(w, j, &s, &count);
+            visit(arg, j, &s), count++;
     }
     LIST_EACH (waiter, waiting, &j->waiters, in_job) {
         if (count == MOST_WAITS)
             break;
         if (waiting == waiter_find(waiting->part, WAIT_DECLARE, NULL) &&
             declarations_explain(waiting->part, &s))
-            put_stall(w, j, &s, &count);
+            visit(arg, j, &s), count++;
     }
+}
+
+static void put_wait(void *arg, const job *j, const stall *s)
+{
+    writer *w = arg;
+    if (w->len < MIB - 128 * KIB)
+        put_wait_report(w, &(wait_report){s->key, s->text, s->round, j->shard->now_us - s->since_us,
+                                          s->missing_count, s->missing});
+}
+
+static void put_waits(writer *w, const job *j)
+{
+    size_t list_start = put_record(w);
+    each_wait(j, put_wait, w);
     put_record_end(w, list_start);
 }
 
@@ -173,13 +183,15 @@ static const char *name_state(const job *j, fault *failure)
     return c.kind == JOB_ON_DISK ? "on disk" : c.kind == JOB_LOST ? "lost" : "idle";
 }
 
-static void put_job(writer *w, const job *j)
+static void put_job(writer *w, const job *j, uint32_t version)
 {
     fault failure;
     const char *state = name_state(j, &failure);
     bool gathers = gathering_waits(&j->roster.gathering);
     const applicant *first = LIST_HEAD_OF(&j->roster.gathering.applicants, applicant, link);
     bool starting = gathers && !job_live_run(j);
+    checkpoint_record record = job_checkpoint_record(j);
+    uint64_t now_s = max_u64(shard_calendar_s(j->shard), record.newest_s);
     job_report report = {
         .name = j->name,
         .state = state,
@@ -195,8 +207,12 @@ static void put_job(writer *w, const job *j)
         .rounds = j->stats.rounds,
         .bytes_in = j->stats.wire_bytes_in,
         .bytes_out = j->stats.wire_bytes_out,
+        .has_checkpoint = record.newest_s > 0,
+        .checkpoint_age_s = now_s - record.newest_s,
+        .failed_checkpoints = record.failures,
+        .checkpoint_failure = record.failure,
     };
-    put_job_report(w, &report);
+    put_job_report(w, &report, version);
     put_ranks(w, j);
     put_waits(w, j);
 }
@@ -213,7 +229,7 @@ gkv_status handle_jobs(message *m, fault *err)
         if (strcmp(j->name, after) > 0 && !j->is_view &&
             (job_is_known(j) || gathering_waits(&j->roster.gathering)) &&
             peer_may_see(m->from, j->name))
-            put_job(&body, j);
+            put_job(&body, j, m->from->version);
     }
     peer_reply(m->from, m->frame, &body);
     return GKV_OK;
@@ -240,13 +256,29 @@ gkv_status handle_why(message *m, fault *err)
     return GKV_OK;
 }
 
+/* A wait for everyone, as of a newcomer or of the next run, singles out nobody. */
+static void note_awaited(void *arg, const job *j, const stall *s)
+{
+    uint64_t *awaited_us = arg;
+    const run *r = j->roster.run;
+    if (s->missing_count >= r->size - run_count_gone(r))
+        return;
+    for (const uint32_t *rank = s->missing; rank < s->missing + s->missing_count; rank++)
+        awaited_us[*rank] = max_u64(awaited_us[*rank], j->shard->now_us - s->since_us);
+}
+
 void shard_each_job(const shard *s, void (*visit)(void *arg, const job_view *job), void *arg)
 {
     LIST_EACH (job, j, &s->jobs, link) {
+        if (j->is_view || !(job_exists(j) || j->checkpoints.exist || j->shelf.stocked))
+            continue;
         const run *r = j->roster.run;
         job_stats stats = job_get_stats(j);
-        if ((job_exists(j) || j->shelf.stocked) && !j->is_view)
-            visit(arg, &(job_view){j->name, job_live_run(j) != NULL, &stats, r ? r->size : 0,
-                                   r ? r->kept_waiting_us : NULL});
+        uint64_t awaited_us[GKV_MAX_RANKS] = {0};
+        if (job_live_run(j))
+            each_wait(j, note_awaited, awaited_us);
+        visit(arg,
+              &(job_view){j->name, job_live_run(j) != NULL, &stats, r ? r->size : 0,
+                          r ? r->kept_waiting_us : NULL, awaited_us, job_checkpoint_record(j)});
     }
 }

@@ -36,8 +36,9 @@ typedef struct checkpoints {
     bool forgotten;     /* it said so when the daemon started, and there was no save */
     generation written; /* last, with this outcome: */
     fault write_failure;
-    uint64_t borrowed_bytes; /* for the copies that updates make of what is being written */
-    uint32_t cramped;        /* writes for which there was no room to borrow */
+    uint64_t failures, newest_s; /* as in a checkpoint_record */
+    uint64_t borrowed_bytes;     /* for the copies that updates make of what is being written */
+    uint32_t cramped;            /* writes for which there was no room to borrow */
 } checkpoints;
 
 /* A restore first checks a checkpoint, and only then replaces the keys by it. */
@@ -101,6 +102,11 @@ typedef struct message {
     slice *payload;
     reader body; /* over the payload */
 } message;
+
+static inline uint64_t shard_calendar_s(const shard *s) /* since 1970 */
+{
+    return (s->clock_origin_us + s->now_us) / 1000000;
+}
 
 job *job_find(const shard *s, const char *name); /* NULL if it is not in memory */
 

@@ -67,7 +67,7 @@ static gkv_status prepare(roster *t, const entry *e, fault *err)
     if (!e->regrouped && (e->temporary || e->if_exists == IF_EXISTS_REPLACE))
         job_wipe(j);
     if (!e->regrouped && e->if_exists == IF_EXISTS_REPLACE)
-        j->checkpoints.exist = j->checkpoints.forgotten = false;
+        job_forget_checkpoints(j);
     if (!e->regrouped && e->if_exists == IF_EXISTS_FAIL && job_exists(j))
         return fault_set(err, GKV_E_EXISTS, "job '%s' exists, and if_exists=fail", j->name);
     TRY(check_seat(j, e, err));

@@ -139,7 +139,7 @@ gkv_status handle_seal(message *m, fault *err)
     TRY(find_open_draft(m, &p, err));
     const shard *s = m->job->shard;
     edition_info *info = &p->draft->info;
-    info->time_s = (s->clock_origin_us + s->now_us) / 1000000;
+    info->time_s = shard_calendar_s(s);
     info->tensor_count = told.tensor_count;
     info->tensor_bytes = told.tensor_bytes;
     info->manifest_bytes = told.manifest_bytes;

@@ -44,6 +44,7 @@ gkv_status shard_recall(shard *s, const stored_job *found, seat at, fault *err)
     job *j;
     TRY(job_obtain(s, found->name, false, &j, err));
     j->checkpoints.exist = found->has_checkpoints;
+    j->checkpoints.newest_s = found->checkpoint_s;
     j->checkpoints.marked = found->has_mark;
     j->checkpoints.forgotten = found->has_mark || found->has_save;
     j->slot.seat = at;

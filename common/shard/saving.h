@@ -11,7 +11,8 @@ gkv_status shard_save(shard *s, gkv_status (*write)(void *arg, disk_request *e),
 typedef struct stored_job {
     const char *name;
     bool has_checkpoints, has_save, has_mark;
-    seat seat; /* of a lane that wrote some of it */
+    uint64_t checkpoint_s; /* when the newest that is known to be whole was written; 0 if none */
+    seat seat;             /* of a lane that wrote some of it */
 } stored_job;
 
 /* For one that starts: these make a job known, as it was found and with the snapshot that it saved.

@@ -87,12 +87,22 @@ typedef struct job_stats {
     uint64_t latency_sum_us;
 } job_stats;
 
+/* How a job's checkpoints have gone. The first lane of a server hears how each went on all shards,
+ * and the other lanes know only of their own failures. So the job's are the greatest numbers. */
+typedef struct checkpoint_record {
+    uint64_t failures;
+    uint64_t newest_s;   /* when the newest was known to be whole, since 1970; 0 if there is none */
+    const char *failure; /* why this shard could not write the last one; "" if it could */
+} checkpoint_record;
+
 typedef struct job_view {
     const char *name;
     bool running;
     const job_stats *stats;
     uint32_t size;                   /* of the present or last run */
     const uint64_t *kept_waiting_us; /* per rank: for how long rounds here lacked only it */
+    const uint64_t *awaited_us;      /* per rank: the age of the oldest wait that lacks it now */
+    checkpoint_record checkpoints;
 } job_view;
 
 /* Shows each job to `visit`. The view lasts for the call. */

@@ -40,14 +40,26 @@ static gkv_status ask_generation(search *s, path directory, fault *err)
     return GKV_OK;
 }
 
+/* This is only for reports, so it may fail. */
+static uint64_t confirmed_s(path directory)
+{
+    survey found;
+    fault ignored;
+    bool whole = survey_directory(directory.text, &found, &ignored) == GKV_OK &&
+                 found.holding.complete && found.holding.confirmed;
+    return whole ? found.holding.written_s : 0;
+}
+
 static gkv_status ask_checkpoint(void *arg, const char *directory, const char *name, fault *err)
 {
     search *s = arg;
     generation g;
     if (!generation_parse(name, &g))
         return GKV_OK;
+    path checkpoint = path_join(directory, "%s", name);
     s->job.has_checkpoints = true;
-    return s->job.name ? GKV_OK : ask_generation(s, path_join(directory, "%s", name), err);
+    s->job.checkpoint_s = max_u64(s->job.checkpoint_s, confirmed_s(checkpoint));
+    return s->job.name ? GKV_OK : ask_generation(s, checkpoint, err);
 }
 
 static gkv_status look_at_job(const char *directory, search *s, fault *err)

@@ -8,9 +8,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <malloc.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* Leaves room for the longest names inside it. */
@@ -38,6 +40,36 @@ static gkv_status take_lock(store *s, fault *err)
         return fault_set(err, GKV_E_BUSY, "the data directory %s is in use by another process",
                          s->root);
     return fault_errno(err, "cannot lock the data directory %s", s->root);
+}
+
+/* Permissions do not tell whether a directory can be made, as root or in /proc, so this makes one.
+ */
+static gkv_status check_makeable(const char *root, fault *err)
+{
+    path copy;
+    text_copy(copy.text, sizeof copy.text, root);
+    char *parent = copy.text;
+    struct stat info;
+    while (lstat(parent, &info) != 0 && errno == ENOENT && strcmp(parent, ".") != 0)
+        parent = dirname(parent);
+    path probe = path_join(parent, ".gradkv-XXXXXX");
+    if (!mkdtemp(probe.text))
+        return fault_errno(err, "cannot make the data directory %s in %s", root, parent);
+    rmdir(probe.text);
+    return GKV_OK;
+}
+
+gkv_status store_check(const char *root, fault *err)
+{
+    if (strlen(root) + 2 > ROOT_MAX_BYTES)
+        return fault_set(err, GKV_E_INVALID, "the data directory's path is too long");
+    path lock = path_join(root, "lock");
+    if (access(path_join(root, ".").text, R_OK | W_OK | X_OK) != 0)
+        return errno == ENOENT ? check_makeable(root, err)
+                               : fault_errno(err, "cannot use the data directory %s", root);
+    if (access(lock.text, R_OK | W_OK) != 0 && errno != ENOENT)
+        return fault_errno(err, "cannot use %s", lock.text);
+    return GKV_OK;
 }
 
 gkv_status store_open(store **out, const char *root, fault *err)

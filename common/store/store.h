@@ -16,6 +16,10 @@ typedef struct store store;
 /* Makes the directory if need be, and locks it against other processes. */
 gkv_status store_open(store **out, const char *root, fault *err);
 void store_close(store *s);
+
+/* Whether this user could open it, were it not in use. Leaves nothing behind. */
+gkv_status store_check(const char *root, fault *err);
+
 int store_descriptor(const store *s); /* of the lock, for the child of a fork to close */
 
 /* Does a request, and leaves the outcome in it. Reading the save fills in its seat's server. */

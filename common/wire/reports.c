@@ -39,7 +39,7 @@ static bool finish(reader *outer, const reader *record)
     return !outer->failed;
 }
 
-void put_job_report(writer *w, const job_report *job)
+void put_job_report(writer *w, const job_report *job, uint32_t version)
 {
     size_t record = put_record(w);
     put_text(w, job->name);
@@ -54,6 +54,12 @@ void put_job_report(writer *w, const job_report *job)
     put_u64(w, job->rounds);
     put_u64(w, job->bytes_in);
     put_u64(w, job->bytes_out);
+    if (version >= 2) {
+        put_u8(w, job->has_checkpoint);
+        put_u64(w, job->checkpoint_age_s);
+        put_u64(w, job->failed_checkpoints);
+        put_text(w, job->checkpoint_failure);
+    }
     put_record_end(w, record);
 }
 
@@ -74,6 +80,10 @@ bool get_job_report(reader *outer, job_report *job)
     job->rounds = get_u64(&r);
     job->bytes_in = get_u64(&r);
     job->bytes_out = get_u64(&r);
+    job->has_checkpoint = get_u8(&r);
+    job->checkpoint_age_s = get_u64(&r);
+    job->failed_checkpoints = get_u64(&r);
+    job->checkpoint_failure = get_any_text(&r);
     return finish(outer, &r);
 }
 

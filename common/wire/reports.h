@@ -17,6 +17,10 @@ typedef struct job_report {
     bool leads; /* this is the shard that forms its runs */
     uint32_t size;
     uint64_t keys, value_bytes, memory_bytes, rounds, bytes_in, bytes_out;
+    /* From version 2: */
+    bool has_checkpoint;
+    uint64_t checkpoint_age_s, failed_checkpoints;
+    const char *checkpoint_failure;
 } job_report;
 
 typedef struct rank_report {
@@ -37,7 +41,7 @@ typedef struct wait_report {
     const void *missing; /* ranks as u32, not aligned */
 } wait_report;
 
-void put_job_report(writer *w, const job_report *job);
+void put_job_report(writer *w, const job_report *job, uint32_t version);
 void put_rank_report(writer *w, const rank_report *rank);
 void put_wait_report(writer *w, const wait_report *wait);
 

@@ -1,5 +1,6 @@
 /* The daemon as a process: flags, ports, signals, limits and the service manager. */
 #include "tests/support/support.h"
+#include "tests/system/credentials.h"
 
 #include <signal.h>
 #include <sys/ptrace.h>
@@ -39,6 +40,70 @@ Test(gradkvd, wrong_usage_exits_2_and_a_bad_file_1)
     cr_assert_eq(p->status, 1);
     CHECK_CONTAINS(p->err, "keys, line 1");
     CHECK_CONTAINS(RUN_OK(GRADKVD, "--check"), "listen = 127.0.0.1:7411\n");
+}
+
+static const char *check_refusal(const char *config)
+{
+    process *p = RUN(GRADKVD, "--check", "--config", scratch_write("d.conf", config));
+    cr_assert_eq(p->status, 1, "it passed: %s", config);
+    return p->err;
+}
+
+Test(gradkvd, check_names_values_that_cannot_be_meant_and_a_daemon_warns)
+{
+    const char *const cases[][2] = {
+        {"\nmax-memory = 64\n", "d.conf, line 2: max-memory = 64 is only 64 B: give a size with"},
+        {"max-job-memory = 4096\n", "max-job-memory = 4096 is only 4 KiB"},
+        {"keys = ~/keys\n", "line 1: keys = ~/keys: '~' is not expanded"},
+        {"data-dir = $HOME/x\n", "'$' is not expanded"},
+        {"data-dir = %S/x\n", "'%' is not expanded"},
+        {"data-dir = ~/x\n", "give the full path, or ./~/x"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        CHECK_CONTAINS(check_refusal(cases[i][0]), cases[i][1]);
+    CHECK_CONTAINS(process_err(daemon_start(ARGV("--config", scratch_path("d.conf"))).process),
+                   "'~' is not expanded");
+    CHECK_CONTAINS(RUN(GRADKVD, "--check", "--data-dir=~/x")->err, "'~' is not expanded");
+
+    const char *meant = "data-dir = ./~/x\nmax-memory = 64\nmax-job-memory = 0\n";
+    (void)RUN_OK(GRADKVD, "--check", "--config", scratch_write("d.conf", meant), "--max-memory=1M");
+}
+
+Test(gradkvd, check_tries_the_data_directory_and_leaves_nothing)
+{
+    CHECK_CONTAINS(check_refusal("data-dir = /proc/a/b\n"),
+                   "cannot make the data directory /proc/a/b in /proc: ");
+    CHECK_CONTAINS(check_refusal("data-dir = d.conf\n"), "d.conf: Not a directory");
+    CHECK_CONTAINS(check_refusal("data-dir = d.conf/a\n"), "d.conf/a: Not a directory");
+    (void)RUN_OK("ln", "-s", "unmounted/disk", scratch_path("link"));
+    CHECK_CONTAINS(check_refusal("data-dir = link\n"), "cannot make the data directory");
+
+    (void)RUN_OK("mkdir", scratch_path("empty"));
+    (void)RUN_OK(GRADKVD, "--check", "--data-dir", scratch_path("empty/a/b/"));
+    cr_assert_str_empty(RUN_OK("ls", "-A", scratch_path("empty")));
+    daemon_start(ARGV("--data-dir", scratch_path("empty")));
+    (void)RUN_OK(GRADKVD, "--check", "--data-dir", scratch_path("empty"));
+}
+
+Test(gradkvd, check_names_an_expired_certificate_and_a_daemon_warns)
+{
+    tls_files ca = make_authority("ca");
+    tls_files old = make_certificate(ca, "old", "IP:127.0.0.1", -1);
+    make_certificate(ca, "new", "IP:127.0.0.1", 1);
+    (void)RUN_OK("sh", "-c",
+                 "cd $0 && cat new.crt old.crt >chain.crt && cat old.crt ca.crt >cas.crt",
+                 scratch_dir());
+    const char *const configs[] = {"tls-cert = old.crt\ntls-key = old.key\n",
+                                   "tls-cert = chain.crt\ntls-key = new.key\n",
+                                   "tls-cert = new.crt\ntls-key = new.key\ntls-ca = old.crt\n"};
+    for (size_t i = 0; i < COUNT_OF(configs); i++) {
+        CHECK_CONTAINS(check_refusal(configs[i]), "the certificate '/CN=old' in ");
+        CHECK_CONTAINS(check_refusal(configs[i]), ".crt expired on 20");
+    }
+    const char *renewed = "tls-cert = new.crt\ntls-key = new.key\ntls-ca = cas.crt\n";
+    (void)RUN_OK(GRADKVD, "--check", "--config", scratch_write("d.conf", renewed));
+    test_daemon daemon = daemon_start(ARGV("--tls-cert", old.cert, "--tls-key", old.key));
+    CHECK_CONTAINS(process_err(daemon.process), "old.crt expired on 20");
 }
 
 Test(gradkvd, serves_from_a_configuration_file_and_logs_its_choices)

@@ -30,7 +30,7 @@ Test(install, units_verify_and_are_hardened)
           "    systemd-analyze verify --recursive-errors=no --man=no $unit\n"
           "    systemd-analyze security --offline=true --threshold=20 $unit\n"
           "done\n"
-          "gradkvd --check --config $PREFIX/etc/gradkv/gradkvd.conf");
+          "gradkvd --check --config $PREFIX/etc/gradkv/gradkvd.conf --data-dir $PREFIX/data");
 }
 
 Test(install, manuals_and_completion_know_the_flags)

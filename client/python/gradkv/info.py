@@ -97,6 +97,11 @@ class JobInfo:
     bytes_out: int
     ranks: list[RankInfo]
     waits: list[WaitInfo]
+    checkpoint_age_s: float = -1
+    """Of the newest whole checkpoint, and negative if there is none."""
+    failed_checkpoints: int = 0
+    checkpoint_failure: str = ""
+    """Where and why the last checkpoint failed, if it did."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +166,9 @@ def _key(fields: tuple[Any, ...]) -> KeyInfo:
 
 
 def _job(fields: tuple[Any, ...]) -> JobInfo:
-    job, (*_, ranks, waits) = JobInfo(*fields), fields
+    job: Any = JobInfo(*fields)
     return dataclasses.replace(
-        job, ranks=[RankInfo(*rank) for rank in ranks], waits=[WaitInfo(*wait) for wait in waits]
+        job,
+        ranks=[RankInfo(*rank) for rank in job.ranks],
+        waits=[WaitInfo(*wait) for wait in job.waits],
     )

@@ -1,0 +1,33 @@
+#include "server/health.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+
+#include <inttypes.h>
+
+static void write_job(const job_sample *job, uint64_t now_s, FILE *out)
+{
+    char name[4 * GKV_MAX_JOB_BYTES + 1];
+    text_escape(name, sizeof name, job->name);
+    fprintf(out, "%sjob '%s': ", job->checkpoint_failure ? "warning: " : "", name);
+    if (job->checkpoint_s > 0)
+        fprintf(out, "the newest checkpoint is %" PRIu64 " s old",
+                now_s - min_u64(job->checkpoint_s, now_s));
+    else
+        fputs("no checkpoint", out);
+    if (job->failed_checkpoints > 0)
+        fprintf(out, "; %" PRIu64 " failed", job->failed_checkpoints);
+    if (job->checkpoint_failure)
+        fprintf(out, ", including the last: %s", job->checkpoint_failure);
+    fputc('\n', out);
+}
+
+void health_write(job_samples *jobs, bool verbose, FILE *out)
+{
+    uint64_t now_s = clock_read_us(CLOCK_REALTIME) / 1000000;
+    fputs("ok\n", out);
+    job_samples_merge(jobs);
+    for (size_t i = 0; i < jobs->count; i++)
+        if (verbose || jobs->items[i].checkpoint_failure)
+            write_job(&jobs->items[i], now_s, out);
+}

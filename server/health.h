@@ -1,0 +1,12 @@
+/* The page /healthz of a daemon whose lanes respond.
+ *
+ * It begins with "ok" whatever follows. Probes restart a daemon that is not, and a restart onto a
+ * full disk would lose the only copy of its jobs. */
+#pragma once
+
+#include "server/job_samples.h"
+
+#include <stdio.h>
+
+/* Adds a line for each job whose last checkpoint failed here, or if `verbose` for every job. */
+void health_write(job_samples *jobs, bool verbose, FILE *out);
