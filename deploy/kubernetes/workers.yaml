@@ -8,10 +8,12 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 12 # when a run fails every worker does, so this is three more runs
+  backoffLimit: 16 # the Job ends at so many restarts: 4 for each failed run, so three more runs
   template:
     spec:
-      restartPolicy: Never
+      # Each worker restarts in place, with a delay that only its own recent failures double. With
+      # Never, every worker's failure doubles the delay of all, to minutes by the second restart.
+      restartPolicy: OnFailure
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
