@@ -25,6 +25,8 @@ TEMPLATE = $(UNIT) -e 's|gradkvd\.conf|%i.conf|; s|^Description=.*|& (%i)|' \
 # $(call put,PATH) writes standard input to a file below DESTDIR.
 put = install -D -m 644 /dev/stdin "$(DESTDIR)$(1)"
 
+ON_THIS_SYSTEM = $(if $(DESTDIR),,$(filter /usr%,$(LIBDIR)))
+
 .PHONY: install uninstall deb wheel
 install: $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv $(BUILD)/lib/libgradkv.so \
 		$(BUILD)/lib/libgradkv.a $(BUILD)/man/gradkv.1 $(BUILD)/man/gradkvd.8
@@ -40,11 +42,13 @@ install: $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv $(BUILD)/lib/libgradkv.so \
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/gradkv" $(wildcard README.md docs/*.md)
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/gradkv/examples" deploy/slurm/* \
 		deploy/kubernetes/* $(wildcard client/examples/*.[ch])
+	$(call put,$(DATADIR)/gradkv/alerts.yml) <deploy/prometheus/alerts.yml
 	$(UNIT) deploy/systemd/gradkvd.service | $(call put,$(UNITDIR)/gradkvd.service)
 	$(TEMPLATE) deploy/systemd/gradkvd.service | $(call put,$(UNITDIR)/gradkvd@.service)
 	test -e "$(DESTDIR)$(SYSCONFDIR)/gradkv/gradkvd.conf" || \
 		$(call put,$(SYSCONFDIR)/gradkv/gradkvd.conf) <deploy/gradkvd.conf
-	$(if $(DESTDIR),,$(if $(filter /usr%,$(LIBDIR)),-ldconfig))
+	$(if $(ON_THIS_SYSTEM),-ldconfig)
+	$(if $(ON_THIS_SYSTEM),-sh deploy/debian/postinst configure)
 
 # Leaves the configuration.
 uninstall:
@@ -55,14 +59,18 @@ uninstall:
 		"$(DESTDIR)$(DATADIR)"/bash-completion/completions/gradkv \
 		"$(DESTDIR)$(DATADIR)"/bash-completion/completions/gradkvd \
 		"$(DESTDIR)$(UNITDIR)"/gradkvd.service "$(DESTDIR)$(UNITDIR)"/gradkvd@.service
-	rm -rf "$(DESTDIR)$(DATADIR)/doc/gradkv"
+	rm -rf "$(DESTDIR)$(DATADIR)/doc/gradkv" "$(DESTDIR)$(DATADIR)/gradkv"
 
+# The package is compiled apart, with all of Debian's hardening.
+DEB_BUILD ?= $(BUILD)/hardened
 DEB_ROOT := $(abspath $(BUILD))/deb/debian/gradkv
+DEB_FLAGS = $(foreach flags,CFLAGS CPPFLAGS LDFLAGS, \
+	$(flags)="$$(DEB_BUILD_MAINT_OPTIONS=hardening=+all dpkg-buildflags --get $(flags))")
 deb:
 	deploy/install-deps build deb
 	rm -rf $(BUILD)/deb
-	$(MAKE) install DESTDIR=$(DEB_ROOT) PREFIX=/usr UNITDIR=/lib/systemd/system \
-		LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH)
+	$(MAKE) $(PARALLEL) install BUILD=$(DEB_BUILD) $(DEB_FLAGS) DESTDIR=$(DEB_ROOT) PREFIX=/usr \
+		UNITDIR=/lib/systemd/system LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH)
 	deploy/debian/pack $(BUILD)/deb $(VERSION) $(BUILD)
 
 # The wheel is compiled against glibc 2.28, with conda-forge's compiler and libraries. That lacks

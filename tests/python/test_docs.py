@@ -52,7 +52,8 @@ def test_the_readmes_c_example_runs_from_the_debian_package(tmp_path):
     built = ["bin/gradkv", "bin/gradkvd", "lib/libgradkv.so", "lib/libgradkv.a"]
     keep = [f"--old-file={build / name}" for name in built]  # what is under test stays as it is
     env = environment(MAKEFLAGS="", DPKG_DEB_COMPRESSOR_TYPE="none")
-    shell(shlex.join(["make", "-s", f"BUILD={build}", *keep, "deb"]), cwd=ROOT, env=env)
+    make = ["make", "-s", f"BUILD={build}", f"DEB_BUILD={build}", *keep, "deb"]
+    shell(shlex.join(make), cwd=ROOT, env=env)
     [package] = build.glob(f"gradkv_{gradkv.__version__}_*.deb")
     root = tmp_path / "root"
     shell(shlex.join(["dpkg-deb", "--extract", str(package), str(root)]))
