@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/lib/control/gate.h"
+#include "client/lib/control/reconnect.h"
 #include "client/lib/driver.h"
 #include "client/lib/errors.h"
 #include "client/lib/settings.h"
@@ -23,7 +24,7 @@ typedef struct link_note {
 } link_note;
 
 struct gkv {
-    /* Fixed once it is open. */
+    /* Fixed once it is open, but for an observer's reconnection. */
     settings settings;
     gkv_hooks hooks;
     logger log;
@@ -42,6 +43,7 @@ struct gkv {
     fault no_job;           /* why an observer cannot use keys, if it cannot */
     atomic_bool unreadable; /* its job's condition forbade reading, when it last asked */
     driver driver;
+    reconnection reconnection;
 
     gkv *parent; /* of an aside */
     struct {
@@ -53,8 +55,9 @@ struct gkv {
     /* For any thread. */
     _Atomic int rank, size;
     _Atomic uint64_t run;
-    _Atomic bool newcomer;  /* a regroup has let it in, and it has yet to meet the others */
-    _Atomic bool replacing; /* between gkv_begin_replace() and gkv_end_replace() */
+    _Atomic bool newcomer;      /* a regroup has let it in, and it has yet to meet the others */
+    _Atomic bool replacing;     /* between gkv_begin_replace() and gkv_end_replace() */
+    _Atomic uint64_t job_birth; /* as an observer last saw it; 0 if it does not know */
     _Atomic bool failed;
     fault failure; /* set before `failed` */
 
@@ -112,12 +115,14 @@ seat seat_of(const gkv *kv, uint32_t index);
 address_text server_of(const gkv *kv, uint32_t server);
 
 gkv_status client_start(gkv *kv, fault *err);
+worker *client_new_worker(gkv *kv); /* NULL when out of memory */
 void client_free(gkv *kv);
 gkv_status client_check(const gkv *kv, fault *err);          /* that this process may use it */
 gkv_status client_check_blocking(const gkv *kv, fault *err); /* and that this thread may wait */
 gkv_status client_health(const gkv *kv, fault *err);
 void client_fail(gkv *kv, const fault *why, uint32_t flags);
 bool client_interrupted(const gkv *kv);
+bool client_is_idle(gkv *kv); /* with the loop held: no request is under way */
 
 /* For a thread of the library's own: its waits are interrupted by this flag, and not by the hook.
  */

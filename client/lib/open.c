@@ -97,6 +97,7 @@ gkv_status gkv_open_with(gkv **kv, const char *options, const gkv_hooks *hooks)
     opened->rank = -1;
     fault why;
     if (open_client(opened, options, &why) == GKV_OK) {
+        opened->reconnection.allowed = is_observer(opened) && opened->settings.reconnect;
         *kv = opened;
         return GKV_OK;
     }
@@ -127,8 +128,11 @@ gkv_status gkv_close(gkv *kv)
     TRY(client_check_blocking(kv, thread_fault()));
     asides_free(kv);
     fault why;
+    bool cut_off = reconnection_is_due(kv); /* and its requests have told of that */
     gkv_status status = leave_run(kv, &why);
     dispose(kv, status == GKV_OK ? NULL : &why);
+    if (cut_off)
+        return GKV_OK;
     if (status != GKV_OK)
         *thread_fault() = why;
     return status;
@@ -137,7 +141,7 @@ gkv_status gkv_close(gkv *kv)
 gkv_status gkv_health(gkv *kv)
 {
     TRY(client_check(kv, thread_fault()));
-    return client_health(kv, thread_fault());
+    return reconnection_health(kv, thread_fault());
 }
 
 static gkv_status give_up(gkv *kv, const char *deed, const char *why, uint32_t flags)
@@ -147,6 +151,7 @@ static gkv_status give_up(gkv *kv, const char *deed, const char *why, uint32_t f
     fault_format(&reason, GKV_E_ABORTED, "%s %s: %s",
                  name_rank((uint32_t)kv->rank, &kv->greeting.who).text, deed,
                  why ? why : "no reason given");
+    kv->reconnection.allowed = false;
     client_fail(kv, &reason, flags);
     return GKV_OK;
 }

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from . import network
 from .backend import backend
 from .checkpoint import checkpoint
+from .clipping import clipping
 from .collection import collection
 from .crew import Absent, hire
 from .ddp import ddp
 from .diloco import diloco
 from .hosts import hosts, hybrid
 from .network import Network, line_time_us
+from .publication import publication
 from .ranks import ranks
 from .release import release
 from .results import Table, attempt
@@ -315,10 +317,12 @@ SECTIONS: dict[str, tuple[Section, str]] = {
     "codecs": (codecs, "us"),
     "ddp": (ddp, "us"),
     "backend": (backend, "us"),
+    "clipping": (clipping, "us"),
     "diloco": (diloco, "%"),
     "tables": (tables, "M rows/s"),
     "bigtable": (bigtable, "M rows/s"),
     "collection": (collection, "us"),
+    "publication": (publication, ""),
     "kernels": (kernels, "GB/s"),
     "delay": (delay, "Mbit/s"),
     "priority": (priority, "us"),

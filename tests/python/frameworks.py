@@ -137,6 +137,24 @@ def test_the_example_fine_tunes_distilgpt2(tmp_path):
     assert (tmp_path / "finetuned" / "model.safetensors").exists()
 
 
+def test_the_examples_generators_follow_its_trainer(daemon, tmp_path):
+    (tmp_path / "log.txt").write_text(f"{gpt.PROMPT} abbey. " * 20)
+    job, python = Job([daemon()]), f"{sys.executable} {ROOT}/client/examples"
+    generate = f"{python}/policy_generate.py '{gpt.PROMPT}' --tokens 3"
+    train = f"{python}/policy_train.py log.txt --steps 8 --batch 2 --length 20 --lr 2e-4"
+    command = f"{generate} >one & one=$!; {generate} >two & {train} && wait $one && wait $!"
+    output = run(command, tmp_path, **job.environment())
+    first_mb, *later_mb = map(float, re.findall(r"in (\S+) MB", output))
+    assert first_mb < 1.02 * 163.8  # of bf16, with the tied embedding once
+    assert len(later_mb) == 7
+    assert max(later_mb) < first_mb / 2  # even at this rate
+
+    # The untrained model does not know of the abbey.
+    for name in "one", "two":
+        last_line = (tmp_path / name).read_text().splitlines()[-1]
+        assert last_line.startswith(f"step 8: '{gpt.PROMPT} abbey")
+
+
 def test_distilgpt2_follows_ddp_is_resumed_and_exports(daemon, tmp_path):
     def norms(output):
         return [json.loads(line) for line in re.findall(r'\{"step".*\}', output)]
@@ -164,10 +182,40 @@ def test_distilgpt2_follows_ddp_is_resumed_and_exports(daemon, tmp_path):
     print(f"the weights moved by up to {moved:.3g}, and differ from DDP's by up to {error:.3g}")
     assert error < moved / 100
 
+    def continuation(model):
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=4)[0])
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(gpt.NAME)
     prompt = tokenizer(gpt.PROMPT, return_tensors="pt")
-    texts = [tokenizer.decode(m.generate(**prompt, max_new_tokens=4)[0]) for m in (start, model)]
-    assert ["abbey" in text for text in texts] == [False, True], texts
+    untrained = continuation(start)
+    start.load_state_dict(ddp)
+    assert continuation(model) == continuation(start) != untrained
+
+
+def test_from_pretrained_loads_the_folder_that_follow_keeps(daemon, tmp_path):
+    def check(expected):
+        cli("follow", "policy", tmp_path / "out", "--once", job=job)
+        model, problems = load(tmp_path / "out", output_loading_info=True)
+        assert not any(problems.values())
+        assert model.lm_head.weight is model.transformer.wte.weight
+        assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+        assert loaded(gpt.PROMPT).input_ids == tokenizer(gpt.PROMPT).input_ids
+
+    job, load = Job([daemon()]), transformers.AutoModelForCausalLM.from_pretrained
+    trained = load(gpt.NAME, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt.NAME)
+    trained.save_pretrained(tmp_path / "saved", max_shard_size="50MB")
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert (tmp_path / "saved/model.safetensors.index.json").exists()
+    cli("publish", "policy", tmp_path / "saved", job=job)
+    check(trained)
+
+    with torch.no_grad():
+        trained.lm_head.weight[::7] += 1
+    with job.observe() as kv:
+        kv.publish("policy", trained.state_dict())
+    check(trained)
 
 
 @pytest.mark.parametrize("recipe", ["Hugging Face Trainer", "Accelerate", "Lightning"])

@@ -1,13 +1,15 @@
+#include "client/cli/formats/model.h"
 #include "client/cli/must.h"
 #include "client/cli/observer.h"
 #include "client/cli/operand.h"
+#include "client/cli/path.h"
+#include "client/cli/publish/report.h"
 #include "client/cli/spell.h"
 #include "client/cli/table.h"
 
 #include <dirent.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
 
 enum { BY_NAME, BY_SIZE, BY_VERSION };
 
@@ -51,6 +53,7 @@ typedef struct listing {
     row *rows;
     size_t count, capacity;
     bool of_files, shows_file;
+    publication_list publications;
 } listing;
 
 static void add_row(listing *l, row r, const char *file, const char *name, const char *dtype)
@@ -65,12 +68,27 @@ static void add_row(listing *l, row r, const char *file, const char *name, const
     l->rows[l->count++] = r;
 }
 
+/* As in ls(1), one bad file does not hide the others. */
+static void complain(listing *l, const fault *err)
+{
+    notice("%s", err->message);
+    l->call->exit_status = EXIT_FAILURE;
+}
+
 static gkv_status list_job(listing *l, fault *err)
 {
     gkv *kv;
     key_list keys;
     TRY(observe_job(l->call, &kv, err));
-    TRY(observer_list_keys(l->call, kv, l->glob, &keys, err));
+    if (!observer_named_checkpoint(l->call))
+        TRY(publications_list(l->call, kv, l->glob, &l->publications, err));
+    if (observer_list_keys(l->call, kv, l->glob, &keys, err) != GKV_OK) {
+        if (l->publications.count == 0)
+            return err->status;
+        /* They stand outside runs, and so outlast what befalls the keys. */
+        complain(l, err);
+        return GKV_OK;
+    }
     for (size_t i = 0; i < keys.count; i++) {
         const gkv_key_info *key = keys.at[i];
         row r = {.shape = shape_of_key(key),
@@ -81,13 +99,6 @@ static gkv_status list_job(listing *l, fault *err)
         add_row(l, r, NULL, key->name, gkv_dtype_name(key->dtype));
     }
     return GKV_OK;
-}
-
-/* As in ls(1), one bad file does not hide the others. */
-static void complain(listing *l, const fault *err)
-{
-    notice("%s", err->message);
-    l->call->exit_status = EXIT_FAILURE;
 }
 
 static void list_file(listing *l, const char *path)
@@ -125,24 +136,19 @@ static void list_folder(listing *l, const char *folder)
         return;
     }
     for (int i = 0; i < count; i++) {
-        char path[PATH_MAX + NAME_MAX + 2];
-        snprintf(path, sizeof path, "%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/",
-                 entries[i]->d_name);
+        char *path = path_in(folder, entries[i]->d_name);
         list_file(l, path);
+        free(path);
         free(entries[i]);
     }
     free(entries);
-}
-
-static bool is_folder(const char *path)
-{
-    struct stat info;
-    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+    if (count == 0 && model_is_folder(folder))
+        list_file(l, folder); /* which says what to do about pickles */
 }
 
 static bool is_path(const invocation *call, const char *word)
 {
-    return operand_is_file(call, word) || (!invocation_option(call, "job") && is_folder(word));
+    return operand_is_file(call, word) || (!invocation_option(call, "job") && path_is_folder(word));
 }
 
 static gkv_status gather(listing *l, fault *err)
@@ -161,9 +167,9 @@ static gkv_status gather(listing *l, fault *err)
         return list_job(l, err);
 
     l->of_files = true;
-    l->shows_file = paths > 1 || is_folder(words[0]);
+    l->shows_file = paths > 1 || path_is_folder(words[0]);
     for (size_t i = 0; i < paths; i++)
-        (is_folder(words[i]) ? list_folder : list_file)(l, words[i]);
+        (path_is_folder(words[i]) ? list_folder : list_file)(l, words[i]);
     return GKV_OK;
 }
 
@@ -201,6 +207,13 @@ static void print_json(const listing *l)
         }
         json_array_append_new(list, entry);
     }
+    for (size_t i = 0; i < l->publications.count; i++) {
+        json_t *entry = publication_to_json(l->publications.at[i]);
+        json_object_update_new(entry,
+                               must(json_pack("{s:n, s:n, s:s, s:b, s:b}", "dtype", "shape",
+                                              "options", "", "table", false, "publication", true)));
+        json_array_append_new(list, entry);
+    }
     json_print(list);
 }
 
@@ -216,7 +229,8 @@ static void print_table(const listing *l, const settings *s)
                               NULL};
     table t = table_start(headings + !l->shows_file);
     uint64_t total = 0;
-    for (const row *r = l->rows; r < l->rows + l->count; r++) {
+    for (size_t i = 0; i < l->count; i++) {
+        const row *r = &l->rows[i];
         if (l->shows_file)
             table_add(&t, "%s", r->file);
         table_add(&t, "%s", r->name);
@@ -236,6 +250,9 @@ static void print_table(const listing *l, const settings *s)
     if (l->count > 1)
         printf("%s, %s\n", spell_count(l->count, l->of_files ? "tensor" : "key").text,
                text_size(total).text);
+    if (l->count > 0 && l->publications.count > 0)
+        putchar('\n');
+    publications_print_table(&l->publications, s->bytes);
 }
 
 static gkv_status run(invocation *call, fault *err)
@@ -247,7 +264,7 @@ static gkv_status run(invocation *call, fault *err)
 
     if (status == GKV_OK && call->json)
         print_json(&l);
-    else if (l.count > 0)
+    else if (l.count > 0 || l.publications.count > 0)
         print_table(&l, call->settings);
     else if (status == GKV_OK && call->exit_status == 0)
         notice("no %s%s", l.of_files ? "tensors" : "keys", l.glob ? " match" : "");
@@ -263,7 +280,7 @@ static gkv_status run(invocation *call, fault *err)
 const command command_ls = {
     .name = "ls",
     .operands = "[PATH...] [GLOB]",
-    .summary = "list a job's keys, or the tensors of files",
+    .summary = "list a job's keys and publications, or the tensors of files",
     .help = "A PATH is a .npy, .npz or safetensors file, or a folder of them, and needs no\n"
             "server. Only its headers are read.\n"
             "\n"

@@ -2,10 +2,10 @@
 
 #include "base/clock.h"
 #include "client/cli/must.h"
+#include "client/cli/path.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <libgen.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -39,19 +39,9 @@ gkv_status disk_write(place to, const void *data, size_t len, fault *err)
     return GKV_OK;
 }
 
-static char *folder_of(const char *path)
-{
-    char *copy = must(strdup(path));
-    char *folder = must(strdup(dirname(copy)));
-    free(copy);
-    return folder;
-}
-
 static char *temporary_name(const char *folder)
 {
-    char *name;
-    int len = asprintf(&name, "%s/.gradkv-%d-%" PRIx64, folder, getpid(), clock_now_us());
-    return must(len < 0 ? NULL : name);
+    return must_print("%s/.gradkv-%d-%" PRIx64, folder, getpid(), clock_now_us());
 }
 
 /* Makes a file with no name, or where the file system cannot (NFS), one with the name `*name`. */
@@ -92,7 +82,7 @@ gkv_status scratch_open(int *fd, uint64_t expected_bytes, fault *err)
 
 gkv_status scratch_open_beside(int *fd, const char *path, fault *err)
 {
-    char *folder = folder_of(path);
+    char *folder = path_folder(path);
     gkv_status status = scratch_open_in(fd, folder, err);
     free(folder);
     return status;
@@ -128,7 +118,7 @@ gkv_status draft_init(draft *d, const char *path, fault *err)
         return fault_set(err, GKV_E_SYSTEM, "it exists and is not a regular file");
 
     signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes is then an error like a full disk */
-    char *folder = folder_of(d->path);
+    char *folder = path_folder(d->path);
     gkv_status status =
         create_in(folder, exists ? old.st_mode & 0777 : 0666, &d->fd, &d->temporary, err);
     free(folder);
@@ -165,7 +155,7 @@ static gkv_status commit_in(draft *d, const char *folder, fault *err)
 
 gkv_status draft_commit(draft *d, fault *err)
 {
-    char *folder = folder_of(d->path);
+    char *folder = path_folder(d->path);
     gkv_status status = commit_in(d, folder, err);
     free(folder);
     return status;

@@ -1,4 +1,4 @@
-/* Reading .npy, .npz and safetensors files of any size in bounded memory.
+/* Reading .npy, .npz and safetensors files, and models' folders, of any size in bounded memory.
  *
  * Opening a file checks all of its headers and reads no values. Loading a tensor makes it readable
  * at any offset, in C order and as one of gradkv's dtypes, whatever the file did. */
@@ -15,7 +15,11 @@
 /* A file holds a table as two tensors, whose names are the table's with these endings. */
 #define TABLE_IDS ".ids"
 #define TABLE_ROWS ".rows"
-#define TENSOR_MAX_NAME_BYTES (GKV_MAX_KEY_BYTES + sizeof TABLE_ROWS - 1) /* when writing */
+
+/* Its changes have two more. */
+#define TABLE_DELETED ".deleted"
+#define TABLE_COMPLETE ".complete"
+#define TENSOR_MAX_NAME_BYTES (GKV_MAX_KEY_BYTES + sizeof TABLE_COMPLETE - 1) /* when writing */
 
 typedef struct tensor {
     char *name; /* of a .npy file, the file's own without the extension */
@@ -31,10 +35,14 @@ typedef struct tensor {
     shape stored_shape;
     uint64_t stored_bytes;
     bool big_endian, fortran_order, pickled;
+    bool holds_ids; /* a table's, as u64, which are read as the i64 of the same bits */
 
     uint64_t member; /* its index in an archive */
     place data;      /* until it is loaded, the offset is within the member */
     bool loaded;
+
+    /* When writing safetensors: the tensor whose data it shares, which alone is written. */
+    const char *tied_to;
 } tensor;
 
 typedef struct tensor_format tensor_format;
@@ -49,9 +57,14 @@ typedef struct tensor_file {
     uint64_t size_bytes;
     struct zip *archive;
     place scratch; /* the end of what is unpacked or transposed; no file until it is needed */
+
+    /* Of a sharded model, which has no `fd`: the files that its tensors lie in. */
+    struct tensor_file **shards; /* ends with NULL */
+    size_t shard_count;
 } tensor_file;
 
-/* Tells the format by the content. All messages of this module start with the path. */
+/* Takes a file, whose format it tells by the content, a model's folder, or its index. All messages
+ * of this module start with the path. */
 gkv_status tensor_file_open(tensor_file **out, const char *path, fault *err);
 void tensor_file_free(tensor_file *file);
 
@@ -65,12 +78,21 @@ gkv_status tensor_check_type(const tensor_file *file, const tensor *t, fault *er
 gkv_status tensor_load(tensor_file *file, tensor *t, progress *bar, fault *err);
 uint64_t tensor_load_bytes(const tensor_file *file, const tensor *t);
 
+/* For one who takes the bytes as they are, of any dtype that safetensors has. The first says how it
+ * spells that, and the second fails if it has none. In place of tensor_load(), the third leaves
+ * `stored_bytes` at `data`, little-endian and in C order. */
+const char *tensor_safetensors_type(const tensor *t);
+gkv_status tensor_check_safetensors_type(const tensor_file *file, const tensor *t, fault *err);
+gkv_status tensor_stage(tensor_file *file, tensor *t, progress *bar, fault *err);
+
 /* Reads `len` elements of a loaded tensor, from the element `first` on. Any one thread. */
 gkv_status tensor_read(const tensor_file *file, const tensor *t, uint64_t first, void *out,
                        size_t len, fault *err);
 
 /* A loaded tensor of that name, dtype and shape, with its data still to be placed. */
 tensor tensor_of(const char *name, const element_type *type, const shape *dims);
+tensor tensor_of_safetensors(const char *name, const char *dtype, const shape *dims,
+                             uint64_t bytes);
 tensor tensor_like(const gkv_key_info *key);
 
 /* Takes over `fd` and `tensors`, sorted, as if they had come from a file called `label`. */
@@ -78,3 +100,6 @@ tensor_file *tensor_file_adopt(const char *label, int fd, tensor *tensors, size_
 
 /* Whether the name ends as those of one of the formats do. */
 bool tensor_file_has_extension(const char *path);
+
+/* Whether it exists and is named as a pickle is, which tensor_file_open() has advice for. */
+bool tensor_file_is_pickle(const char *path);

@@ -29,6 +29,11 @@ static PyObject *build_u64(void *numbers, size_t index)
     return PyLong_FromUnsignedLongLong(((const uint64_t *)numbers)[index]);
 }
 
+PyObject *build_shape(const uint64_t *shape, size_t ndim)
+{
+    return build_list(build_u64, (void *)shape, ndim);
+}
+
 static PyObject *build_tensor(void *list, size_t index)
 {
     const gkv_tensor *part = gkv_list_tensor(list, index);
@@ -54,12 +59,11 @@ static PyObject *build_summary(const gkv_summary *s)
 static PyObject *build_key(void *list, size_t index)
 {
     const gkv_key_info *key = gkv_list_key(list, index);
-    return Py_BuildValue("(O&sNKKKO&NNKNO&I)", TEXT(key->name), gkv_dtype_name(key->dtype),
-                         build_list(build_u64, (void *)key->shape, key->ndim), key->len, key->bytes,
-                         key->version, TEXT(key->options),
-                         build_list(build_part, (void *)key->parts, key->part_count),
-                         build_summary(key->summary), key->steps, PyBool_FromLong(key->is_table),
-                         TEXT(key->declared_options), key->arrays);
+    return Py_BuildValue(
+        "(O&sNKKKO&NNKNO&I)", TEXT(key->name), gkv_dtype_name(key->dtype),
+        build_shape(key->shape, key->ndim), key->len, key->bytes, key->version, TEXT(key->options),
+        build_list(build_part, (void *)key->parts, key->part_count), build_summary(key->summary),
+        key->steps, PyBool_FromLong(key->is_table), TEXT(key->declared_options), key->arrays);
 }
 
 static PyObject *build_rank(void *job, size_t index)
@@ -94,6 +98,20 @@ static PyObject *build_checkpoint(void *list, size_t index)
     const gkv_checkpoint_info *info = gkv_list_checkpoint(list, index);
     return Py_BuildValue("(sO&LKN)", info->id, TEXT(info->problem), info->time_s, info->bytes,
                          PyBool_FromLong(info->damaged));
+}
+
+static PyObject *build_follower(void *publication, size_t index)
+{
+    const gkv_follower_info *info = ((const gkv_publication_info *)publication)->followers[index];
+    return Py_BuildValue("(O&O&K)", TEXT(info->name), TEXT(info->address), info->version);
+}
+
+static PyObject *build_publication(void *list, size_t index)
+{
+    const gkv_publication_info *info = gkv_list_publication(list, index);
+    return Py_BuildValue("(O&KLKKN)", TEXT(info->name), info->version, info->time_s,
+                         info->tensor_count, info->bytes,
+                         build_list(build_follower, (void *)info, info->follower_count));
 }
 
 /* Ends a call that was to make `list`, and converts and frees that. None if there is no list. */
@@ -152,6 +170,34 @@ PyObject *connection_scan(connection *conn, PyObject *args)
     return result;
 }
 
+static PyObject *build_bytes(const void *data, size_t len_bytes)
+{
+    return PyByteArray_FromStringAndSize(data, (Py_ssize_t)len_bytes);
+}
+
+static PyObject *build_changes(const gkv_changes *c)
+{
+    return Py_BuildValue("(NNnNsN)", build_bytes(c->ids, c->count * sizeof *c->ids),
+                         build_bytes(c->rows, c->count * c->dim * sizeof *c->rows),
+                         (Py_ssize_t)c->dim,
+                         build_bytes(c->deleted, c->deleted_count * sizeof *c->deleted), c->cursor,
+                         PyBool_FromLong(c->complete));
+}
+
+PyObject *connection_changes(connection *conn, PyObject *args)
+{
+    const char *name, *since;
+    call c;
+    if (!PyArg_ParseTuple(args, "O&O&", text_from_object, &name, text_from_object, &since) ||
+        !call_begin(&c, conn))
+        return NULL;
+    gkv_changes *changes = NULL;
+    gkv_status status = gkv_table_changes(conn->kv, name, since, 0, &changes);
+    PyObject *result = call_end(&c, status) ? build_changes(changes) : NULL;
+    gkv_changes_free(changes);
+    return result;
+}
+
 PyObject *connection_keys(connection *conn, PyObject *args)
 {
     const char *glob;
@@ -193,6 +239,16 @@ PyObject *connection_checkpoints(connection *conn, PyObject *verify)
     gkv_list *checkpoints = NULL;
     gkv_status status = gkv_checkpoints(conn->kv, verify == Py_True, &checkpoints);
     return call_end_with_list(&c, status, checkpoints, build_checkpoint);
+}
+
+PyObject *connection_publications(connection *conn, PyObject *Py_UNUSED(args))
+{
+    call c;
+    if (!call_begin(&c, conn))
+        return NULL;
+    gkv_list *publications = NULL;
+    gkv_status status = gkv_publications(conn->kv, &publications);
+    return call_end_with_list(&c, status, publications, build_publication);
 }
 
 PyObject *connection_restore(connection *conn, PyObject *Py_UNUSED(args))

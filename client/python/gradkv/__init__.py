@@ -33,12 +33,15 @@ from gradkv.errors import (
     TimedOutError,
     UnsupportedError,
 )
+from gradkv.follower import Follower
 from gradkv.info import (
     CheckpointInfo,
+    FollowerInfo,
     JobInfo,
     KeyInfo,
     OptionInfo,
     Part,
+    PublicationInfo,
     RankInfo,
     Summary,
     WaitInfo,
@@ -48,7 +51,7 @@ from gradkv.request import Request
 from gradkv.server import Server
 from gradkv.store import Store
 from gradkv.store import open as open  # not in __all__, where it would hide the built-in
-from gradkv.table import Table
+from gradkv.table import Changes, Table
 
 __version__: str = _core.version
 
@@ -56,11 +59,14 @@ __all__ = [
     "AbortedError",
     "BusyError",
     "CancelledError",
+    "Changes",
     "CheckpointInfo",
     "DataError",
     "DeniedError",
     "Error",
     "ExistsError",
+    "Follower",
+    "FollowerInfo",
     "InvalidError",
     "JobInfo",
     "KeyInfo",
@@ -73,6 +79,7 @@ __all__ = [
     "Part",
     "PendingError",
     "ProtocolError",
+    "PublicationInfo",
     "RankInfo",
     "Request",
     "Server",
