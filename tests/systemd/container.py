@@ -54,8 +54,8 @@ class Container:
         command = f"""
             echo $$ >{self.cgroup}/cgroup.procs
             mount -t tmpfs tmpfs /run
-            SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1 exec systemd-nspawn --boot \\
-                --directory={ROOT} --volatile=overlay --private-network --bind-ro={shared}:/shared \\
+            SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1 exec systemd-nspawn --boot --private-network \\
+                --directory={ROOT} --volatile=overlay --bind-ro={shared}:/shared \\
                 --machine={name} --register=no --keep-unit --link-journal=no --console=read-only
         """
         self.log = log
