@@ -1,5 +1,6 @@
-/* Where a cluster keeps its jobs' maps: a store with linearizable reads and a compare-and-swap, which
- * is all that daemons need to agree. Both calls block for a bounded time, and one thread makes them. */
+/* Where a cluster keeps its jobs' maps: a store with linearizable reads and a compare-and-swap,
+ * which is all that daemons need to agree. Both calls block for a bounded time, and one thread
+ * makes them. */
 #pragma once
 
 #include "base/bytes.h"
