@@ -187,11 +187,12 @@ def _key(fields: tuple[Any, ...]) -> KeyInfo:
 
 
 def _job(fields: tuple[Any, ...]) -> JobInfo:
-    job: Any = JobInfo(*fields)
+    job = JobInfo(*fields)
+    raw: Any = job  # its lists still hold tuples
     return dataclasses.replace(
         job,
-        ranks=[RankInfo(*rank) for rank in job.ranks],
-        waits=[WaitInfo(*wait) for wait in job.waits],
+        ranks=[RankInfo(*rank) for rank in raw.ranks],
+        waits=[WaitInfo(*wait) for wait in raw.waits],
     )
 
 
