@@ -13,8 +13,8 @@ LARGE = 300_007  # several chunks on every lane
 MODEL = {
     "adam": ("float32", (LARGE,), {"optimizer": "adam", "lr": 0.01, "amsgrad": True}),
     "half": ("float16", (70, 1000), {"optimizer": "sgd", "lr": 0.01, "momentum": 0.9}),
-    "coded": ("float32", (5000,), {"optimizer": "sgd", "codec": "1bit", "pull_codec": "int8"}),
-    "summed": ("float32", (5000,), {"codec": "int4", "pull_codec": "2bit"}),
+    "coded": ("float32", (5000,), {"optimizer": "sgd", "codec": "1bit", "pull_codec": "int4"}),
+    "summed": ("float32", (5000,), {"pull_codec": "2bit"}),
     "count": ("int64", (), {"optimizer": "add"}),
     "empty": ("float64", (0, 3), {"optimizer": "adagrad"}),
 }

@@ -79,14 +79,22 @@ static uint64_t check_lossy_chunk(const dataset *d, uint64_t first, const float 
     }
     pass_through(&d->pull_codec, sum, len);
 
-    /* A sum in another order may round to the neighbouring step of bf16, int8 or int4. */
-    const float steps = d->pull_codec.id == CODEC_INT4 ? 6 : 100;
+    /* A sum in another order may round to the neighbouring step of bf16 or int8. The steps of int4
+     * are as wide as a rank's share, so only a few values may take one. */
+    const bool coarse = d->pull_codec.id == CODEC_INT4;
     for (size_t i = 0; i < len; i++)
         largest = fmaxf(largest, fabsf(sum[i]));
-    uint64_t wrong = 0;
-    for (size_t i = 0; i < len; i++)
-        wrong += !(fabsf(result[i] - sum[i]) <= largest / steps);
-    return wrong;
+    uint64_t wrong = 0, stepped = 0;
+    for (size_t i = 0; i < len; i++) {
+        const float off = fabsf(result[i] - sum[i]);
+        if (off <= largest / 100)
+            continue;
+        if (coarse && off <= largest / 6)
+            stepped++;
+        else
+            wrong++;
+    }
+    return wrong + (stepped > len / 100 + 1 ? stepped : 0);
 }
 
 static uint64_t check_f32_chunk(const dataset *d, uint64_t first, const float *result, size_t len)
