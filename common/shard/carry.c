@@ -225,6 +225,8 @@ static void carry_job_fields(carrier *c, job *j)
     CARRY(c, j->checkpoints.forgotten);
     carry_generation(c, &j->checkpoints.written);
     carry_fault(c, &j->checkpoints.write_failure);
+    CARRY(c, j->checkpoints.failures);
+    CARRY(c, j->checkpoints.newest_s);
     carry_generation(c, &j->restoring.generation);
     carry_generation(c, &j->restoring.installed);
     carry_memory(c, &j->stats, sizeof j->stats, NULL); /* which are all u64 */
