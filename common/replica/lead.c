@@ -207,6 +207,7 @@ static void closed(void *self, const fault *why, uint64_t now_us)
     replica_set_time(r, now_us);
     r->standing.trouble = *why;
     r->tether.connected = false;
+    r->tether.lost_us = r->now_us;
     frame_queue_clear(&r->tether.frames);
     if (r->standing.backing == BACKING_WHOLE)
         r->standing.backing = BACKING_LOST;

@@ -138,9 +138,26 @@ void sessions_end_views(replica *r)
             end_session(s, &why);
 }
 
+/* A primary that cannot write its backup out of the map may have been replaced. Its heartbeats
+ * would keep its clients from finding that out. */
+static void mind_doubt(session *s)
+{
+    replica *r = s->replica;
+    s->absent_since_us = r->now_us;
+    if (s->presence == SESSION_ABSENT || s->presence == SESSION_DISMISSED ||
+        r->now_us - r->tether.lost_us < s->timeout_us / 2)
+        return;
+    s->presence = SESSION_DISMISSED;
+    s->has_spoken = false;
+    s->owes_farewell = true;
+    session_wake(s);
+}
+
 void sessions_mind_absence(replica *r)
 {
     LIST_EACH (session, s, &r->sessions, link) {
+        if (r->standing.backing == BACKING_LOST)
+            mind_doubt(s);
         if (s->has_spoken || r->now_us - s->absent_since_us < patience_us(s))
             continue;
         fault why;
@@ -208,7 +225,7 @@ static gkv_status receive(void *self, const frame *f, slice *payload, uint64_t n
 {
     session *s = self;
     replica *r = s->replica;
-    if (r->stopped || s->ending.status != GKV_OK)
+    if (r->stopped || s->ending.status != GKV_OK || s->presence == SESSION_DISMISSED)
         return GKV_OK;
     replica_set_time(r, now_us);
     if (s->presence == SESSION_WELCOMED)
@@ -247,6 +264,20 @@ static void give_resumption(session *s, frame *f)
     *f = (frame){FRAME_RESUME, .flags = collecting ? 0 : FLAG_LAST, .count = s->inputs};
 }
 
+static gkv_status give_farewell(session *s, frame *f, slice *payload, fault *err)
+{
+    if (!s->owes_farewell)
+        return GKV_OK;
+    s->owes_farewell = false;
+    writer body = {0};
+    put_fault(&body, &(fault){GKV_E_LOST, "has lost both the slot's backup and etcd"});
+    bool ok = !body.failed && slice_copy(s->replica->pool, body.data, body.len, payload);
+    if (ok)
+        *f = (frame){FRAME_FAIL, .len_bytes = (uint32_t)body.len, .flags = FLAG_UNSIGNED};
+    writer_fini(&body);
+    return ok ? GKV_OK : fault_no_memory(err);
+}
+
 static void give_output(session *s, frame *f, slice *payload)
 {
     const output *o = s->unsent;
@@ -268,6 +299,8 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
     session *s = self;
     if (s->ending.status != GKV_OK)
         return (*err = s->ending).status;
+    if (s->presence == SESSION_DISMISSED)
+        return give_farewell(s, f, payload, err);
     if (s->presence != SESSION_OPEN)
         give_resumption(s, f);
     else if (s->owes_ack)

@@ -28,6 +28,7 @@ typedef enum presence {
     SESSION_WELCOMED, /* it has a connection, which its client may have given up */
     SESSION_PAYING,   /* its client has been asked for its debts */
     SESSION_OPEN,
+    SESSION_DISMISSED, /* its client is to look for the slot again */
 } presence;
 
 typedef struct session {
@@ -56,6 +57,6 @@ typedef struct session {
     uint64_t sent_outputs, unsent_bytes;
     uint64_t safe_inputs, safe_outputs; /* that a takeover would not lose */
     uint64_t free_inputs;               /* none of which is a debt */
-    bool owes_ack;
+    bool owes_ack, owes_farewell;
     fault ending; /* unless it is GKV_OK, the connection is to end, or has */
 } session;

@@ -52,6 +52,7 @@ typedef struct tether {
     bool seeded; /* the seed has been taken, and events are logged */
     bool holds;  /* answers wait for the backup */
     uint64_t seed_bytes;
+    uint64_t lost_us; /* when the link ended */
 
     /* A backup's. */
     frame_queue sums; /* LOG_RANGE and LOG_SUM records */

@@ -154,7 +154,9 @@ static gkv_status pass_to_primary(cluster_node *n, arrival *caller)
     LIST_EACH (tenant, t, &n->tenants, link)
         if (t->serves && t->birth == e->birth && t->slot == e->slot && strcmp(t->job, e->job) == 0)
             newest = t;
-    if (!newest) {
+    /* One that waits for the registry may have been replaced. */
+    if (!newest ||
+        (n->cut_off.status != GKV_OK && newest->report.standing.backing == BACKING_LOST)) {
         n->is_stirred = true;
         return GKV_OK;
     }

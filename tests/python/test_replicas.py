@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import re
 import shutil
 import threading
 
@@ -322,18 +323,20 @@ def test_spare_slots_without_replicas_have_one_copy(cluster):
 # ---- etcd ----
 
 
-def test_without_etcd_training_goes_on_and_a_takeover_waits(cluster, etcd):
-    job = cluster(etcd=etcd()).start()
-    with training(job, [counting], stall_warning=0.1) as run:
+def test_without_etcd_training_goes_on_and_a_takeover_outwaits_every_timeout(cluster, etcd):
+    """The server that is left has the backup of slot 1, and loses that of slot 0."""
+    job = cluster(2, etcd=etcd()).start()
+    with training(job, [counting], timeout=1, stall_warning=0.5) as run:
         job.etcd.close()
         run.until(lambda: all("no slot can fail over" in each.log for each in job.daemons))
         run.go_on()
-        job.daemons[0].kill()
-        run.until(lambda: "and cannot reach etcd" in run.warnings)
-        assert not any(" over: " in daemon.log for daemon in job.daemons)
+        job.daemons[1].kill()
+        for slot in 0, 1:
+            run.until(lambda s=slot: re.search(rf"waiting [4-9]\S* s for slot {s}", run.warnings))
+        assert "and cannot reach etcd" in run.warnings
+        assert " over: " not in job.daemons[0].log
         job.etcd.restart()
         run.go_on()
-        run.until(lambda: job.is_redundant_without(job.daemons[0]))
         run.finish()
 
 
