@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import errno
 import re
 import shutil
 import threading
@@ -385,6 +386,21 @@ def test_a_backup_without_memory_is_given_up_and_made_when_there_is_room(cluster
         until(job.is_settled)
         large.kill()
         assert_same(kv.pull("w"), values)
+
+
+def test_a_backup_whose_disk_fails_is_made_again_and_fails_no_checkpoint(cluster, disk):
+    job = cluster(2)
+    with disk.mounted():
+        job.start()
+    with training(job, [counting, checkpoints]) as run:
+        (backup,) = job.daemons[1].data_dir.glob("slots/*/*.0.*")
+        disk.fail("fsync", errno.EIO, backup)
+        run.until(lambda: "slot 0 has lost its backup" in job.daemons[0].log)
+        run.until(job.is_settled)
+        job.daemons[0].kill()
+        run.go_on()
+        steps = run.finish()[0].steps
+    assert_same(resume(job)[1], count_after(steps))
 
 
 def write_key(path, name, role):
