@@ -9,9 +9,9 @@ $(EXAMPLES): $(BUILD)/bin/%: $(BUILD)/obj/client/examples/%.o $(BUILD)/lib/libgr
 $(BUILD)/bin/fashion-mnist: EXAMPLE_LIBS := -lopenblas -lz -lm
 
 # The build is a second make, since it has to wait for the packages.
-.PHONY: demo codec-accuracy
-demo codec-accuracy:
-	@deploy/install-deps build demo
+.PHONY: demo demo-failover codec-accuracy
+demo demo-failover codec-accuracy:
+	@deploy/install-deps build demo $(if $(filter demo-failover,$@),etcd)
 	@echo "Building..."
 	@$(MAKE) --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all
 	@client/examples/$@ $(BUILD)/bin

@@ -34,6 +34,12 @@ test-python: python all
 	$(if $(findstring address,$(SANITIZE)),$(PYTHON_ASAN)) PYTHONPATH='$(abspath $(BUILD))/python' \
 		GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' timeout 1200 $(PYTHON) -m pytest $(PYTEST_FLAGS)
 
+# More of the seeds that `make test` runs a few of.
+REPLICA_SEEDS ?= 200
+.PHONY: test-replica-seeds
+test-replica-seeds:
+	REPLICA_SEEDS=$(REPLICA_SEEDS) $(MAKE) test-python PYTEST_FLAGS=tests/python/test_replica_seeds.py
+
 # The recipes for Trainer, Accelerate, Lightning and FSDP2. The example downloads distilgpt2.
 .PHONY: test-frameworks
 test-frameworks:
