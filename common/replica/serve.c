@@ -211,6 +211,8 @@ static gkv_status receive(void *self, const frame *f, slice *payload, uint64_t n
     if (r->stopped || s->ending.status != GKV_OK)
         return GKV_OK;
     replica_set_time(r, now_us);
+    if (s->presence == SESSION_WELCOMED)
+        session_wake(s); /* it is due its resumption */
     s->has_spoken = true;
     gkv_status status = take_frame(s, f, payload, err);
     if (status != GKV_OK)
