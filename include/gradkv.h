@@ -801,8 +801,10 @@ typedef struct gkv_wait_info {
 
 typedef struct gkv_job_info {
     const char *name;
-    const char *state;   /* "gathering", "running", "idle", "failed", only "on disk", or "lost" */
-    const char *failure; /* why the last run that ended failed; "" if it did not */
+    /* "gathering", "running", "idle", "failed", only "on disk", or "lost". With a map, also "empty"
+     * if it has nothing else, or "unreachable" if a slot is, and then all its numbers are 0. */
+    const char *state;
+    const char *failure; /* why the last run that ended failed, or it is unreachable; or "" */
     bool temporary;
     int size; /* of the present or last run */
     uint64_t keys;
@@ -815,6 +817,7 @@ typedef struct gkv_job_info {
     size_t rank_count;
     const gkv_wait_info *const *waits; /* the longest first, and at most 64 */
     size_t wait_count;
+    bool has_map; /* see gkv_read_map() */
 } gkv_job_info;
 
 /* Lists the servers' jobs that this credential may see, sorted by name. */
@@ -859,6 +862,58 @@ typedef struct gkv_option_info {
 
 /* Enumerates the options, for help texts. NULL past the end. */
 const gkv_option_info *gkv_option(size_t index);
+
+/* ---- A job's servers ------------------------------------------------------------------------ */
+
+/* A job that was made with replicas=2, or with more slots than servers, has a map: which server has
+ * each slot, and which its backup. These calls take an observer's `options` and no connection, so
+ * they work while slots cannot be reached. One of the `servers` must answer, and each that is asked
+ * has `connect_timeout` to. With no `job` they take the only one that has a map. */
+
+typedef struct gkv_server_info {
+    const char *address; /* that it advertises */
+    bool leaving;        /* it has been removed, and still has slots */
+    bool answers;
+    bool reaches_etcd;
+    const char *problem; /* why it does not answer, or cannot serve or copy a slot; or "" */
+} gkv_server_info;
+
+typedef struct gkv_slot_info {
+    const char *primary, *backup; /* addresses; "" for none */
+    const char *wanted_primary, *wanted_backup;
+    const char *state; /* "ok", "misplaced", "no backup", "copying" or "unreachable" */
+} gkv_slot_info;
+
+typedef struct gkv_map {
+    const char *job;
+    int replicas;
+    bool redundant;    /* it has replicas, and every slot has its backup */
+    bool settled;      /* every slot is "ok" */
+    bool etcd_reached; /* by all the servers that answer; without it nothing fails over or moves */
+    const gkv_server_info *const *servers;
+    size_t server_count;
+    const gkv_slot_info *const *slots;
+    size_t slot_count;
+    const char *concerned; /* the advertised address of the server just added or removed; or "" */
+} gkv_map;
+
+/* GKV_E_NOT_FOUND if the job has none. */
+gkv_status gkv_read_map(const char *options, gkv_map **map);
+void gkv_map_free(gkv_map *map); /* accepts NULL */
+
+enum {
+    /* The server will never come back. GKV_E_BUSY while it answers. If it has the only copy of a
+     * slot, GKV_E_DATA says what would be lost, unless the next is given too. */
+    GKV_GONE = 1 << 0,
+    GKV_ACCEPT_LOSS = 1 << 1,
+};
+
+/* These need the admin role. They return at once, with the new map unless `map` is NULL, and the
+ * slots then move, even under a run, until it is settled. `server` is any address that reaches it,
+ * or for one that is down, its address in the map. */
+gkv_status gkv_add_server(const char *options, const char *server, gkv_map **map);
+gkv_status gkv_remove_server(const char *options, const char *server, uint32_t flags,
+                             gkv_map **map);
 
 #ifdef __cplusplus
 }

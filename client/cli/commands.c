@@ -4,7 +4,7 @@
 // clang-format off
 #define COMMANDS(ROW) \
     ROW(run) \
-    ROW(jobs) ROW(status) ROW(top) \
+    ROW(jobs) ROW(status) ROW(top) ROW(servers) \
     ROW(ls) ROW(stat) ROW(get) ROW(diff) \
     ROW(export) ROW(import) ROW(put) \
     ROW(publish) ROW(follow) ROW(unpublish) \

@@ -9,9 +9,19 @@
 #define INDENT 2
 #define LONG_WAIT_S 1.0 /* a healthy run is nearly always in a shorter one */
 
+bool job_is_empty(const gkv_job_info *job)
+{
+    return strcmp(job->state, "empty") == 0;
+}
+
+bool job_is_unreachable(const gkv_job_info *job)
+{
+    return strcmp(job->state, "unreachable") == 0;
+}
+
 tone job_tone(const gkv_job_info *job)
 {
-    if (strcmp(job->state, "failed") == 0)
+    if (strcmp(job->state, "failed") == 0 || job_is_unreachable(job))
         return TONE_BAD;
     if (strcmp(job->state, "gathering") == 0 ||
         (job->wait_count > 0 && job->waits[0]->waiting_s >= LONG_WAIT_S))
@@ -53,6 +63,7 @@ json_t *job_to_json(const gkv_job_info *job, bool detailed)
     json_object_set_new(out, "rounds", json_of_count(job->rounds));
     json_object_set_new(out, "bytes_in", json_of_count(job->bytes_in));
     json_object_set_new(out, "bytes_out", json_of_count(job->bytes_out));
+    json_object_set_new(out, "has_map", json_boolean(job->has_map));
     if (!detailed)
         return out;
 
@@ -174,7 +185,8 @@ static void print_links(const gkv_job_info *job, FILE *out, size_t most)
 void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t most_ranks)
 {
     if (*job->failure)
-        say(out, TONE_BAD, "  the last run or write failed: %s", job->failure);
+        say(out, TONE_BAD, "  %s%s",
+            job_is_unreachable(job) ? "" : "the last run or write failed: ", job->failure);
     for (size_t i = 0; i < min_u64(job->wait_count, most_waits); i++)
         say(out, job->waits[i]->waiting_s >= LONG_WAIT_S ? TONE_WARNING : TONE_PLAIN,
             "  waiting %s on %s", spell_seconds(job->waits[i]->waiting_s).text,

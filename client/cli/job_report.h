@@ -4,6 +4,10 @@
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
 
+/* Only a job that has a map can be. */
+bool job_is_empty(const gkv_job_info *job);
+bool job_is_unreachable(const gkv_job_info *job);
+
 tone job_tone(const gkv_job_info *job);
 
 /* With `detailed`, also its ranks and waits. */

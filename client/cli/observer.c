@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "client/cli/invocation.h"
+#include "client/cli/job_report.h"
 #include "client/cli/must.h"
 #include "client/cli/terminal.h"
 
@@ -39,7 +40,8 @@ typedef struct target {
     const char *job, *servers, *checkpoint, *connect_timeout;
 } target;
 
-static gkv_status connect_to(const invocation *call, target to, gkv **kv, fault *err)
+/* The caller frees the text. */
+static char *spell_options(const invocation *call, target to)
 {
     char *given = must(invocation_options_text(call, "mode=ps"));
     writer options = {0};
@@ -54,9 +56,22 @@ static gkv_status connect_to(const invocation *call, target to, gkv **kv, fault 
     if (to.connect_timeout)
         put_assignment(&options, "connect_timeout", to.connect_timeout);
     put_u8(&options, '\0');
-    gkv_status status = gkv_open(kv, must(options.failed ? NULL : options.data));
+    char *text = must(options.failed ? NULL : strdup((const char *)options.data));
     writer_fini(&options);
     free(given);
+    return text;
+}
+
+const char *observer_options(invocation *call, const char *job)
+{
+    return invocation_own(call, spell_options(call, (target){job}), free);
+}
+
+static gkv_status connect_to(const invocation *call, target to, gkv **kv, fault *err)
+{
+    char *options = spell_options(call, to);
+    gkv_status status = gkv_open(kv, options);
+    free(options);
     return library(status, err);
 }
 
@@ -154,6 +169,8 @@ gkv_status observer_check_job(invocation *call, gkv *kv, const char *servers, fa
     if (gkv_list_count(jobs) == 0)
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job on %s, and no --job was given",
                          servers ? servers : observer_servers(call));
+    if (gkv_list_count(jobs) == 1 && job_is_unreachable(gkv_list_job(jobs, 0)))
+        return fault_set(err, GKV_E_LOST, "%s", gkv_list_job(jobs, 0)->failure);
     return fault_set(err, GKV_E_INVALID, "say which job, with --job: the servers have %s",
                      name_jobs(jobs).text);
 }
@@ -203,8 +220,9 @@ gkv_status observer_list_keys(invocation *call, gkv *kv, const char *glob, key_l
         gkv_status status = library(gkv_keys(kv, glob, &list), err);
         if (status == GKV_E_NOT_FOUND)
             TRY(observer_describe_job(call, kv, &job, err));
-        if (status == GKV_E_NOT_FOUND && strcmp(job->state, "idle") == 0 && job->keys == 0)
-            return GKV_OK; /* it has only publications */
+        if (status == GKV_E_NOT_FOUND && job->keys == 0 &&
+            (strcmp(job->state, "idle") == 0 || job_is_empty(job)))
+            return GKV_OK; /* it has only publications, or a map */
         TRY(status);
     }
     invocation_own(call, list, free_list);

@@ -8,6 +8,9 @@
 gkv_status observer_connect(const invocation *call, const char *job, const char *servers, gkv **kv,
                             fault *err);
 
+/* Those options, for the calls that take no connection. */
+const char *observer_options(invocation *call, const char *job);
+
 gkv *observer_own(invocation *call, gkv *kv); /* has the invocation close it */
 
 /* Whether a failure to connect, or of a call, may pass when a server comes back. */

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/text.h"
 #include "client/lib/control/mesh.h"
 #include "client/lib/control/observe.h"
 #include "client/lib/control/roaming.h"
@@ -382,9 +383,19 @@ seat seat_of(const gkv *kv, uint32_t index)
 address_text server_of(const gkv *kv, uint32_t server)
 {
     address_text name;
-    if (has_servers(kv) && !kv->roaming && server < kv->settings.address_count)
+    if (kv->roaming)
+        return roaming_server(kv, server);
+    if (has_servers(kv) && server < kv->settings.address_count)
         return address_format(&kv->settings.addresses[server]);
-    snprintf(name.text, sizeof name.text, has_servers(kv) ? "of slot %u" : "rank %u", server);
+    snprintf(name.text, sizeof name.text, "rank %u", server);
+    return name;
+}
+
+address_text name_holder(const gkv *kv, uint32_t server)
+{
+    address_text name = server_of(kv, server);
+    if (kv->roaming)
+        text_append(name.text, sizeof name.text, " (slot %u)", server);
     return name;
 }
 

@@ -45,7 +45,7 @@ struct gkv {
     driver driver;
     reconnection reconnection;
 
-    gkv *parent; /* of an aside */
+    gkv *parent; /* of a branch, such as an aside */
     struct {
         pthread_mutex_t lock; /* guards the list */
         list all;
@@ -116,8 +116,18 @@ static inline uint32_t slot_count(const gkv *kv)
 
 seat seat_of(const gkv *kv, uint32_t index);
 
-/* The name of the node that holds the slot of this position. */
+/* The name of the node that holds the slot of this position. A server may have several, so the
+ * second, which is for messages, then also says which. */
 address_text server_of(const gkv *kv, uint32_t server);
+address_text name_holder(const gkv *kv, uint32_t server);
+
+/* Gives a zeroed connection its settings, log, greeting and security: enough to run errands. */
+gkv_status client_configure(gkv *kv, const char *options, fault *err);
+
+/* Makes a zeroed connection an observer that is linked to the `servers`, or the slots, of `job`,
+ * which may be NULL, in the way of `parent`. It does not enter the job. */
+gkv_status client_branch(gkv *kv, gkv *parent, const char *servers, const char *job,
+                         uint64_t patience_us, fault *err);
 
 gkv_status client_start(gkv *kv, fault *err);
 worker *client_new_worker(gkv *kv); /* NULL when out of memory */

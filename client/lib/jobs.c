@@ -3,6 +3,7 @@
 #include "base/map.h"
 #include "base/text.h"
 #include "client/lib/calls.h"
+#include "client/lib/cluster/census.h"
 #include "client/lib/control/reports.h"
 #include "client/lib/listing.h"
 #include "wire/reports.h"
@@ -11,6 +12,7 @@
 #include <stdlib.h>
 
 #define MOST_WAITS 64
+#define BRANCH_PATIENCE_US 1000000 /* for what the connection does not depend on */
 
 typedef struct listed_job {
     gkv_job_info info;
@@ -172,6 +174,72 @@ static gkv_status look_for_damage(gkv *kv, gkv_list *l, listed_job *job, fault *
     return GKV_OK;
 }
 
+static void add_blank(gkv_list *l, const char *name, const char *state, const char *failure)
+{
+    listed_job *job = listing_add(l, sizeof *job);
+    if (job)
+        job->info =
+            (gkv_job_info){listing_text(l, name), state, listing_text(l, failure), .has_map = true};
+}
+
+/* Adds what the connection's own shards have: the jobs without a map, or one with. */
+static gkv_status list_linked(gkv *kv, gkv_list *l, fault *err)
+{
+    size_t first = l->count;
+    map by_name = {0};
+    gkv_status status = GKV_OK;
+    for (uint32_t index = 0; status == GKV_OK && index < shard_count(kv); index++)
+        status = ask_shard(kv, index, l, &by_name, err);
+    map_fini(&by_name);
+    if (status == GKV_OK && kv->roaming && l->count == first)
+        add_blank(l, kv->settings.job, "empty", "");
+    for (size_t i = first; status == GKV_OK && i < l->count; i++) {
+        listed_job *job = l->items[i];
+        job->info.has_map = kv->roaming != NULL;
+        status = look_for_damage(kv, l, job, err);
+    }
+    if (status != GKV_OK)
+        l->count = first;
+    return status;
+}
+
+/* Adds that job, unless it has lost its map meanwhile, or with NULL the jobs that have none. */
+static gkv_status list_on_branch(gkv *kv, const char *servers, const char *job, gkv_list *l,
+                                 fault *err)
+{
+    gkv *branch = calloc(1, sizeof *branch);
+    if (!branch)
+        return fault_no_memory(err);
+    gkv_status status = client_branch(branch, kv, servers, job, BRANCH_PATIENCE_US, err);
+    if (status == GKV_OK && (!job || branch->roaming))
+        status = list_linked(branch, l, err);
+    client_free(branch);
+    if (!job || status == GKV_OK || status == GKV_E_INTERRUPTED)
+        return status;
+    add_blank(l, job, "unreachable", err->message);
+    return GKV_OK;
+}
+
+/* A connection to a job with a map does not need all the servers in its list, nor does this. */
+static gkv_status list_unlinked(gkv *kv, census *c, gkv_list *l, fault *err)
+{
+    TRY(census_take(c, kv, kv->roaming ? BRANCH_PATIENCE_US : kv->settings.timeout_us, err));
+    const char *servers = (const char *)c->present.data;
+    for (size_t i = 0; i < c->job_count; i++)
+        if (!kv->roaming || strcmp(c->jobs[i], kv->settings.job) != 0)
+            TRY(list_on_branch(kv, servers, c->jobs[i], l, err));
+    if (!kv->roaming || c->present.len == 0)
+        return GKV_OK;
+    size_t with_maps = l->count;
+    gkv_status status = list_on_branch(kv, servers, NULL, l, err);
+    if (status == GKV_E_INTERRUPTED)
+        return status;
+    if (status != GKV_OK || (c->absence.status != GKV_OK && l->count > with_maps))
+        log_warn(&kv->log, "the jobs without a map are not listed in full: %s",
+                 status != GKV_OK ? err->message : c->absence.message);
+    return GKV_OK;
+}
+
 gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
 {
     STAY_CONNECTED(kv);
@@ -181,13 +249,11 @@ gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
         return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
     *jobs = NULL;
     gkv_list *l = listing_new(LIST_OF_JOBS);
-    map by_name = {0};
-    gkv_status status = l ? GKV_OK : fault_no_memory(err);
-    for (uint32_t index = 0; status == GKV_OK && index < shard_count(kv); index++)
-        status = ask_shard(kv, index, l, &by_name, err);
-    map_fini(&by_name);
-    for (size_t i = 0; status == GKV_OK && i < gkv_list_count(l); i++)
-        status = look_for_damage(kv, l, (listed_job *)gkv_list_job(l, i), err);
+    census others = {0};
+    gkv_status status = l ? list_linked(kv, l, err) : fault_no_memory(err);
+    if (status == GKV_OK && kv->in_cluster)
+        status = list_unlinked(kv, &others, l, err);
+    census_fini(&others);
     if (status == GKV_OK)
         listing_sort(l);
     return listing_finish(l, status, jobs, err);

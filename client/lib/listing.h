@@ -9,6 +9,7 @@ typedef enum list_kind {
     LIST_OF_JOBS,
     LIST_OF_CHECKPOINTS,
     LIST_OF_PUBLICATIONS,
+    LIST_OF_NOTHING, /* it only owns memory */
 } list_kind;
 
 struct gkv_list {

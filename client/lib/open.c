@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/lib/client.h"
+#include "client/lib/control/connect.h"
 #include "client/lib/control/join.h"
 #include "client/lib/control/leave.h"
 #include "client/lib/control/observe.h"
@@ -37,15 +38,22 @@ static void trace_links(const gkv *kv)
             tracer_add_link(kv->tracer, n->label, n->transport, n->why);
 }
 
+gkv_status client_configure(gkv *kv, const char *options, fault *err)
+{
+    const settings *s = &kv->settings;
+    kv->pid = getpid();
+    TRY(settings_init(&kv->settings, options, err));
+    kv->log = (logger){s->log, kv->hooks.log, kv->hooks.arg, "gradkv"};
+    introduce(kv);
+    return tls_context_new(&kv->security,
+                           &(tls_files){s->key_file, s->tls_ca, s->tls_cert, s->tls_key}, err);
+}
+
 static gkv_status open_client(gkv *kv, const char *options, fault *err)
 {
     const settings *s = &kv->settings;
-    TRY(settings_init(&kv->settings, options, err));
-    kv->log = (logger){s->log, kv->hooks.log, kv->hooks.arg, "gradkv"};
+    TRY(client_configure(kv, options, err));
     settings_warn(s, &kv->log);
-    introduce(kv);
-    TRY(tls_context_new(&kv->security,
-                        &(tls_files){s->key_file, s->tls_ca, s->tls_cert, s->tls_key}, err));
     TRY(client_start(kv, err));
     TRY(is_observer(kv) ? watch_job(kv, err) : join_run(kv, err));
     if (s->trace) {
@@ -62,6 +70,22 @@ static gkv_status open_client(gkv *kv, const char *options, fault *err)
                  s->job, mode_name(s->mode), shard_count(kv), kernels_best()->name,
                  tls_context_describe(kv->security));
     return GKV_OK;
+}
+
+gkv_status client_branch(gkv *kv, gkv *parent, const char *servers, const char *job,
+                         uint64_t patience_us, fault *err)
+{
+    kv->parent = parent;
+    kv->hooks = parent->hooks;
+    kv->log = parent->log;
+    kv->pid = parent->pid;
+    kv->rank = -1;
+    kv->greeting = parent->greeting;
+    kv->security = parent->security ? tls_context_ref(parent->security) : NULL;
+    TRY(settings_for_observer(&kv->settings, &parent->settings, servers, job, err));
+    kv->settings.connect_timeout_us = patience_us;
+    TRY(client_start(kv, err));
+    return connect_servers(kv, &(address){0}, err);
 }
 
 static bool sockets_closed(gkv *kv)
@@ -93,7 +117,6 @@ gkv_status gkv_open_with(gkv **kv, const char *options, const gkv_hooks *hooks)
         return fault_no_memory(err);
     if (hooks)
         memcpy(&opened->hooks, hooks, min_u64(hooks->size, sizeof *hooks));
-    opened->pid = getpid();
     opened->rank = -1;
     fault why;
     if (open_client(opened, options, &why) == GKV_OK) {

@@ -309,18 +309,19 @@ gkv_status settings_init(settings *s, const char *options, fault *err)
     return settle_map(s, asks_for_map, err);
 }
 
-gkv_status settings_for_observer(settings *s, const settings *of, fault *err)
+gkv_status settings_for_observer(settings *s, const settings *of, const char *servers,
+                                 const char *job, fault *err)
 {
     *s = (settings){
-        .servers = strdup(of->servers),
-        .job = strdup(of->job),
+        .servers = strdup(servers),
+        .job = job ? strdup(job) : NULL,
         .role = ROLE_OBSERVER,
         .shared_memory = of->shared_memory,
         .timeout_us = of->timeout_us,
         .stall_warning_us = of->stall_warning_us,
         .stall_timeout_us = of->stall_timeout_us,
     };
-    return s->servers && s->job ? parse_servers(s, err) : fault_no_memory(err);
+    return s->servers && (s->job || !job) ? parse_servers(s, err) : fault_no_memory(err);
 }
 
 void settings_fini(settings *s)

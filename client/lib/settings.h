@@ -39,8 +39,9 @@ typedef struct settings {
 } settings;
 
 gkv_status settings_init(settings *s, const char *options, fault *err);
-/* Those of an observer that goes to the same servers and job in the same way. */
-gkv_status settings_for_observer(settings *s, const settings *of, fault *err);
+/* Those of an observer that goes to these servers in the same way. `job` may be NULL. */
+gkv_status settings_for_observer(settings *s, const settings *of, const char *servers,
+                                 const char *job, fault *err);
 void settings_fini(settings *s); /* also after a failure */
 
 /* Names each GRADKV_ variable that is nearly an option's; others may be the user's own. Also warns

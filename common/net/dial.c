@@ -26,6 +26,7 @@ typedef struct dialler {
     const dial_config *config;
     uint64_t ask_at_us;
     bool resolver_busy; /* it said to ask again */
+    bool is_answered;
     stream stream;
     int listener;     /* for shared memory, or -1 */
     fault no_sharing; /* why it is not offered */
@@ -173,6 +174,7 @@ static gkv_status get_welcome(dialler *d, dialled *out, fault *err)
 {
     greeting_buffer buffer;
     TRY(greet_until_answered(d, &buffer, err));
+    d->is_answered = true;
     out->own = address_local(d->stream.fd);
     return welcome_decode(&out->answer, buffer.data, buffer.len, err);
 }
@@ -206,8 +208,9 @@ gkv_status dial(const address *to, const hello *greeting, const dial_config *con
     withdraw_offer(&d);
     if (status != GKV_OK) {
         stream_close(&d.stream);
-        fault_format(err, status, "cannot connect to %s: %s", address_format(to).text,
-                     err->message);
+        if (!d.is_answered || !config->quotes_refusal)
+            fault_format(err, status, "cannot connect to %s: %s", address_format(to).text,
+                         err->message);
     }
     out->stream = d.stream;
     return status;

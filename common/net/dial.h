@@ -15,6 +15,7 @@ typedef struct dial_config {
 
     bool (*give_up)(void *arg); /* asked every 100 ms; may be NULL */
     void *arg;
+    bool quotes_refusal; /* as it is, since it answers an errand */
 } dial_config;
 
 typedef struct dialled {

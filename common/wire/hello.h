@@ -46,6 +46,8 @@ typedef enum errand_kind {
     ERRAND_FORGET,
     ERRAND_SLOT,   /* a session with the slot; or if the daemon does not serve it, the map */
     ERRAND_BACKUP, /* from a peer: the connection is to bring a copy of the slot */
+    ERRAND_LIST,   /* in place of a map: the next names after `job`, of jobs that have one */
+    ERRAND_SURVEY, /* in place of a map: see wire/survey.h */
     ERRAND_KIND_COUNT,
 } errand_kind;
 

@@ -31,6 +31,25 @@ static welcome answer_about(const cluster_node *n, const char *job, bool hangs_u
     return answer;
 }
 
+static bool is_inquiry(const errand *e)
+{
+    return e->kind == ERRAND_LIST || e->kind == ERRAND_SURVEY;
+}
+
+static welcome answer_inquiry(const cluster_node *n, const arrival *caller)
+{
+    const errand *e = &caller->greeting.errand;
+    welcome answer = answer_about(n, "", true);
+    writer w = WRITER_ON(answer.map);
+    if (e->kind == ERRAND_LIST)
+        put_job_names(&w, sizeof answer.map, n, &caller->rights, e->job);
+    else
+        survey_job(&w, n, e);
+    answer.map_bytes = w.on_heap ? 0 : (uint32_t)w.len;
+    writer_fini(&w);
+    return answer;
+}
+
 /* Without the lock. */
 static void conclude(cluster_node *n, arrival *caller, gkv_status status, const fault *why)
 {
@@ -38,8 +57,9 @@ static void conclude(cluster_node *n, arrival *caller, gkv_status status, const 
         acceptor_refuse(&caller->stream, why);
         return;
     }
+    const errand *e = &caller->greeting.errand;
     pthread_mutex_lock(&n->lock);
-    welcome answer = answer_about(n, caller->greeting.errand.job, true);
+    welcome answer = is_inquiry(e) ? answer_inquiry(n, caller) : answer_about(n, e->job, true);
     pthread_mutex_unlock(&n->lock);
     caller->greeting.offer = (memory_offer){0};
     if (acceptor_welcome(caller, answer, &(fault){0}) == GKV_OK)
@@ -132,7 +152,7 @@ static gkv_status check_rights(const arrival *caller, fault *err)
     };
     const errand *e = &caller->greeting.errand;
     const grant *rights = &caller->rights;
-    if (e->kind == ERRAND_INTRODUCE && !*e->job)
+    if (e->kind == ERRAND_LIST || (e->kind == ERRAND_INTRODUCE && !*e->job))
         return GKV_OK;
     TRY(check_name("job", e->job, GKV_MAX_JOB_BYTES, err));
     if (fnmatch(rights->jobs, e->job, 0) != 0)
@@ -196,6 +216,8 @@ static gkv_status pass_to_steward(cluster_node *n, arrival *caller, fault *err)
 static gkv_status pass_on(cluster_node *n, arrival *caller, fault *err)
 {
     const errand *e = &caller->greeting.errand;
+    if (is_inquiry(e))
+        return GKV_OK;
     if (e->kind == ERRAND_SLOT)
         return pass_to_primary(n, caller);
     if (n->has_left || (n->is_leaving && (e->kind == ERRAND_BACKUP || e->kind == ERRAND_INTRODUCE)))

@@ -18,6 +18,7 @@ typedef struct known_job {
                        copies. */
     bool needs_sweep;
     uint64_t start_after_us; /* since a copy could not be started */
+    fault start_failure;
     slot_map map;
 } known_job;
 
@@ -104,6 +105,9 @@ gkv_status check_peer(const cluster_node *n, const char *name,
 bool peer_is_usable(cluster_node *n, const char *name, bool needs_proof);
 void peer_has_failed(cluster_node *n, const char *name, const fault *why);
 
+/* Why it is not usable, or NULL. For any thread, with the lock. */
+const char *peer_trouble(const cluster_node *n, const char *name);
+
 void peers_forgive(cluster_node *n); /* so that each is tried once more */
 void recruit(cluster_node *n, tenant *primary, const char *name);
 void take_finished_calls(cluster_node *n);
@@ -126,6 +130,13 @@ void slots_note_failed_start(cluster_node *n, known_job *j, uint32_t index, cons
 /* ---- errands.c ---- */
 
 void answer_caller(cluster_node *n, arrival *caller); /* by the steward, after a read */
+
+/* ---- inquiries.c, with the lock ---- */
+
+/* In order, and as many as fit. */
+void put_job_names(writer *w, size_t room_bytes, const cluster_node *n, const grant *rights,
+                   const char *after);
+void survey_job(writer *w, const cluster_node *n, const errand *e);
 
 /* ---- steward.c ---- */
 

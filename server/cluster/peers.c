@@ -16,7 +16,9 @@
 typedef struct known_peer {
     list link;
     char name[SERVER_NAME_BYTES];
-    bool is_down, is_probed;
+    bool is_down; /* written with the lock, as is the reason: */
+    fault trouble;
+    bool is_probed;
     uint64_t answered_us, probe_after_us;
     uint64_t shunning_us, shunned_us;
     gkv_status complaint; /* that was last logged */
@@ -138,6 +140,7 @@ static void note_failure(known_peer *p, const fault *why, bool shuns)
 {
     uint64_t now_us = clock_now_us();
     p->is_down = true;
+    p->trouble = *why;
     p->answered_us = 0;
     p->probe_after_us = max_u64(p->probe_after_us, now_us + PROBE_PERIOD_US);
     if (!shuns || why->status == GKV_E_LOST || why->status == GKV_E_TIMEOUT ||
@@ -158,10 +161,20 @@ void peer_has_failed(cluster_node *n, const char *name, const fault *why)
         note_failure(p, why, true);
 }
 
-void peers_forgive(cluster_node *n)
+const char *peer_trouble(const cluster_node *n, const char *name)
 {
     LIST_EACH (known_peer, p, &n->peers, link)
+        if (p->is_down && *p->trouble.message && strcmp(p->name, name) == 0)
+            return p->trouble.message;
+    return NULL;
+}
+
+void peers_forgive(cluster_node *n)
+{
+    pthread_mutex_lock(&n->lock);
+    LIST_EACH (known_peer, p, &n->peers, link)
         p->is_down = false;
+    pthread_mutex_unlock(&n->lock);
 }
 
 bool peer_is_usable(cluster_node *n, const char *name, bool needs_proof)
@@ -216,14 +229,16 @@ static void finish_call(cluster_node *n, peer_call *c)
     pthread_join(c->thread, NULL);
     n->calls_under_way--;
     p->is_probed &= recruits;
+    pthread_mutex_lock(&n->lock);
     if (c->failure.status != GKV_OK) {
         note_failure(p, &c->failure, recruits);
-        if (p->complaint != c->failure.status && !node_stops(n))
+        if (p->complaint != c->failure.status && !n->stops)
             log_warn(n->log, "no backup can be made there: %s", c->failure.message);
     } else if (clock_now_us() >= p->probe_after_us) {
         p->is_down = false;
         p->answered_us = clock_now_us();
     }
+    pthread_mutex_unlock(&n->lock);
     p->complaint = c->failure.status;
     if (recruits)
         hand_stream_over(n, c);

@@ -232,7 +232,8 @@ static void start_primary(cluster_node *n, known_job *j, uint32_t index)
 
 void slots_note_failed_start(cluster_node *n, known_job *j, uint32_t index, const fault *why)
 {
-    log_error(n->log, "job '%s': cannot serve slot %u: %s", j->name, index, why->message);
+    fault_format(&j->start_failure, why->status, "cannot serve slot %u: %s", index, why->message);
+    log_error(n->log, "job '%s': %s", j->name, j->start_failure.message);
     j->start_after_us = clock_now_us() + RESTART_PAUSE_US;
 }
 

@@ -1,6 +1,7 @@
 #include "client/cli/dump/manifest.h"
 #include "client/cli/dump/rows.h"
 #include "client/cli/formats/format.h"
+#include "client/cli/job_report.h"
 #include "client/cli/must.h"
 #include "client/cli/spell.h"
 #include "client/cli/terminal.h"
@@ -320,6 +321,16 @@ static gkv_status fill_job(loader *l, fault *err)
     return fault_prefix(err, "cannot load %s", l->manifest.folder);
 }
 
+/* To connect with these options is to make the job's map, which must not outlast a bad dump. */
+static gkv_status check_files_for_map(loader *l, fault *err)
+{
+    gkv_status status = manifest_check_files(&l->manifest, l->bytes, err);
+    if (status != GKV_OK &&
+        (invocation_option(l->call, "replicas") || invocation_option(l->call, "slots")))
+        gkv_drop(l->kv);
+    return status;
+}
+
 /* Asks before the long check of the files, and drops nothing until that has passed. */
 static gkv_status clear_the_way(loader *l, fault *err)
 {
@@ -331,6 +342,8 @@ static gkv_status clear_the_way(loader *l, fault *err)
     if (status == GKV_E_NOT_FOUND)
         return manifest_check_files(m, l->bytes, err);
     TRY(status);
+    if (job_is_empty(job))
+        return check_files_for_map(l, err);
     TRY(job_check_idle(job, err));
     observer_note_wrong_servers(l->kv);
     TRY(confirm(s->force, err, "replace job '%s', its %s and its checkpoints", m->job,
@@ -360,7 +373,8 @@ const command command_load = {
             "is replaced, checkpoints included. The dump of a checkpoint becomes the new job's\n"
             "first checkpoint, so that workers restore their own state too.\n"
             "\n"
-            "  gradkv load --servers ps1,ps2,ps3 backup",
+            "  gradkv load --servers ps1,ps2,ps3 backup\n"
+            "  gradkv load --servers ps1,ps2,ps3 -o replicas=2 backup",
     .min_operands = 1,
     .max_operands = 1,
     .prints_data = true,

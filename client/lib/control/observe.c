@@ -13,6 +13,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* An observer that has named no job can still list them, if the only one is out of reach. */
+static gkv_status take_job(gkv *kv, const gkv_job_info *job, fault *err)
+{
+    if (strcmp(job->state, "unreachable") == 0) {
+        fault_format(&kv->no_job, GKV_E_LOST, "%s", job->failure);
+        return GKV_OK;
+    }
+    if (!(kv->settings.job = strdup(job->name)))
+        return fault_no_memory(err);
+    if (!job->has_map)
+        return GKV_OK;
+    TRY(discard_links(kv, err));
+    return connect_servers(kv, &(address){0}, err);
+}
+
 static gkv_status choose_job(gkv *kv, fault *err)
 {
     gkv_list *jobs;
@@ -21,15 +36,16 @@ static gkv_status choose_job(gkv *kv, fault *err)
     char names[512] = "";
     for (size_t i = 0; i < count; i++)
         text_append(names, sizeof names, "%s'%s'", i ? ", " : "", gkv_list_job(jobs, i)->name);
+    gkv_status status = GKV_OK;
     if (count == 1)
-        kv->settings.job = strdup(gkv_list_job(jobs, 0)->name);
+        status = take_job(kv, gkv_list_job(jobs, 0), err);
     else if (count == 0)
         fault_format(&kv->no_job, GKV_E_NOT_FOUND, "the servers have no job, and none was named");
     else
         fault_format(&kv->no_job, GKV_E_INVALID, "the servers have %zu jobs, so name one: %s",
                      count, names);
     gkv_list_free(jobs);
-    return count == 1 && !kv->settings.job ? fault_no_memory(err) : GKV_OK;
+    return status;
 }
 
 /* So that "latest" does not become another one at a reconnection. */

@@ -34,10 +34,11 @@ static void claim_when_idle(gkv *kv)
 }
 
 /* The old worker is kept for now, so that a connection has all its shards whatever happens. */
-static gkv_status take_new_worker(gkv *kv, fault *err)
+static gkv_status take_new_worker(gkv *kv, bool is_opening, fault *err)
 {
     claim_when_idle(kv);
-    worker *fresh = kv->reconnection.allowed ? client_new_worker(kv) : NULL;
+    bool is_allowed = is_opening || kv->reconnection.allowed;
+    worker *fresh = is_allowed ? client_new_worker(kv) : NULL;
     if (fresh) {
         kv->worker = fresh;
         kv->failed = false;
@@ -46,8 +47,16 @@ static gkv_status take_new_worker(gkv *kv, fault *err)
     driver_release(&kv->driver);
     if (fresh)
         return GKV_OK;
-    return kv->reconnection.allowed ? fault_no_memory(err)
-                                    : fault_set(err, GKV_E_ABORTED, "it was aborted");
+    return is_allowed ? fault_no_memory(err) : fault_set(err, GKV_E_ABORTED, "it was aborted");
+}
+
+gkv_status discard_links(gkv *kv, fault *err)
+{
+    worker *old = kv->worker;
+    client_fail(kv, &(fault){GKV_E_LOST, "it goes to other servers"}, CONN_QUIET);
+    TRY(take_new_worker(kv, true, err));
+    worker_free(old);
+    return GKV_OK;
 }
 
 static void go_back_to(gkv *kv, worker *old, const fault *why)
@@ -69,7 +78,7 @@ static bool reconnect(gkv *kv)
 {
     worker *old = kv->worker;
     fault why;
-    if (take_new_worker(kv, &why) != GKV_OK || watch_job_again(kv, &why) != GKV_OK) {
+    if (take_new_worker(kv, false, &why) != GKV_OK || watch_job_again(kv, &why) != GKV_OK) {
         go_back_to(kv, old, &why);
         return false;
     }

@@ -24,6 +24,9 @@ typedef struct reconnection {
 void reconnection_init(reconnection *r);
 void reconnection_fini(reconnection *r);
 
+/* For an observer that is still opening: leaves it with no links, so that it can connect anew. */
+gkv_status discard_links(gkv *kv, fault *err);
+
 typedef struct open_call {
     gkv *kv; /* NULL if it is not counted */
     struct open_call *outer;

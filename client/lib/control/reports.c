@@ -41,8 +41,8 @@ gkv_status ask_condition(gkv *kv, const char *job, condition *out, fault *err)
 gkv_status explain_condition_of(const gkv *kv, const char *job, const condition *c,
                                 job_action action, fault *err)
 {
-    address_text culprit = server_of(kv, seat_of(kv, (uint32_t)c->culprit).server);
-    address_text witness = server_of(kv, seat_of(kv, (uint32_t)c->witness).server);
+    address_text culprit = name_holder(kv, seat_of(kv, (uint32_t)c->culprit).server);
+    address_text witness = name_holder(kv, seat_of(kv, (uint32_t)c->witness).server);
     return condition_explain(c, action, &(condition_names){job, culprit.text, witness.text}, err);
 }
 

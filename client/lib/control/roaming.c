@@ -358,6 +358,16 @@ uint32_t roaming_first_servers(const gkv *kv)
     return count;
 }
 
+address_text roaming_server(const gkv *kv, uint32_t slot)
+{
+    roaming *r = kv->roaming;
+    address_text name;
+    pthread_mutex_lock(&r->lock);
+    text_copy(name.text, sizeof name.text, slot < r->slot_count ? r->routes[slot].server : "");
+    pthread_mutex_unlock(&r->lock);
+    return name;
+}
+
 gkv_status roaming_first_slot(const gkv *kv, address *server, uint64_t *birth, fault *err)
 {
     roaming *r = kv->roaming;

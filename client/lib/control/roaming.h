@@ -11,6 +11,8 @@ gkv_status connect_slots(gkv *kv, const welcome *answer, uint64_t deadline_us, a
 /* As all ranks count them, whenever they came. */
 uint32_t roaming_first_servers(const gkv *kv);
 
+address_text roaming_server(const gkv *kv, uint32_t slot); /* where it was last found */
+
 /* Where that slot was last found, and the birth of the map. */
 gkv_status roaming_first_slot(const gkv *kv, address *server, uint64_t *birth, fault *err);
 

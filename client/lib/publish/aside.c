@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "client/lib/control/connect.h"
 #include "wire/messages.h"
 
 #include <stdlib.h>
@@ -51,17 +50,8 @@ static gkv_status enter(gkv *kv, fault *err)
 
 static gkv_status start(gkv *kv, gkv *parent, uint64_t patience_us, fault *err)
 {
-    kv->parent = parent;
-    kv->hooks = parent->hooks;
-    kv->log = parent->log;
-    kv->pid = parent->pid;
-    kv->rank = -1;
-    kv->greeting = parent->greeting;
-    kv->security = parent->security ? tls_context_ref(parent->security) : NULL;
-    TRY(settings_for_observer(&kv->settings, &parent->settings, err));
-    kv->settings.connect_timeout_us = patience_us;
-    TRY(client_start(kv, err));
-    TRY(connect_servers(kv, &(address){0}, err));
+    const settings *s = &parent->settings;
+    TRY(client_branch(kv, parent, s->servers, s->job, patience_us, err));
     return enter(kv, err);
 }
 

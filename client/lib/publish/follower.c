@@ -198,7 +198,7 @@ static gkv_status judge_lack(gkv_follower *f, const edition_info *pinned, uint32
         return GKV_OK;
     fault why;
     fault_format(&why, GKV_E_DATA, "server %s has lost its part of version %" PRIu64,
-                 server_of(f->aside.kv, server).text, pinned->version);
+                 name_holder(f->aside.kv, server).text, pinned->version);
     note_trouble(f, &why);
     f->passed_serial = pinned->serial;
     return GKV_OK;

@@ -147,6 +147,12 @@ extern PyType_Spec follower_spec;
 
 PyObject *connection_follow(connection *conn, PyObject *args);
 
+/* ---- cluster.c ---- */
+
+PyObject *module_read_map(PyObject *Py_UNUSED(module), PyObject *args);
+PyObject *module_add_server(PyObject *Py_UNUSED(module), PyObject *args);
+PyObject *module_remove_server(PyObject *Py_UNUSED(module), PyObject *args);
+
 /* ---- inspect.c ---- */
 
 /* A list of `count` items, each made by `build`. */

@@ -84,11 +84,12 @@ static PyObject *build_wait(void *job, size_t index)
 static PyObject *build_job(void *list, size_t index)
 {
     const gkv_job_info *job = gkv_list_job(list, index);
-    return Py_BuildValue("(O&sO&NiKKKKKKNN)", TEXT(job->name), job->state, TEXT(job->failure),
+    return Py_BuildValue("(O&sO&NiKKKKKKNNN)", TEXT(job->name), job->state, TEXT(job->failure),
                          PyBool_FromLong(job->temporary), job->size, job->keys, job->bytes,
                          job->memory_bytes, job->rounds, job->bytes_in, job->bytes_out,
                          build_list(build_rank, (void *)job, job->rank_count),
-                         build_list(build_wait, (void *)job, job->wait_count));
+                         build_list(build_wait, (void *)job, job->wait_count),
+                         PyBool_FromLong(job->has_map));
 }
 
 static PyObject *build_checkpoint(void *list, size_t index)

@@ -94,6 +94,9 @@ static PyObject *module_hash(PyObject *module, PyObject *args)
 static PyMethodDef functions[] = {
     {"hash", module_hash, METH_VARARGS, NULL},
     {"options", module_options, METH_NOARGS, NULL},
+    {"read_map", module_read_map, METH_VARARGS, NULL},
+    {"add_server", module_add_server, METH_VARARGS, NULL},
+    {"remove_server", module_remove_server, METH_VARARGS, NULL},
     {NULL},
 };
 

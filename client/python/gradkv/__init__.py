@@ -14,6 +14,7 @@ from gradkv import _system
 with _system.naming_missing_libraries():
     from gradkv import _core
 
+from gradkv.cluster import JobMap, ServerInfo, SlotInfo, add_server, read_map, remove_server
 from gradkv.errors import (
     AbortedError,
     BusyError,
@@ -69,6 +70,7 @@ __all__ = [
     "FollowerInfo",
     "InvalidError",
     "JobInfo",
+    "JobMap",
     "KeyInfo",
     "LostError",
     "MismatchError",
@@ -83,11 +85,16 @@ __all__ = [
     "RankInfo",
     "Request",
     "Server",
+    "ServerInfo",
+    "SlotInfo",
     "Store",
     "Summary",
     "Table",
     "TimedOutError",
     "UnsupportedError",
     "WaitInfo",
+    "add_server",
     "options",
+    "read_map",
+    "remove_server",
 ]

@@ -97,6 +97,8 @@ class JobInfo:
     bytes_out: int
     ranks: list[RankInfo]
     waits: list[WaitInfo]
+    has_map: bool = False
+    """If so, `state` may also be "empty" or "unreachable". See `gradkv.read_map`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,7 +184,7 @@ def _key(fields: tuple[Any, ...]) -> KeyInfo:
 
 
 def _job(fields: tuple[Any, ...]) -> JobInfo:
-    job, (*_, ranks, waits) = JobInfo(*fields), fields
+    job, (*_, ranks, waits, _) = JobInfo(*fields), fields
     return dataclasses.replace(
         job, ranks=[RankInfo(*rank) for rank in ranks], waits=[WaitInfo(*wait) for wait in waits]
     )

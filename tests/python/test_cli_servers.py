@@ -1,0 +1,264 @@
+"""Jobs with maps as their operators see them: `gradkv servers`, and the other commands."""
+
+import concurrent.futures
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from cli_support import cli, cli_json, fill, refusal
+from conftest import PATIENCE_S, Job, until
+
+import gradkv
+
+Start = Callable[..., gradkv.Server]
+VALUES = np.arange(1 << 21, dtype=np.float32)  # enough to be spread over all slots
+
+
+@pytest.fixture
+def registry(etcd: Callable[[], Any]) -> Any:
+    return etcd()
+
+
+@pytest.fixture
+def member(registry: Any, daemon: Start) -> Start:
+    """member(**flags) starts a daemon of the test's cluster."""
+    return lambda **flags: daemon(etcd=registry.urls, threads=1, **flags)
+
+
+def made(servers: list[gradkv.Server], **options: Any) -> Job:
+    """A job with a map and one key, once it has settled."""
+    job = Job(servers)
+    with job.open(**options) as kv:
+        kv.init("w", VALUES.copy(), optimizer="add")
+        kv.push("w", np.zeros_like(VALUES))
+    job.options["connect_timeout"] = 1  # tests wait this out for the servers that they have killed
+    cli("servers", "wait", job=job)
+    return job
+
+
+def stored(job: Job) -> np.ndarray:
+    with job.observe() as kv:
+        return kv.pull("w")
+
+
+def kill(server: gradkv.Server) -> None:
+    os.kill(server.pid, signal.SIGKILL)
+    server.stop()
+
+
+def holders(job: Job, role: str) -> list[str]:
+    return sorted(slot[role] for slot in cli_json("servers", job=job)["slots"])
+
+
+def test_a_server_is_replaced_while_the_job_trains(member: Start) -> None:
+    a, b, c = member(), member(), member()
+    job = made([a, b], replicas=2, slots=6)
+    begun, done = threading.Event(), threading.Event()
+
+    def train() -> int:
+        with job.open() as kv:
+            steps, ones, w = 0, np.ones_like(VALUES), VALUES.copy()
+            kv.init("w", w, optimizer="add")
+            while not done.wait(0.02):
+                kv.pushpull("w", ones, out=w)
+                steps += 1
+                begun.set()
+            return steps
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        training = pool.submit(train)
+        try:
+            assert begun.wait(PATIENCE_S)
+            added = cli("servers", "add", c.address.replace("127.0.0.1", "localhost"), job=job)
+            assert added.stdout == f"added {c} to job '{job.name}'\n"
+            assert "slots in place" in added.stderr
+            assert holders(job, "primary") == sorted(2 * [a.address, b.address, c.address])
+            after = cli_json("servers", "remove", a, job=job)
+        finally:
+            done.set()
+    assert [server["address"] for server in after["servers"]] == [b.address, c.address]
+    assert after["redundant"]
+    kill(a)
+    np.testing.assert_array_equal(stored(job), VALUES + training.result())
+    with job.observe() as kv:
+        assert {part.server for part in kv.stat("w").parts} == {b.address, c.address}
+    said = refusal("servers", "remove", b, job=job, status=2)
+    assert f"servers: job '{job.name}': it needs 2 servers: add another first" in said
+    assert f"{a} is not a server of job" in refusal("servers", "remove", a, job=job)
+
+
+def test_status_tells_of_lost_redundancy_and_of_etcd(member: Start, registry: Any) -> None:
+    a, b = member(), member()
+    job = made([a, b], replicas=2, slots=2)
+    assert "replicas=2, 2 slots on 2 servers: redundant, settled" in cli("status", job=job).stdout
+    assert holders(job, "backup") == sorted([a.address, b.address])
+
+    registry.members[0].kill()
+    until(lambda: not gradkv.read_map(**job.options).etcd_reached)
+    assert "failover cannot happen" in cli("status", job=job).stdout
+    assert "cannot reach etcd" in refusal("servers", "remove", b, job=job)
+
+    kill(b)  # the map cannot change now, and yet it is not believed
+    shown = cli("status", job=job, status=1).stdout
+    assert "unreachable" in shown
+    assert "not redundant: no backup for 2 slots" in shown
+
+    registry.restart()
+    until(lambda: {slot.state for slot in gradkv.read_map(**job.options).slots} == {"no backup"})
+    [report] = cli_json("status", "--servers", a, job=job)
+    assert (report["keys"], report["map"]["redundant"]) == (1, False)
+    assert [server["answers"] for server in report["map"]["servers"]] == [True, False]
+    said = refusal("servers", "wait", "--patience", "0.2s", job=job)
+    assert f"server {b}: cannot connect" in said
+    member(listen=b.address)
+    assert "is redundant and settled" in cli("servers", "wait", job=job).stdout
+
+
+def test_a_move_that_cannot_get_on_ends_with_the_reason(
+    member: Start, daemon: Start, tmp_path: Path
+) -> None:
+    job = made([member()], slots=2)
+    assert "runs without --etcd" in refusal("servers", "add", daemon(), job=job)
+    assert "does not know job" in refusal("servers", "add", member(cluster="other"), job=job)
+    odd = member(data_dir=tmp_path / "odd")
+    assert "has a data directory" in refusal("servers", "add", odd, "--patience", "1s", job=job)
+    cli("servers", "remove", odd, job=job)
+    assert cli_json("servers", job=job)["settled"]
+    np.testing.assert_array_equal(stored(job), VALUES)
+
+
+def test_a_server_is_written_off_only_when_it_is_silent_and_the_loss_is_accepted(
+    member: Start,
+) -> None:
+    a, b = member(), member()
+    job = made([a, b], slots=4)
+    with pytest.raises(gradkv.BusyError, match="still answers"):
+        gradkv.remove_server(b.address, gone=True, accept_loss=True, **job.options)
+    kill(b)
+    [listed] = cli_json("jobs", "--servers", a)
+    assert (listed["name"], listed["state"]) == (job.name, "unreachable")
+    assert "with --gone" in refusal("servers", "remove", b, "--patience", "0.2s", job=job)
+    assert "down, leaving" in cli("servers", job=job).stdout
+
+    said = refusal("servers", "remove", b, "--gone", job=job)
+    assert f"the only live copy of 2 of the 4 slots of job '{job.name}' (1, 3)" in said
+    assert b.address in holders(job, "primary")
+    cli("servers", "remove", b, "--gone", "--force", job=job)
+    assert holders(job, "primary") == 4 * [a.address]
+    assert f"server {a} (slot 1) has lost its part" in refusal("get", "w", job=job)
+
+
+def test_jobs_with_and_without_maps_are_listed_together(member: Start) -> None:
+    servers = [member(), member()]
+    first = made(servers, replicas=2)
+    where = ["--servers", first.options["servers"]]
+    assert [key["name"] for key in cli_json("ls", *where)] == ["w"]
+    assert cli_json("servers", *where)["job"] == first.name
+
+    plain, second = Job(servers), made(servers, slots=3)
+    fill(plain, {"x": VALUES[:4]})
+    wanted = {first.name: True, plain.name: False, second.name: True}
+    for command in ["jobs"], ["status"], ["top", "-n", 1]:
+        listed = cli_json(*command, *where)
+        assert {job["name"]: job["has_map"] for job in listed} == wanted
+        assert [job["keys"] for job in listed] == [1, 1, 1]
+    for job in first, plain:
+        with job.observe() as kv:
+            assert {job.name: job.has_map for job in kv.jobs()} == wanted
+    assert "2 jobs with maps, so name one" in refusal("servers", *where, status=2)
+    assert f"no job '{plain.name}' with a map" in refusal("servers", job=plain)
+
+    cli("drop", "-f", first.name, *where)
+    assert {job["name"] for job in cli_json("jobs", *where)} == {plain.name, second.name}
+
+
+def test_a_connection_to_slots_with_backups_does_not_wait_for_their_ticks(member: Start) -> None:
+    job = made([member(), member()], replicas=2)
+    began = time.monotonic()
+    for _ in range(5):
+        job.observe().close()
+    assert time.monotonic() - began < 4  # a tick comes once a second
+
+
+def test_a_long_list_of_jobs_comes_whole(member: Start) -> None:
+    server = member()
+    names = [f"{i:02}".ljust(250, "x") for i in range(16)]
+    for name in names:
+        gradkv.open(servers=server, job=name, role="observer", slots=2).close()
+    listed = cli_json("jobs", "--servers", server)
+    assert [(job["name"], job["state"]) for job in listed] == [(name, "empty") for name in names]
+
+
+def test_a_credential_sees_and_changes_only_what_it_may(member: Start, tmp_path: Path) -> None:
+    keys = {
+        name: cli("keygen", name, "--role", role, "--jobs", jobs).stdout
+        for name, role, jobs in [("root", "admin", "*"), ("guest", "read", "ours*")]
+    }
+    for name, text in {**keys, "all": "".join(keys.values())}.items():
+        (tmp_path / name).touch(0o600)
+        (tmp_path / name).write_text(text)
+    a, b = (member(keys=tmp_path / "all", peer_key=tmp_path / "root") for _ in range(2))
+    root, guest = ({"servers": a, "key_file": tmp_path / name} for name in keys)
+    for name in "ours", "theirs":
+        gradkv.open(job=name, slots=2, **root).close()
+    assert gradkv.read_map(**guest).job == "ours"
+    with pytest.raises(gradkv.DeniedError):
+        gradkv.read_map(job="theirs", **guest)
+    with pytest.raises(gradkv.DeniedError, match="not an admin's"):
+        gradkv.add_server(b.address, **guest)
+    slots = gradkv.add_server(b.address, job="ours", **root).slots
+    assert {slot.wanted_primary for slot in slots} == {a.address, b.address}
+
+
+def test_the_other_commands_work_on_a_job_with_replicas(member: Start, tmp_path: Path) -> None:
+    servers = [member(data_dir=tmp_path / name) for name in "ab"]
+    plain, job = Job(servers), Job(servers)
+    with plain.open() as kv:
+        kv.init("w", VALUES.copy())
+        kv.checkpoint(b"state")
+    cli("dump", "-o", "checkpoint=latest", tmp_path / "dump", job=plain)
+    said = refusal("load", "-f", "-o", "replicas=2", tmp_path / "dump", job=plain)
+    assert "was made without replicas" in said
+    cli("load", "-o", "replicas=2", "-o", "slots=3", tmp_path / "dump", job=job)
+    assert len(cli_json("servers", "wait", job=job)["slots"]) == 3
+    assert len(cli_json("checkpoints", "--verify", job=job)) == 1
+
+    cli("dump", tmp_path / "again", job=job)
+    cli("load", "-f", tmp_path / "again", job=job)
+    cli("export", tmp_path / "w.safetensors", job=job)
+    cli("publish", "policy", tmp_path / "w.safetensors", job=job)
+    cli("follow", "policy", tmp_path / "followed", "--once", job=job)
+    followed = safetensors.numpy.load_file(tmp_path / "followed/model.safetensors")
+    np.testing.assert_array_equal(followed["w"], VALUES)
+
+    for ending in ["evict", 0], ["abort"]:
+        kv = job.open()
+        cli(*ending, "-f", job=job)
+        with pytest.raises(gradkv.Error), kv:
+            kv.barrier()
+        cli("recover", "-f", job=job)
+    np.testing.assert_array_equal(stored(job), VALUES)
+
+
+def test_a_bad_dump_leaves_no_map_behind(member: Start, tmp_path: Path) -> None:
+    servers = [member()]
+    plain, job = Job(servers), Job(servers)
+    fill(plain, {"w": VALUES[:64]})
+    cli("dump", tmp_path / "dump", job=plain)
+    [file] = (tmp_path / "dump").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    assert file.name in refusal("load", "-o", "slots=2", tmp_path / "dump", job=job)
+    with pytest.raises(gradkv.NotFoundError):
+        gradkv.read_map(**job.options)
+
+
+@pytest.mark.parametrize("words", ["add", "wait x", "list", "add x --gone"])
+def test_misuse_is_refused_before_any_server_is_asked(words: str) -> None:
+    assert "remove" in refusal("servers", *words.split(), status=2)
