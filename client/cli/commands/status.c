@@ -111,7 +111,9 @@ static void print_jobs(invocation *call, const roll_call *present, const gkv_job
 /* No observer can connect to a job that lacks a slot, but its map tells why. */
 static bool print_unreachable(invocation *call, const fault *why)
 {
-    gkv_job_info job = {observer_named_job(call), "unreachable", why->message, .has_map = true};
+    gkv_job_info job = {
+        observer_named_job(call), "unreachable",  why->message, .checkpoint_age_s = -1,
+        .checkpoint_failure = "", .has_map = true};
     gkv_map *map;
     if (!job.name || !observer_is_cut_off(why->status) ||
         gkv_read_map(observer_options(call, job.name), &map) != GKV_OK)
