@@ -102,6 +102,8 @@ class JobInfo:
     failed_checkpoints: int = 0
     checkpoint_failure: str = ""
     """Where and why the last checkpoint failed, if it did."""
+    has_map: bool = False
+    """If so, `state` may also be "empty" or "unreachable". See `gradkv.read_map`."""
 
 
 @dataclasses.dataclass(frozen=True)
