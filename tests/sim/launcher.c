@@ -2,9 +2,9 @@
 #include "tests/sim/launcher.h"
 
 #include "tests/sim/os/disk.h"
+#include "tests/sim/replicas/register.h"
 #include "tests/sim/shadow.h"
 #include "tests/sim/world.h"
-#include "tests/sim/replicas/register.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -184,7 +184,8 @@ void simulate_training(uint64_t seed, theme about)
     w.cluster.has_register = w.plan.replicas > 0;
     memcpy(w.cluster.lanes, w.plan.lanes, sizeof w.plan.lanes);
     memcpy(w.cluster.machines, w.plan.server_machines, sizeof w.cluster.machines);
-    census_note("mode", w.plan.replicas ? "servers, with a map" : w.plan.ring           ? "allreduce, ring"
+    census_note("mode", w.plan.replicas       ? "servers, with a map"
+                        : w.plan.ring         ? "allreduce, ring"
                         : w.plan.hybrid       ? (w.plan.rooted ? "hybrid, with a root" : "hybrid")
                         : w.plan.servers == 0 ? "allreduce, direct"
                         : w.plan.elastic      ? "servers, on_loss=continue"

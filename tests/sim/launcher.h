@@ -1,8 +1,9 @@
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
-#include "tests/sim/plan.h"
+
+/* What a plan is sure to have the ranks, servers and options for. */
+typedef enum theme { THEME_ANY, THEME_RELAYS, THEME_REPLICAS } theme;
 
 /* Runs one seed. If a promise is broken, it says which and ends the process. */
 void simulate_training(uint64_t seed, theme about);

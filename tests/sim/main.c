@@ -47,7 +47,9 @@ static void simulate(uint64_t seed)
     else if (*only ? strcmp(only, "publish") == 0 : seed % 12 == 1)
         simulate_publication(seed);
     else
-        simulate_training(seed, strcmp(only, "relays") == 0 ? THEME_RELAYS : *only || seed % 12 == 2 ? THEME_REPLICAS : THEME_ANY);
+        simulate_training(seed, strcmp(only, "relays") == 0 ? THEME_RELAYS
+                                : *only || seed % 12 == 2   ? THEME_REPLICAS
+                                                            : THEME_ANY);
 }
 
 /* Runs seeds in a child, which counts `*seed` up to `end`. False if it fails. */
@@ -69,10 +71,15 @@ static bool run_seeds(uint64_t *seed, uint64_t end)
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"seed", required_argument, NULL, 's'}, {"count", required_argument, NULL, 'n'},
-        {"life", no_argument, NULL, 'l'},       {"verbose", no_argument, NULL, 'v'},
-        {"census", no_argument, NULL, 'c'},     {"relays", no_argument, NULL, 'r'},
-        {"publish", no_argument, NULL, 'p'}, {"replicas", no_argument, NULL, 'm'},    {0},
+        {"seed", required_argument, NULL, 's'},
+        {"count", required_argument, NULL, 'n'},
+        {"life", no_argument, NULL, 'l'},
+        {"verbose", no_argument, NULL, 'v'},
+        {"census", no_argument, NULL, 'c'},
+        {"relays", no_argument, NULL, 'r'},
+        {"publish", no_argument, NULL, 'p'},
+        {"replicas", no_argument, NULL, 'm'},
+        {0},
     };
     uint64_t first = 1, count = 1, failed = 0;
     bool wants_census = false;

@@ -45,7 +45,8 @@ static void choose_victim(mishap *m, dice *d)
     attempt *t = m->attempt;
     const plan *p = &t->world->plan;
     m->server = below(d, max_u64(p->servers, 1));
-    process *server = p->servers && !p->replicas ? server_process(&t->world->cluster, m->server) : NULL;
+    process *server =
+        p->servers && !p->replicas ? server_process(&t->world->cluster, m->server) : NULL;
     if (server && (m->kind == MISHAP_STOP || m->kind == MISHAP_DISK ||
                    (m->kind <= MISHAP_CUT && one_in(d, p->elastic ? 6 : 3)))) {
         m->victim = server;

@@ -150,6 +150,7 @@ void judge_failure(actor *a, gkv_status status, const char *message, uint64_t be
     census_note("judged", "a survivor's error");
     REQUIRE(explained, "no mishap explains %s: %s", gkv_status_name(status), message);
     /* Until a connection is made, a deadline of its own applies. */
-    REQUIRE(!a->opened || is_of_dialling(message) || t->world->plan.replicas || sim_now_us - began_us <= MOST_DELAY_US,
+    REQUIRE(!a->opened || is_of_dialling(message) || t->world->plan.replicas ||
+                sim_now_us - began_us <= MOST_DELAY_US,
             "only now: %s", message);
 }

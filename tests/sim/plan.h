@@ -3,6 +3,7 @@
 #pragma once
 
 #include "schema/spec.h"
+#include "tests/sim/launcher.h"
 #include "tests/sim/os/network.h"
 #include "tests/sim/server.h"
 
@@ -91,9 +92,6 @@ typedef struct housing {
 #define EACH_BIT(i, mask)                                                                          \
     for (uint32_t i = 0; (mask) >> i; i++)                                                         \
         if ((mask) >> i & 1)
-
-/* What a plan is sure to have the ranks, servers and options for. */
-typedef enum theme { THEME_ANY, THEME_RELAYS, THEME_REPLICAS } theme;
 
 void plan_make(plan *p, uint64_t seed, theme about);
 housing plan_housing(const plan *p, dice *d);

@@ -2,11 +2,11 @@
 
 #include "host/host.h"
 #include "net/acceptor.h"
+#include "server/cluster/cluster.h"
 #include "server/saves.h"
 #include "tests/sim/census.h"
 #include "tests/sim/os/disk.h"
 #include "tests/sim/os/network.h"
-#include "server/cluster/cluster.h"
 #include "tests/sim/replicas/register.h"
 
 #include <event2/event.h>
@@ -112,9 +112,13 @@ static void join_cluster(server *s, const shard_config *shards)
 {
     static const notifier nobody = {.fd = -1};
     snprintf(s->welcome.name, sizeof s->welcome.name, "%s:1", s->process.name);
-    cluster_config config = {register_client(), s->welcome.name,
+    cluster_config config = {register_client(),
+                             s->welcome.name,
                              .peer_timeout_us = TIMEOUT_US * 2 / 5,
-                             s->cluster->durable ? s->directory : NULL, s->welcome, shards, &nobody};
+                             s->cluster->durable ? s->directory : NULL,
+                             s->welcome,
+                             shards,
+                             &nobody};
     REQUIRE(cluster_join(&s->node, &config, &(fault){0}) == GKV_OK, "it cannot join");
 }
 
@@ -247,9 +251,9 @@ typedef struct headcount {
     bool is_busy;
 } headcount;
 
-static void count_copy(void *arg, const char *job, uint32_t slot, const replica_standing *standing)
+static void count_copy(void *arg, const char *job, uint32_t index, const replica_standing *standing)
 {
-    (void)job, (void)slot;
+    (void)job, (void)index;
     headcount *h = arg;
     h->balance += (standing->backing == BACKING_WHOLE) - (standing->role == ROLE_FOLLOWING);
     h->is_busy |= standing->role == ROLE_ORPHANED || standing->backing == BACKING_SEEDING ||

@@ -1,9 +1,9 @@
 #include "tests/sim/shadow.h"
 
+#include "shard/carry.h"
 #include "slot/slot.h"
 #include "tests/sim/census.h"
 #include "tests/sim/os/kernel.h"
-#include "shard/carry.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -253,8 +253,8 @@ STAND_IN(void, slot_fini, slot *real)
     free(s);
 }
 
-void real_carry_shard(carrier *c, shard *s, const endpoint *ends, size_t count) __asm__(
-    "__real_carry_shard");
+void real_carry_shard(carrier *c, shard *s, const endpoint *ends,
+                      size_t count) __asm__("__real_carry_shard");
 
 /* A slot that comes as a seed has had no changes, so its shadow begins as a copy. */
 STAND_IN(void, carry_shard, carrier *c, shard *of, const endpoint *ends, size_t count)

@@ -151,7 +151,10 @@ STAND_IN(int, mkdir, const char *path, mode_t mode)
         return -1;
     if (find(path))
         return refuse(EEXIST);
-    return create(path) ? 0 : -1;
+    node *n = create(path);
+    if (n)
+        n->is_directory = true;
+    return n ? 0 : -1;
 }
 
 STAND_IN(int, rmdir, const char *path)
@@ -206,6 +209,7 @@ static void copy_tree(node *from, node *to) /* NOLINT(misc-no-recursion) */
     memcpy(to->synced_name, to->name, NAME_BYTES);
     put_bytes(&to->data, from->data.data, from->data.len);
     to->synced_len = to->data.len;
+    to->is_directory = from->is_directory;
     EACH_CHILD (child, from)
         if (*child->name)
             copy_tree(child, add_child(to, child->name));
@@ -375,7 +379,7 @@ static int on_close(void *arg)
 
 STAND_IN(FILE *, fopen, const char *path, const char *mode)
 {
-    handle *h = open_file(path, *mode == 'w');
+    handle *h = open_file(path, *mode != 'r');
     if (!h)
         return NULL;
     if (*mode == 'w')

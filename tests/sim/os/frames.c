@@ -20,7 +20,8 @@ static const char *const type_names[FRAME_TYPE_LIMIT] = {
     TYPE(BUNDLE),    TYPE(CLIP),      TYPE(SQUARES),  TYPE(DESCRIBE),    TYPE(OFFER),
     TYPE(SHARE),     TYPE(EXCUSE),    TYPE(GOODBYE),  TYPE(RETURN),      TYPE(LOOK),
     TYPE(DRAFT),     TYPE(STAGE),     TYPE(SEAL),     TYPE(PROMOTE),     TYPE(READ),
-    TYPE(UNPUBLISH),
+    TYPE(UNPUBLISH), TYPE(ACK),       TYPE(RESUME),   TYPE(FILL),        TYPE(BLOB),
+    TYPE(SEED),      TYPE(LOG),       TYPE(FILE),     TYPE(PROGRESS),
 };
 
 static const char *const flag_names[] = {

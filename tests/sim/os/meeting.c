@@ -96,6 +96,15 @@ gkv_status acceptor_welcome(arrival *client, welcome answer, fault *err)
     return status;
 }
 
+void acceptor_refuse(stream *s, const fault *why)
+{
+    uint8_t bytes[GREETING_MAX_BYTES];
+    writer w = WRITER_ON(bytes);
+    refusal_encode(&w, why);
+    greeting_write(s, &w, &(fault){0}); /* fails if TLS did, which has sent an alert instead */
+    stream_close(s);
+}
+
 static bool call(const address *to, const hello *greeting, stream *out)
 {
     LIST_EACH (acceptor, a, &acceptors, link) {

@@ -1,12 +1,12 @@
 /* What happens to the servers of a job that has a map.
  *
- * An *ordeal* begins when every slot is in place, and the ranks wait for that at one of their steps.
- * No run may fail of it. A *storm* cuts any links at any time, and may end the run. */
+ * An *ordeal* begins when every slot is in place, and the ranks wait for that at one of their
+ * steps. No run may fail of it. A *storm* cuts any links at any time, and may end the run. */
+#include "tests/sim/census.h"
+#include "tests/sim/os/disk.h"
 #include "tests/sim/os/network.h"
 #include "tests/sim/replicas/register.h"
 #include "tests/sim/world.h"
-#include "tests/sim/os/disk.h"
-#include "tests/sim/census.h"
 
 #include <stdio.h>
 
@@ -58,7 +58,8 @@ static void restart(world *w, uint32_t index, bool gracefully)
 {
     cluster *c = &w->cluster;
     uint32_t wiped = c->wiped;
-    note(gracefully ? "a server hands over and stops" : "a server is killed", server_process(c, index));
+    note(gracefully ? "a server hands over and stops" : "a server is killed",
+         server_process(c, index));
     (gracefully ? server_stop : server_kill)(c, index);
     server_await_end(c, index);
     if (!gracefully && one_in(&w->dice, 3))
@@ -71,7 +72,10 @@ static void restart(world *w, uint32_t index, bool gracefully)
 static void isolate(world *w, process *p)
 {
     bool freezes = p != &register_process && one_in(&w->dice, 2);
-    note(freezes ? "a server freezes" : p == &register_process ? "etcd is down" : "a server is cut off", p);
+    note(freezes                  ? "a server freezes"
+         : p == &register_process ? "etcd is down"
+                                  : "a server is cut off",
+         p);
     if (freezes)
         p->frozen = true;
     else
@@ -104,7 +108,8 @@ static void hold_ordeals(attempt *t)
         t->waits_at += between(d, 1, 4);
         fibers_wake(t);
         if (one_in(d, 2))
-            fiber_wait(&t->actors[below(d, w->plan.ranks)].process.sends_bulk, sim_now_us + step_us);
+            fiber_wait(&t->actors[below(d, w->plan.ranks)].process.sends_bulk,
+                       sim_now_us + step_us);
         else
             fiber_sleep(any_scale(d, 8, step_us));
         if (!t->over)

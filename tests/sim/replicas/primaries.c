@@ -1,5 +1,5 @@
-/* Promise 10: two copies of a slot never both answer, and none answers after a later one has. It also
- * requires that no backup comes to differ, since the simulator gives none a cause. */
+/* Promise 10: two copies of a slot never both answer, and none answers after a later one has. It
+ * also requires that no backup comes to differ, since the simulator gives none a cause. */
 #include "replica/replica.h"
 #include "server/cluster/copy.h"
 #include "tests/sim/census.h"
@@ -78,8 +78,8 @@ STAND_IN(void, replica_promote, replica *r, uint64_t now_us)
 STAND_IN(void, replica_go_alone, replica *r)
 {
     const watched *w = find(r);
-    REQUIRE(!w->is_replaced || w->owner->killed, "slot %u goes on here, after another has taken over",
-            w->slot);
+    REQUIRE(!w->is_replaced || w->owner->killed,
+            "slot %u goes on here, after another has taken over", w->slot);
     census_note("replicas", "a primary goes on without its backup");
     real_replica_go_alone(r);
 }
