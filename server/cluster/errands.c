@@ -2,12 +2,12 @@
  * the steward what needs the registry. */
 #include "server/cluster/node.h"
 
-#include "base/hash.h"
 #include "base/text.h"
 #include "schema/spec.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define MOST_TRIES 50 /* at a map that others are changing too */
 
@@ -50,7 +50,10 @@ static void conclude(cluster_node *n, arrival *caller, gkv_status status, const 
 
 static gkv_status make_map(cluster_node *n, const errand *e, slot_map *m, fault *err)
 {
-    uint64_t birth = hash_u64(++n->last_copy_id, n->config.answer.incarnation) | 1;
+    uint64_t birth;
+    if (getentropy(&birth, sizeof birth) != 0)
+        return fault_errno(err, "cannot get random numbers");
+    birth |= 1;
     *m = (slot_map){birth, .replicas = e->replicas};
     for (const char *at = e->servers; *at;) {
         char name[SERVER_NAME_BYTES];

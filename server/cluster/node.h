@@ -65,7 +65,6 @@ struct cluster_node {
     list peers;
     uint64_t now_us; /* of the last read */
     size_t calls_under_way;
-    uint64_t last_copy_id;
     bool knows_of_leaving;
     bool hurries; /* a copy waits for the map to change */
 };

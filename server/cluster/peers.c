@@ -2,12 +2,12 @@
 #include "server/cluster/node.h"
 
 #include "base/clock.h"
-#include "base/hash.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "net/dial.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #define PROBE_PERIOD_US 250000
 #define PROOF_US 1000000             /* for which an answer shows that a peer is there */
@@ -181,12 +181,10 @@ void recruit(cluster_node *n, tenant *primary, const char *name)
 {
     known_peer *to = obtain_peer(n, name);
     errand e = {ERRAND_BACKUP, .birth = primary->birth, primary->slot,
-                .id = hash_u64(++n->last_copy_id,
-                               n->config.answer.incarnation ^ n->config.answer.server_id << 32) |
-                      1,
                 .is_durable = n->config.data_dir != NULL};
     memcpy(e.job, primary->job, sizeof e.job);
-    primary->is_recruiting = to && begin_call(n, to, &e, primary->id);
+    primary->is_recruiting = to && getentropy(&e.id, sizeof e.id) == 0 && e.id != 0 &&
+                             begin_call(n, to, &e, primary->id);
 }
 
 static void hand_stream_over(cluster_node *n, peer_call *c)

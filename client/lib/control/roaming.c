@@ -1,7 +1,6 @@
 #include "client/lib/control/roaming.h"
 
 #include "base/clock.h"
-#include "base/hash.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "client/lib/control/connect.h"
@@ -10,6 +9,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define FIRST_PAUSE_US 2000
 #define LONGEST_PAUSE_US 100000
@@ -302,8 +302,8 @@ static gkv_status connect_slot(roaming *r, uint32_t index, uint64_t deadline_us,
     e->birth = kv->servers_id;
     e->slot = index;
     e->is_new = true;
-    e->id = hash_u64(clock_read_us(CLOCK_REALTIME),
-                     hash_text(kv->greeting.who.host, (uintptr_t)route ^ (uint64_t)kv->pid << 40));
+    if (getentropy(&e->id, sizeof e->id) != 0)
+        return fault_errno(err, "cannot get random numbers");
     if (!(route->lifeline = lifeline_new(r->buffers, on_link_loss, route)))
         return fault_no_memory(err);
     search s = {route, false, deadline_us};

@@ -23,6 +23,13 @@ STAND_IN(pid_t, getpid, void)
     return 1;
 }
 
+STAND_IN(int, getentropy, uint8_t *out, size_t bytes)
+{
+    for (size_t i = 0; i < bytes; i++)
+        out[i] = (uint8_t)below(&sim_dice, 256);
+    return 0;
+}
+
 STAND_IN(int, gethostname, char *name, size_t name_bytes)
 {
     snprintf(name, name_bytes, "%s", process_self()->name);
