@@ -121,7 +121,9 @@ def test_a_primary_that_is_cut_off_with_a_client_acknowledges_nothing_that_is_lo
     def check():
         with job.observe(connect_timeout=30) as kv:
             for side, count in enumerate(written):
-                assert_same(np.concatenate(kv.pull([f"{side}-{i}" for i in range(count)])), range(count))
+                assert_same(
+                    np.concatenate(kv.pull([f"{side}-{i}" for i in range(count)])), range(count)
+                )
 
     site.on("w1", lambda: job.open().close())
     until(job.is_settled)
