@@ -10,9 +10,19 @@
 #define INDENT 2
 #define LONG_WAIT_S 1.0 /* a healthy run is nearly always in a shorter one */
 
+bool job_is_empty(const gkv_job_info *job)
+{
+    return strcmp(job->state, "empty") == 0;
+}
+
+bool job_is_unreachable(const gkv_job_info *job)
+{
+    return strcmp(job->state, "unreachable") == 0;
+}
+
 tone job_tone(const gkv_job_info *job)
 {
-    if (strcmp(job->state, "failed") == 0)
+    if (strcmp(job->state, "failed") == 0 || job_is_unreachable(job))
         return TONE_BAD;
     if (strcmp(job->state, "gathering") == 0 || *job->checkpoint_failure ||
         (job->wait_count > 0 && job->waits[0]->waiting_s >= LONG_WAIT_S))
@@ -61,6 +71,7 @@ json_t *job_to_json(const gkv_job_info *job, bool detailed)
     json_object_set_new(out, "checkpoint_failure",
                         *job->checkpoint_failure ? json_of_text(job->checkpoint_failure)
                                                  : json_null());
+    json_object_set_new(out, "has_map", json_boolean(job->has_map));
     if (!detailed)
         return out;
 
@@ -196,7 +207,8 @@ static void print_checkpoints(const gkv_job_info *job, FILE *out)
 void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t most_ranks)
 {
     if (*job->failure)
-        say(out, TONE_BAD, "  the last run or write failed: %s", job->failure);
+        say(out, TONE_BAD, "  %s%s",
+            job_is_unreachable(job) ? "" : "the last run or write failed: ", job->failure);
     print_checkpoints(job, out);
     for (size_t i = 0; i < min_u64(job->wait_count, most_waits); i++)
         say(out, job->waits[i]->waiting_s >= LONG_WAIT_S ? TONE_WARNING : TONE_PLAIN,
