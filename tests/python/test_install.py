@@ -46,7 +46,9 @@ def first_examples():
 def source(tmp_path_factory):
     """A repository with the tree as it is now, committed or not."""
     copy = tmp_path_factory.mktemp("source") / "gradkv"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", "build", "*cache*"))
+    shutil.copytree(
+        ROOT, copy, ignore=shutil.ignore_patterns(".git", "build", ".*_cache", "__pycache__")
+    )
     run("git", "init", "-q", cwd=copy)
     run("git", "add", ".", cwd=copy)
     run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "All", cwd=copy)

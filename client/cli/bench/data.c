@@ -84,9 +84,10 @@ static uint64_t check_lossy_chunk(const dataset *d, uint64_t first, const float 
     const bool coarse = d->pull_codec.id == CODEC_INT4;
     for (size_t i = 0; i < len; i++)
         largest = fmaxf(largest, fabsf(sum[i]));
-    uint64_t wrong = 0, stepped = 0;
+    uint64_t wrong = 0, stepped = 0, nonzero = 0;
     for (size_t i = 0; i < len; i++) {
         const float off = fabsf(result[i] - sum[i]);
+        nonzero += sum[i] != 0;
         if (off <= largest / 100)
             continue;
         if (coarse && off <= largest / 6)
@@ -94,7 +95,7 @@ static uint64_t check_lossy_chunk(const dataset *d, uint64_t first, const float 
         else
             wrong++;
     }
-    return wrong + (stepped > len / 100 + 1 ? stepped : 0);
+    return wrong + (stepped > nonzero / 100 + 1 ? stepped : 0);
 }
 
 static uint64_t check_f32_chunk(const dataset *d, uint64_t first, const float *result, size_t len)
