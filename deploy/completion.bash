@@ -22,6 +22,8 @@ _gradkv() {
         choices='ps allreduce'
     elif [[ $word == -* ]]; then
         choices=$(_gradkv_flags "$program" "${COMP_WORDS[1]}")
+    elif [[ ${COMP_WORDS[1]} == servers && ! " ${COMP_WORDS[*]:2:COMP_CWORD-2} " =~ \ (add|remove|wait)\  ]]; then
+        choices='add remove wait'
     fi
     mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
 }

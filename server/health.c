@@ -22,10 +22,26 @@ static void write_job(const job_sample *job, uint64_t now_s, FILE *out)
     fputc('\n', out);
 }
 
-void health_write(job_samples *jobs, bool verbose, FILE *out)
+static void write_cluster(const slot_samples *slots, FILE *out)
+{
+    if (slots->in_cluster && !slots->reaches_etcd)
+        fputs("warning: etcd is not reached, so no slot can fail over\n", out);
+    if (slots->trouble.status != GKV_OK)
+        fprintf(out, "warning: %s\n", slots->trouble.message);
+    LIST_EACH (map_sample, m, &slots->maps, link) {
+        char name[4 * GKV_MAX_JOB_BYTES + 1];
+        text_escape(name, sizeof name, m->job);
+        if (count_without_backup(m) > 0)
+            fprintf(out, "warning: job '%s': no backup for %u of %u slots\n", name,
+                    count_without_backup(m), m->slot_count);
+    }
+}
+
+void health_write(job_samples *jobs, const slot_samples *slots, bool verbose, FILE *out)
 {
     uint64_t now_s = clock_read_us(CLOCK_REALTIME) / 1000000;
     fputs("ok\n", out);
+    write_cluster(slots, out);
     job_samples_merge(jobs);
     for (size_t i = 0; i < jobs->count; i++)
         if (verbose || jobs->items[i].checkpoint_failure)

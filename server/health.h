@@ -5,8 +5,10 @@
 #pragma once
 
 #include "server/job_samples.h"
+#include "server/slot_samples.h"
 
 #include <stdio.h>
 
-/* Adds a line for each job whose last checkpoint failed here, or if `verbose` for every job. */
-void health_write(job_samples *jobs, bool verbose, FILE *out);
+/* Adds a line for each job whose last checkpoint failed here, or if `verbose` for every job, and
+ * one for each thing that is wrong with its cluster. */
+void health_write(job_samples *jobs, const slot_samples *slots, bool verbose, FILE *out);

@@ -51,9 +51,14 @@ static void add_job(void *arg, const job_view *job)
     all->items[all->count++] = sample;
 }
 
+void job_samples_add_shard(void *arg, const shard *s)
+{
+    shard_each_job(s, add_job, arg);
+}
+
 void job_samples_add_host(void *arg, shard_host *h)
 {
-    shard_each_job(host_shard(h), add_job, arg);
+    job_samples_add_shard(arg, host_shard(h));
 }
 
 /* By name, and then the most ranks first: lanes differ while a run starts. */

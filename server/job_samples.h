@@ -25,6 +25,7 @@ typedef struct job_samples {
 
 /* For lane_visit(), with the samples as `arg`: adds one for each job of the lane. */
 void job_samples_add_host(void *arg, shard_host *h);
+void job_samples_add_shard(void *arg, const shard *s); /* likewise, for a slot's primary */
 
 /* Leaves one for each job, sorted by name. */
 void job_samples_merge(job_samples *all);

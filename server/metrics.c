@@ -60,14 +60,20 @@ static const series job_series[] = {
     {OF_JOB(stats.plain_bytes_out), "job_plain_bytes_total", "direction=\"out\""},
 };
 
+void metrics_add_shard(void *arg, const shard *s)
+{
+    metrics *m = arg;
+    job_samples_add_shard(&m->jobs, s);
+    m->out_of_memory |= m->jobs.out_of_memory;
+    m->out_of_memory |= !publication_metrics_add(&m->publications, s);
+}
+
 void metrics_add_host(void *arg, shard_host *h)
 {
     metrics *m = arg;
     host_stats stats = host_get_stats(h);
     add_counters(&m->hosts, &stats, sizeof stats);
-    job_samples_add_host(&m->jobs, h);
-    m->out_of_memory |= m->jobs.out_of_memory;
-    m->out_of_memory |= !publication_metrics_add(&m->publications, host_shard(h));
+    metrics_add_shard(m, host_shard(h));
 }
 
 static void write_family(FILE *out, const char *name, const char *type, const char *help)
@@ -76,10 +82,10 @@ static void write_family(FILE *out, const char *name, const char *type, const ch
 }
 
 /* Writes up to the value. The job's label is not `job`, which Prometheus takes for the target. */
-static void write_name(FILE *out, const char *name, const job_sample *job, const char *label)
+static void write_name(FILE *out, const char *name, const char *job, const char *label)
 {
     fprintf(out, "gradkv_%s%s", name, job ? "{job_name=\"" : *label ? "{" : "");
-    for (const char *c = job ? job->name : ""; *c; c++) {
+    for (const char *c = job ? job : ""; *c; c++) {
         if (strchr("\\\"\n", *c))
             fputc('\\', out);
         fputc(*c == '\n' ? 'n' : *c, out);
@@ -89,14 +95,14 @@ static void write_name(FILE *out, const char *name, const job_sample *job, const
     fprintf(out, "%s%s ", label, job || *label ? "}" : "");
 }
 
-static void write_count(FILE *out, const char *name, const job_sample *job, const char *label,
+static void write_count(FILE *out, const char *name, const char *job, const char *label,
                         uint64_t value)
 {
     write_name(out, name, job, label);
     fprintf(out, "%" PRIu64 "\n", value);
 }
 
-static void write_seconds(FILE *out, const char *name, const job_sample *job, const char *label,
+static void write_seconds(FILE *out, const char *name, const char *job, const char *label,
                           uint64_t us)
 {
     write_name(out, name, job, label);
@@ -117,7 +123,7 @@ static void write_heading(FILE *out, const series *row)
 static void write_ratio(FILE *out, const job_sample *job, const char *label, uint64_t plain_bytes,
                         uint64_t wire_bytes)
 {
-    write_name(out, "job_compression_ratio", job, label);
+    write_name(out, "job_compression_ratio", job->name, label);
     fprintf(out, "%.6g\n", wire_bytes ? (double)plain_bytes / (double)wire_bytes : 1);
 }
 
@@ -136,10 +142,10 @@ static void write_latency(FILE *out, const job_sample *job)
         if (i < LATENCY_BUCKETS - 1)
             snprintf(label, sizeof label, "le=\"%g\"", 100e-6 * (1 << 2 * i));
         rounds += job->stats.latency[i];
-        write_count(out, "job_round_seconds_bucket", job, label, rounds);
+        write_count(out, "job_round_seconds_bucket", job->name, label, rounds);
     }
-    write_seconds(out, "job_round_seconds_sum", job, "", job->stats.latency_sum_us);
-    write_count(out, "job_round_seconds_count", job, "", rounds);
+    write_seconds(out, "job_round_seconds_sum", job->name, "", job->stats.latency_sum_us);
+    write_count(out, "job_round_seconds_count", job->name, "", rounds);
 }
 
 static short_text rank_label(unsigned rank)
@@ -152,26 +158,26 @@ static short_text rank_label(unsigned rank)
 static void write_kept_waiting(FILE *out, const job_sample *job)
 {
     for (unsigned rank = 0; rank < job->ranks; rank++)
-        write_seconds(out, "rank_kept_waiting_seconds_total", job, rank_label(rank).text,
+        write_seconds(out, "rank_kept_waiting_seconds_total", job->name, rank_label(rank).text,
                       job->by_rank[rank].kept_waiting_us);
 }
 
 static void write_awaited(FILE *out, const job_sample *job)
 {
     for (unsigned rank = 0; rank < job->ranks; rank++)
-        write_seconds(out, "rank_awaited_seconds", job, rank_label(rank).text,
+        write_seconds(out, "rank_awaited_seconds", job->name, rank_label(rank).text,
                       job->by_rank[rank].awaited_us);
 }
 
 static void write_checkpoint_time(FILE *out, const job_sample *job)
 {
     if (job->checkpoint_s > 0)
-        write_count(out, "job_checkpoint_time_seconds", job, "", job->checkpoint_s);
+        write_count(out, "job_checkpoint_time_seconds", job->name, "", job->checkpoint_s);
 }
 
 static void write_checkpoint_failing(FILE *out, const job_sample *job)
 {
-    write_count(out, "job_checkpoint_failing", job, "", job->checkpoint_failure != NULL);
+    write_count(out, "job_checkpoint_failing", job->name, "", job->checkpoint_failure != NULL);
 }
 
 static const struct {
@@ -191,6 +197,69 @@ static const struct {
      write_checkpoint_failing},
 };
 
+static void write_replicas(FILE *out, const char *name, const map_sample *m)
+{
+    write_count(out, name, m->job, "", m->replicas);
+}
+
+static void write_slot_count(FILE *out, const char *name, const map_sample *m)
+{
+    write_count(out, name, m->job, "", m->slot_count);
+}
+
+static void write_without_backup(FILE *out, const char *name, const map_sample *m)
+{
+    write_count(out, name, m->job, "", count_without_backup(m));
+}
+
+static void write_copies(FILE *out, const char *name, const map_sample *m)
+{
+    for (uint32_t i = 0; i < m->slot_count; i++) {
+        char label[48];
+        snprintf(label, sizeof label, "slot=\"%u\",role=\"primary\"", i);
+        if (m->slots[i].primaries)
+            write_count(out, name, m->job, label, m->slots[i].primaries);
+        snprintf(label, sizeof label, "slot=\"%u\",role=\"backup\"", i);
+        if (m->slots[i].backups)
+            write_count(out, name, m->job, label, m->slots[i].backups);
+    }
+}
+
+static void write_backup_bytes(FILE *out, const char *name, const map_sample *m)
+{
+    for (uint32_t i = 0; i < m->slot_count; i++) {
+        char label[24];
+        snprintf(label, sizeof label, "slot=\"%u\"", i);
+        if (m->slots[i].primaries)
+            write_count(out, name, m->job, label, m->slots[i].sent_bytes);
+    }
+}
+
+static const struct {
+    const char *name, *type, *help;
+    void (*write)(FILE *out, const char *name, const map_sample *m);
+} map_series[] = {
+    {"job_replicas", "gauge", "The copies that each slot should have.", write_replicas},
+    {"job_slots", "gauge", "The job's slots, on all servers.", write_slot_count},
+    {"job_slots_without_backup", "gauge", "Slots that lack the backup that they should have.",
+     write_without_backup},
+    {"slot_copies", "gauge", "Copies of the slot on this daemon.", write_copies},
+    {"slot_backup_bytes_total", "counter", "Bytes sent to the slot's present backup.",
+     write_backup_bytes},
+};
+
+static void write_cluster(FILE *out, const slot_samples *slots)
+{
+    write_family(out, "etcd_reached", "gauge", "Whether etcd answered the last call.");
+    if (slots->in_cluster)
+        write_count(out, "etcd_reached", NULL, "", slots->reaches_etcd);
+    for (size_t row = 0; row < COUNT_OF(map_series); row++) {
+        write_family(out, map_series[row].name, map_series[row].type, map_series[row].help);
+        LIST_EACH (map_sample, m, &slots->maps, link)
+            map_series[row].write(out, map_series[row].name, m);
+    }
+}
+
 void metrics_write(metrics *m, FILE *out)
 {
     write_family(out, "build_info", "gauge", "The version, and the kernels that sum.");
@@ -204,7 +273,7 @@ void metrics_write(metrics *m, FILE *out)
     for (const series *row = job_series; row < job_series + COUNT_OF(job_series); row++) {
         write_heading(out, row);
         for (size_t i = 0; i < m->jobs.count; i++)
-            write_count(out, row->name, &m->jobs.items[i], row->label,
+            write_count(out, row->name, m->jobs.items[i].name, row->label,
                         value_of(row, &m->jobs.items[i]));
     }
     for (size_t row = 0; row < COUNT_OF(derived_series); row++) {
@@ -214,10 +283,12 @@ void metrics_write(metrics *m, FILE *out)
             derived_series[row].write(out, &m->jobs.items[i]);
     }
     publication_metrics_write(&m->publications, out);
+    write_cluster(out, &m->slots);
 }
 
 void metrics_fini(metrics *m)
 {
+    slot_samples_fini(&m->slots);
     job_samples_fini(&m->jobs);
     publication_metrics_fini(&m->publications);
 }

@@ -71,9 +71,12 @@ static gkv_status visit_lanes(server *s, void (*visit)(void *arg, shard_host *h)
 static gkv_status report_health(server *s, bool verbose, FILE *out, fault *err)
 {
     job_samples jobs = {0};
+    slot_samples slots;
+    slot_samples_init(&slots, s->cluster, job_samples_add_shard, &jobs);
     gkv_status status = visit_lanes(s, job_samples_add_host, &jobs, err);
     if (status == GKV_OK)
-        health_write(&jobs, verbose, out);
+        health_write(&jobs, &slots, verbose, out);
+    slot_samples_fini(&slots);
     job_samples_fini(&jobs);
     return status;
 }
@@ -100,7 +103,10 @@ static gkv_status write_metrics(void *arg, FILE *out, fault *err)
                  .job_memory_limit_bytes = s->settings->max_job_memory,
                  .failed_reloads = s->failed_reloads,
                  .handshakes = acceptor_get_stats(s->acceptor)};
+    slot_samples_init(&m.slots, s->cluster, metrics_add_shard, &m);
     gkv_status status = visit_lanes(s, metrics_add_host, &m, err);
+    if (m.slots.trouble.status != GKV_OK)
+        status = (*err = m.slots.trouble).status;
     if (m.out_of_memory)
         status = fault_no_memory(err);
     if (status == GKV_OK)
@@ -150,15 +156,18 @@ static void warn_if_expired(server *s)
 static void reload(server *s)
 {
     fault err;
-    tls_context *fresh;
+    tls_context *fresh = NULL;
     notifier_send(&s->notifier, "RELOADING=1");
-    if (load_security(s->settings, &fresh, &err) == GKV_OK) {
+    if (load_security(s->settings, &fresh, &err) == GKV_OK &&
+        (!s->cluster ||
+         membership_reload(&s->membership, s->settings, s->cluster, &err) == GKV_OK)) {
         acceptor_set_security(s->acceptor, fresh);
         tls_context_unref(s->security);
         s->security = fresh;
         log_info(&s->log, "reloaded: %s", tls_context_describe(fresh));
         warn_if_expired(s);
     } else {
+        tls_context_unref(fresh);
         s->failed_reloads++;
         log_error(&s->log, "keeping the old keys and certificates: %s", err.message);
     }

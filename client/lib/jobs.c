@@ -162,7 +162,7 @@ static gkv_status ask_shard(gkv *kv, uint32_t index, gkv_list *l, map *by_name, 
                 job->servers += job->servers == 0 || job->last_server != server;
                 job->last_server = server;
                 merge_report(l, &job->info, &report, &reply);
-                merge_checkpoints(l, &job->info, &report, server_of(kv, server).text);
+                merge_checkpoints(l, &job->info, &report, name_holder(kv, server).text);
             }
             text_copy(after, sizeof after, report.name);
         }

@@ -22,7 +22,7 @@ spec:
   replicas: 2
   podManagementPolicy: Parallel
   updateStrategy:
-    type: OnDelete # replacing a daemon ends the runs that it serves
+    type: OnDelete # replacing a daemon ends the runs that it serves, unless they have replicas
   selector:
     matchLabels:
       app.kubernetes.io/name: gradkvd

@@ -113,3 +113,39 @@ tests:
             exp_annotations:
               summary: slow is 15 versions behind on p of job j
               description: It is connected, from x, but does not keep up.
+
+  - name: a job stays without backups, and one that makes them anew does not
+    interval: 1m
+    input_series:
+      - series: gradkv_job_slots_without_backup{job_name="j",instance="a"}
+        values: 0 2+0x9
+      - series: gradkv_job_slots_without_backup{job_name="j",instance="b"}
+        values: 0 1+0x9
+      - series: gradkv_job_slots_without_backup{job_name="mended",instance="a"}
+        values: 0 4 2 0+0x7
+    alert_rule_test:
+      - {eval_time: 3m, alertname: GradkvRedundancyLost}
+      - eval_time: 7m
+        alertname: GradkvRedundancyLost
+        exp_alerts:
+          - exp_labels: {job_name: j, severity: critical}
+            exp_annotations:
+              summary: Job j has no backup for 2 of its slots
+              description: To lose their server would end the run. `gradkv servers` says why.
+
+  - name: one daemon is cut off from etcd
+    interval: 1m
+    input_series:
+      - series: gradkv_etcd_reached{instance="a"}
+        values: 1 0+0x3
+      - series: gradkv_etcd_reached{instance="b"}
+        values: 1+0x4
+    alert_rule_test:
+      - {eval_time: 1m, alertname: GradkvEtcdUnreachable}
+      - eval_time: 3m
+        alertname: GradkvEtcdUnreachable
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: a cannot reach etcd
+              description: Training goes on, but no slot can fail over to it, and no job with a map can be made there.

@@ -63,3 +63,20 @@ groups:
         annotations:
           summary: "{{ $labels.follower }} is {{ $value }} versions behind on {{ $labels.publication }} of job {{ $labels.job_name }}"
           description: "It is connected, from {{ $labels.address }}, but does not keep up."
+
+      # New backups are made at once, and take as long as the network needs for the data.
+      - alert: GradkvRedundancyLost
+        expr: max by (job_name) (gradkv_job_slots_without_backup) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has no backup for {{ $value }} of its slots"
+          description: "To lose their server would end the run. `gradkv servers` says why."
+
+      - alert: GradkvEtcdUnreachable
+        expr: gradkv_etcd_reached == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach etcd"
+          description: "Training goes on, but no slot can fail over to it, and no job with a map can be made there."

@@ -38,6 +38,9 @@ void cluster_receive(cluster_node *n, arrival *caller);
 
 bool cluster_has_map(void *node, const char *job); /* for a shard_config; any thread */
 
+/* For the calls to peers from now on. The old one may then be released. */
+void cluster_set_peer_security(cluster_node *n, tls_context *security);
+
 /* Begins to hand its replicated slots over. It has left when that is done, or cannot be. */
 void cluster_leave(cluster_node *n);
 bool cluster_has_left(cluster_node *n);
@@ -50,6 +53,7 @@ typedef struct cluster_visitor {
     void (*copy)(void *arg, const char *job, uint32_t slot, const replica_standing *standing);
     void (*primary)(void *arg, const shard *s); /* on that copy's thread */
     void *arg;
+    fault *silence; /* set if a primary does not respond, and the rest are left out; may be NULL */
 } cluster_visitor;
 
 /* Each function may be NULL. Returns whether the registry has answered the last call. */

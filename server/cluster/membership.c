@@ -19,7 +19,7 @@ static gkv_status check_peers(const char *peers, fault *err)
 }
 
 /* With certificates, a daemon shows its peers the one that it shows its clients. */
-static gkv_status load_peer_security(membership *m, const settings *s, fault *err)
+static gkv_status load_peer_security(tls_context **out, const settings *s, fault *err)
 {
     tls_files files = s->peer_key ? (tls_files){s->peer_key}
                                   : (tls_files){NULL, s->tls_ca, s->tls_cert, s->tls_key};
@@ -28,7 +28,7 @@ static gkv_status load_peer_security(membership *m, const settings *s, fault *er
             err, GKV_E_INVALID,
             "--etcd with --keys needs --peer-key: a key that the other daemons know as "
             "an admin's");
-    return tls_context_new(&m->peer_security, &files, err);
+    return tls_context_new(out, &files, err);
 }
 
 gkv_status membership_init(membership *m, const settings *s, fault *err)
@@ -44,9 +44,19 @@ gkv_status membership_init(membership *m, const settings *s, fault *err)
             err, GKV_E_INVALID,
             "--etcd beyond loopback needs --peers: the daemons that this one may dial");
     TRY(s->peers ? check_peers(s->peers, err) : GKV_OK);
-    TRY(load_peer_security(m, s, err));
+    TRY(load_peer_security(&m->peer_security, s, err));
     etcd_config config = {s->etcd, s->cluster, s->etcd_ca, s->etcd_cert, s->etcd_key};
     return etcd_new(&m->etcd, &config, err);
+}
+
+gkv_status membership_reload(membership *m, const settings *s, cluster_node *node, fault *err)
+{
+    tls_context *fresh;
+    TRY(load_peer_security(&fresh, s, err));
+    cluster_set_peer_security(node, fresh);
+    tls_context_unref(m->peer_security);
+    m->peer_security = fresh;
+    return GKV_OK;
 }
 
 void membership_fini(membership *m)

@@ -15,5 +15,8 @@ typedef struct membership {
 gkv_status membership_init(membership *m, const settings *s, fault *err);
 void membership_fini(membership *m);
 
+/* Reads again what it shows its peers. A failure changes nothing. */
+gkv_status membership_reload(membership *m, const settings *s, cluster_node *node, fault *err);
+
 /* All that comes from the settings. `bound` is where the daemon listens. */
 cluster_config membership_config(membership *m, const settings *s, const address *bound);

@@ -133,6 +133,13 @@ bool cluster_has_map(void *node, const char *job)
     return has_map;
 }
 
+void cluster_set_peer_security(cluster_node *n, tls_context *security)
+{
+    pthread_mutex_lock(&n->lock);
+    n->config.peer_security = security;
+    pthread_mutex_unlock(&n->lock);
+}
+
 static void raise_flag(cluster_node *n, bool *flag)
 {
     pthread_mutex_lock(&n->lock);
@@ -200,8 +207,12 @@ bool cluster_visit(cluster_node *n, const cluster_visitor *v)
     n->is_visited = true;
     pthread_mutex_unlock(&n->lock);
 
-    for (size_t i = 0; i < primaries.len / sizeof(copy *); i++)
-        copy_visit(((copy **)primaries.data)[i], v->primary, v->arg);
+    bool responds = true;
+    for (size_t i = 0; responds && i < primaries.len / sizeof(copy *); i++)
+        responds = copy_visit(((copy **)primaries.data)[i], v->primary, v->arg);
+    if (!responds && v->silence)
+        fault_format(v->silence, GKV_E_TIMEOUT,
+                     "a slot is not responding, or is still being loaded");
     writer_fini(&primaries);
     pthread_mutex_lock(&n->lock);
     n->is_visited = false;

@@ -95,9 +95,15 @@ static gkv_status dial_peer(peer_call *c, fault *err)
     address to;
     TRY(check_peer(n, name, err));
     TRY(address_parse(&to, name, err));
-    dial_config how = {n->config.peer_security, .once = true,
+    pthread_mutex_lock(&n->lock);
+    tls_context *security =
+        n->config.peer_security ? tls_context_ref(n->config.peer_security) : NULL;
+    pthread_mutex_unlock(&n->lock);
+    dial_config how = {security, .once = true,
                        .deadline_us = clock_now_us() + n->config.peer_timeout_us, node_stops, n};
-    TRY(dial(&to, &c->greeting, &how, &c->got, err));
+    gkv_status status = dial(&to, &c->greeting, &how, &c->got, err);
+    tls_context_unref(security);
+    TRY(status);
     if (strcmp(c->got.answer.name, name) == 0)
         return GKV_OK;
     stream_close(&c->got.stream);

@@ -3,8 +3,10 @@
 import concurrent.futures
 import os
 import signal
+import subprocess
 import threading
 import time
+import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,8 @@ from typing import Any
 import numpy as np
 import pytest
 import safetensors.numpy
-from cli_support import cli, cli_json, fill, refusal
-from conftest import PATIENCE_S, Job, until
+from cli_support import cli, cli_json, environment, fill, refusal
+from conftest import BIN, PATIENCE_S, ROOT, Job, free_port, until
 
 import gradkv
 
@@ -257,6 +259,85 @@ def test_a_bad_dump_leaves_no_map_behind(member: Start, tmp_path: Path) -> None:
     assert file.name in refusal("load", "-o", "slots=2", tmp_path / "dump", job=job)
     with pytest.raises(gradkv.NotFoundError):
         gradkv.read_map(**job.options)
+
+
+def page(port: int, path: str) -> str:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://127.0.0.1:{port}/{path}") as response:
+        return response.read().decode()
+
+
+def test_metrics_and_health_tell_of_slots_and_etcd(member: Start, registry: Any) -> None:
+    port = free_port()
+    a, b = member(metrics=port), member()
+    job = Job([a, b])
+    job.options["job"] = 'say "hi"'
+    with job.open(replicas=2, slots=2) as kv:
+        cli("servers", "wait", job=job)
+        kv.init("w", VALUES.copy())
+        kv.publish("policy", {"w": VALUES[:4]})
+
+    def value(name: str, labels: str = "") -> int | None:
+        series = f'gradkv_{name}{{job_name="say \\"hi\\""{labels}}} '
+        lines = page(port, "metrics").splitlines()
+        return next((int(line.split()[-1]) for line in lines if line.startswith(series)), None)
+
+    assert value("job_value_bytes") == VALUES.nbytes // 2
+    assert value("slot_copies", ',slot="0",role="primary"') == 1
+    assert value("slot_copies", ',slot="1",role="backup"') == 1
+    assert value("slot_copies", ',slot="1",role="primary"') is None
+    until(lambda: value("slot_backup_bytes_total", ',slot="0"') >= VALUES.nbytes // 2)
+    assert value("job_slots_without_backup") == 0
+    assert "\ngradkv_etcd_reached 1\n" in page(port, "metrics")
+    assert page(port, "healthz") == "ok\n"
+
+    kill(b)
+    until(lambda: value("job_value_bytes") == VALUES.nbytes)
+    assert value("publication_version", ',publication="policy"') == 1
+    assert value("job_slots_without_backup") == 2
+    registry.members[0].kill()
+    until(lambda: "\ngradkv_etcd_reached 0\n" in page(port, "metrics"))
+    assert page(port, "healthz").splitlines() == [
+        "ok",
+        "warning: etcd is not reached, so no slot can fail over",
+        "warning: job 'say \"hi\"': no backup for 2 of 2 slots",
+    ]
+
+
+def test_a_peer_key_beside_the_configuration_is_read_again_on_sighup(
+    member: Start, tmp_path: Path
+) -> None:
+    right, wrong = (cli("keygen", name, "--role", "admin").stdout for name in ("right", "wrong"))
+    (tmp_path / "keys").write_text(right)
+    (tmp_path / "peer.key").write_text(wrong)
+    (tmp_path / "conf").write_text("keys = keys\npeer-key = peer.key\n")
+    a, b = member(config=tmp_path / "conf"), member(config=tmp_path / "conf")
+    job = Job([a])
+    job.options["key_file"] = tmp_path / "keys"
+    job.open(slots=2).close()
+    said = refusal("servers", "add", b, "--patience", "0.7s", job=job)
+    assert "does not accept the key" in said
+    (tmp_path / "peer.key").write_text(right)
+    os.kill(a.pid, signal.SIGHUP)
+    cli("servers", "wait", job=job)
+
+
+@pytest.mark.parametrize("name", ["etcd-ca", "etcd-cert", "etcd-key", "peer-key"])
+def test_a_clusters_files_may_be_credentials(name: str, tmp_path: Path) -> None:
+    (tmp_path / "conf").write_text(f"{name} = %d/x\n")
+    command = [BIN / "gradkvd", "--check", "--config", tmp_path / "conf"]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    assert "%d/x needs CREDENTIALS_DIRECTORY" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"), [("servers --job j re", "remove"), ("servers add r", "")]
+)
+def test_bash_completes_the_actions(line: str, offers: str) -> None:
+    script = f"""source {ROOT}/deploy/completion.bash
+        COMP_WORDS=(gradkv {line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+        _gradkv gradkv "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"; echo -n "${{COMPREPLY[*]}}" """
+    assert subprocess.check_output(["bash", "-c", script], env=environment(), text=True) == offers
 
 
 @pytest.mark.parametrize("words", ["add", "wait x", "list", "add x --gone"])
