@@ -251,9 +251,9 @@ typedef struct headcount {
     bool is_busy;
 } headcount;
 
-static void count_copy(void *arg, const char *job, uint32_t slot, const replica_standing *standing)
+static void count_copy(void *arg, const char *job, uint32_t index, const replica_standing *standing)
 {
-    (void)job, (void)slot;
+    (void)job, (void)index;
     headcount *h = arg;
     h->balance += (standing->backing == BACKING_WHOLE) - (standing->role == ROLE_FOLLOWING);
     h->is_busy |= standing->role == ROLE_ORPHANED || standing->backing == BACKING_SEEDING ||
