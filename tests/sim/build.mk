@@ -3,7 +3,7 @@
 # SIM_FLAGS passes options on, such as --seed 17 --verbose.
 
 SIM_SOURCES := $(wildcard tests/sim/*.c tests/sim/*/*.c) server/saves.c server/notify.c \
-	$(addprefix server/cluster/,copy.c directories.c errands.c node.c peers.c slots.c steward.c)
+	$(addprefix server/cluster/,copy.c directories.c errands.c inquiries.c node.c peers.c slots.c steward.c)
 SIM_WRAPS = $$(nm $(filter %.o,$^) | sed -n 's/.* T __wrap_/-Wl,--wrap=/p')
 SIM_FLAGS ?= --count $(if $(SANITIZE),200,1000)
 
