@@ -62,10 +62,10 @@ if ((servers > 0)); then
     flags=(--keys "$GRADKV_KEY_FILE")
     [[ -z ${ETCD:-} ]] || join_cluster
     # shellcheck disable=SC2016 # each task expands these for itself
-    port=$port srun "${steps[@]}" --nodes="${#nodes[@]}" --ntasks="${#nodes[@]}" --ntasks-per-node=1 \
+    PORT=$port srun "${steps[@]}" --nodes="${#nodes[@]}" --ntasks="${#nodes[@]}" --ntasks-per-node=1 \
         --nodelist="$(IFS=, && echo "${nodes[*]}")" \
         sh -c 'exec gradkvd "$@" ${DATA_DIR:+--data-dir "$DATA_DIR/server-$SLURM_PROCID"} \
-            ${ETCD:+--advertise "$SLURMD_NODENAME:$port"}' sh \
+            ${ETCD:+--advertise "$SLURMD_NODENAME:$PORT"}' sh \
         --listen "0.0.0.0:$port" "${flags[@]}" &
     daemons=$!
 fi
