@@ -17,10 +17,12 @@ static void write_log(void *arg, gkv_log_level level, const char *line)
 gkv_status actor_open(actor *a, const char *options, gkv **kv)
 {
     const plan *p = &a->attempt->world->plan;
-    int connect_s = p->replicas ? 16 : 4; /* a slot that moves waits anew for the last run's ranks */
+    int connect_s =
+        p->replicas ? 16 : 4; /* a slot that moves waits anew for the last run's ranks */
     char all[512] = "";
     text_append(all, sizeof all, "job=j name=%s timeout=%dms connect_timeout=%ds log=%s %s",
-                a->process.name, TIMEOUT_US / 1000, connect_s, sim_verbose ? "warn" : "off", options);
+                a->process.name, TIMEOUT_US / 1000, connect_s, sim_verbose ? "warn" : "off",
+                options);
     if (p->rooted && a != &a->attempt->observer)
         text_append(all, sizeof all, " root=%s:1", a->attempt->actors[0].process.name);
     if (p->servers == 0 && p->durable)
