@@ -60,13 +60,14 @@ void session_carry_state(carrier *c, session *s)
     CARRY(c, s->inputs);
     CARRY(c, s->outputs);
     CARRY(c, s->acked_outputs);
+    bool reads = c->reads;
     output *o = s->first_output;
     for (uint64_t n = s->acked_outputs; n < s->outputs && carrier_is_well(c); n++, o = o->next) {
-        if ((c->failed = c->reads && !(o = pool_alloc(c->pool, sizeof *o))))
+        if ((c->failed = reads && !(o = pool_alloc(c->pool, sizeof *o))))
             return;
         carry_frame(c, &o->frame);
         carry_slice(c, &o->payload);
-        if (c->reads)
+        if (reads)
             keep_output(s, o);
     }
 }

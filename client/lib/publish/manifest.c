@@ -207,24 +207,6 @@ static gkv_status read_boxes(manifest *m, writer *boxes, map *names, map *runs, 
     return check_read(&r, "manifest", err);
 }
 
-static gkv_status group_boxes(manifest *m, ordered_box *all, size_t tensor_count, fault *err)
-{
-    m->boxes = calloc(m->box_count + 1, sizeof *m->boxes);
-    m->tensors = calloc(tensor_count + 1, sizeof *m->tensors);
-    if (!m->boxes || !m->tensors)
-        return fault_no_memory(err);
-    if (!all)
-        return GKV_OK;
-    qsort(all, m->box_count, sizeof *all, by_tensor);
-    for (size_t i = 0; i < m->box_count; i++) {
-        m->boxes[i] = all[i].box;
-        if (i == 0 || all[i].tensor != all[i - 1].tensor)
-            m->tensors[m->tensor_count++].boxes = &m->boxes[i];
-        m->tensors[m->tensor_count - 1].box_count++;
-    }
-    return GKV_OK;
-}
-
 static bool boxes_overlap(const gkv_named_tensor *a, const gkv_named_tensor *b)
 {
     for (uint32_t d = 0; d < a->ndim; d++)
@@ -260,6 +242,28 @@ static gkv_status check_cover(const manifest_tensor *t, fault *err)
     return GKV_OK;
 }
 
+static gkv_status group_boxes(manifest *m, ordered_box *all, size_t tensor_count, fault *err)
+{
+    m->boxes = calloc(m->box_count + 1, sizeof *m->boxes);
+    m->tensors = calloc(tensor_count + 1, sizeof *m->tensors);
+    if (!m->boxes || !m->tensors)
+        return fault_no_memory(err);
+    if (!all)
+        return GKV_OK;
+    qsort(all, m->box_count, sizeof *all, by_tensor);
+    for (size_t i = 0; i < m->box_count;) {
+        manifest_tensor *t = &m->tensors[m->tensor_count++];
+        size_t first = i;
+        do
+            m->boxes[i] = all[i].box;
+        while (++i < m->box_count && all[i].tensor == all[first].tensor);
+        *t = (manifest_tensor){.boxes = &m->boxes[first], .box_count = i - first};
+        if (check_cover(t, err) != GKV_OK)
+            return fault_prefix(err, "tensor '%s'", t->boxes->of.name);
+    }
+    return GKV_OK;
+}
+
 gkv_status manifest_parse(manifest *m, fault *err)
 {
     if (m->bytes.failed)
@@ -274,9 +278,6 @@ gkv_status manifest_parse(manifest *m, fault *err)
     writer_fini(&boxes);
     map_fini(&names);
     map_fini(&runs);
-    for (size_t i = 0; status == GKV_OK && i < m->tensor_count; i++)
-        if (check_cover(&m->tensors[i], err) != GKV_OK)
-            status = fault_prefix(err, "tensor '%s'", m->tensors[i].boxes->of.name);
     return status;
 }
 
