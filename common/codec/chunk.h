@@ -1,5 +1,5 @@
 /* What a codec with error feedback provides, once per instruction set. Each call handles one chunk,
- * of 1 to CODEC_CHUNK_ELEMS elements. docs/codecs.md has the byte layouts. */
+ * of 1 to CODEC_CHUNK_ELEMS elements. docs/dev/formats.md has the byte layouts. */
 #pragma once
 
 #include "base/bytes.h"

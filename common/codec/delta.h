@@ -1,5 +1,5 @@
 /* Exact deltas between two pages of elements: where they differ, and by how much as integers. So
- * any dtype passes, with its NaNs and signed zeros. docs/codecs.md has the byte layout. */
+ * any dtype passes, with its NaNs and signed zeros. docs/dev/formats.md has the byte layout. */
 #pragma once
 
 #include "math/kernels.h"

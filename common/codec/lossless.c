@@ -1,4 +1,4 @@
-/* docs/codecs.md has the byte layout. */
+/* docs/dev/formats.md has the byte layout. */
 #include "codec/lossless.h"
 
 #include "base/bytes.h"

@@ -1,5 +1,5 @@
 /* One lane's snapshot as a file. Values are filed by name and element, so any number of lanes can
- * read it. docs/checkpoints.md has the format. */
+ * read it. docs/dev/formats.md has the format. */
 #pragma once
 
 #include "shard/disk.h"

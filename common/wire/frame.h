@@ -1,4 +1,4 @@
-/* Frames: a fixed header and a payload. docs/protocol.md describes each type's fields. */
+/* Frames: a fixed header and a payload. docs/dev/protocol.md describes each type's fields. */
 #pragma once
 
 #include "base/bytes.h"

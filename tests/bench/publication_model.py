@@ -8,7 +8,7 @@ import transformers
 
 NAME = "distilbert/distilgpt2"
 BATCH, LENGTH = 2, 64
-TEXT = Path(__file__).parents[2] / "docs" / "architecture.md"
+TEXT = Path(__file__).parents[2] / "docs" / "dev" / "architecture.md"
 
 
 class Trainer:

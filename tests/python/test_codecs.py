@@ -55,7 +55,7 @@ def test_under_an_optimizer_results_are_changes_and_readers_get_the_members_valu
 
 
 def through_int4(x):
-    """What docs/codecs.md says that f32 values arrive as."""
+    """What docs/dev/formats.md says that f32 values arrive as."""
     blocks = np.pad(x, (0, -len(x) % 256)).reshape(-1, 256)
     scale = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(7)
     return (np.rint(blocks * (1 / scale)) * scale).ravel()[: len(x)]

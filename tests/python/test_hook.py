@@ -108,7 +108,7 @@ def hooked(state, gradients):
 
 
 def through(codec, x):
-    """What docs/codecs.md says that f32 values arrive as, with no residual."""
+    """What docs/dev/formats.md says that f32 values arrive as, with no residual."""
     blocks, chunks = x.view(-1, 256), x.view(-1, 4096)
     if codec == "int8":
         scale = blocks.abs().amax(1, keepdim=True) / 127

@@ -1,4 +1,4 @@
-/* Deltas against a plain twin, which is written from docs/codecs.md. */
+/* Deltas against a plain twin, which is written from docs/dev/formats.md. */
 #include "codec/delta.h"
 
 #include "base/bytes.h"

@@ -1,5 +1,5 @@
 /* The manifest of a version says which tensors its pages make. It is itself kept as pages.
- * docs/protocol.md has its layout. */
+ * docs/dev/protocol.md has its layout. */
 #pragma once
 
 #include "base/map.h"
