@@ -1,5 +1,5 @@
-#include "client/cli/help.h"
-#include "client/cli/invocation.h"
+#include "client/cli/arguments/help.h"
+#include "client/cli/arguments/invocation.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* tests/python/test_cli_files.py compares what slices choose with NumPy. */
-#include "client/cli/slice.h"
+#include "client/cli/values/slice.h"
 #include "tests/support/support.h"
 
 TestSuite(slice, .timeout = 10);

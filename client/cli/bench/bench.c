@@ -2,8 +2,8 @@
 #include "client/cli/bench/bench.h"
 
 #include "base/text.h"
+#include "client/cli/arguments/worker_options.h"
 #include "client/cli/bench/skew.h"
-#include "client/cli/worker_options.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "client/cli/bench/param.h"
 
 #include "base/text.h"
-#include "client/cli/json_file.h"
+#include "client/cli/support/json_file.h"
 
 #include <ctype.h>
 #include <limits.h>

@@ -1,7 +1,7 @@
-#include "client/cli/observer.h"
-#include "client/cli/roll_call.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/roll_call.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
 
 typedef struct settings {
     char *reason;

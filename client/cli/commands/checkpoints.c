@@ -1,7 +1,7 @@
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
-#include "client/cli/spell.h"
-#include "client/cli/table.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/table.h"
+#include "client/cli/support/must.h"
 
 #include <time.h>
 

@@ -1,10 +1,10 @@
-#include "client/cli/compare.h"
 #include "client/cli/formats/model.h"
-#include "client/cli/must.h"
-#include "client/cli/snapshot.h"
-#include "client/cli/spell.h"
-#include "client/cli/table.h"
-#include "client/cli/transfer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/table.h"
+#include "client/cli/support/must.h"
+#include "client/cli/transfer/snapshot.h"
+#include "client/cli/transfer/transfer.h"
+#include "client/cli/values/compare.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,5 +1,5 @@
-#include "client/cli/observer.h"
-#include "client/cli/terminal.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/terminal.h"
 
 typedef struct settings {
     char *reason;

@@ -1,9 +1,9 @@
 #include "client/cli/formats/tensor_writer.h"
-#include "client/cli/must.h"
-#include "client/cli/snapshot.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
-#include "client/cli/transfer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
+#include "client/cli/support/must.h"
+#include "client/cli/transfer/snapshot.h"
+#include "client/cli/transfer/transfer.h"
 
 #include <string.h>
 #include <strings.h>

@@ -1,9 +1,9 @@
-#include "client/cli/must.h"
-#include "client/cli/row_set.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
-#include "client/cli/transfer.h"
-#include "client/cli/values.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
+#include "client/cli/support/must.h"
+#include "client/cli/transfer/row_set.h"
+#include "client/cli/transfer/transfer.h"
+#include "client/cli/values/values.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,5 +1,5 @@
-#include "client/cli/must.h"
-#include "client/cli/store.h"
+#include "client/cli/support/must.h"
+#include "client/cli/transfer/store.h"
 
 typedef struct settings {
     bool force;

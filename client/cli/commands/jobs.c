@@ -1,7 +1,7 @@
-#include "client/cli/job_report.h"
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
-#include "client/cli/table.h"
+#include "client/cli/jobs/job_report.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/table.h"
+#include "client/cli/support/must.h"
 
 #include <inttypes.h>
 

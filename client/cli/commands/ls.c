@@ -1,11 +1,11 @@
+#include "client/cli/arguments/operand.h"
 #include "client/cli/formats/model.h"
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
-#include "client/cli/operand.h"
-#include "client/cli/path.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/table.h"
 #include "client/cli/publish/report.h"
-#include "client/cli/spell.h"
-#include "client/cli/table.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <dirent.h>
 #include <inttypes.h>

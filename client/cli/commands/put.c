@@ -1,4 +1,4 @@
-#include "client/cli/store.h"
+#include "client/cli/transfer/store.h"
 
 typedef struct settings {
     char *tensor;

@@ -1,8 +1,8 @@
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
 #include "client/cli/publish/report.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
+#include "client/cli/support/must.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 #include "base/clock.h"
-#include "client/cli/map_report.h"
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
+#include "client/cli/jobs/map_report.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/support/must.h"
 
 #include <string.h>
 

@@ -1,9 +1,9 @@
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
-#include "client/cli/operand.h"
-#include "client/cli/spell.h"
-#include "client/cli/statistics.h"
-#include "client/cli/terminal.h"
+#include "client/cli/arguments/operand.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
+#include "client/cli/support/must.h"
+#include "client/cli/values/statistics.h"
 
 #include <inttypes.h>
 #include <string.h>

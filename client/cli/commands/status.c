@@ -1,9 +1,9 @@
-#include "client/cli/job_report.h"
-#include "client/cli/map_report.h"
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
+#include "client/cli/jobs/job_report.h"
+#include "client/cli/jobs/map_report.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/roll_call.h"
 #include "client/cli/publish/report.h"
-#include "client/cli/roll_call.h"
+#include "client/cli/support/must.h"
 
 #include <string.h>
 

@@ -1,10 +1,10 @@
 #include "base/clock.h"
-#include "client/cli/job_report.h"
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
-#include "client/cli/roll_call.h"
-#include "client/cli/screen.h"
-#include "client/cli/table.h"
+#include "client/cli/jobs/job_report.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/roll_call.h"
+#include "client/cli/output/screen.h"
+#include "client/cli/output/table.h"
+#include "client/cli/support/must.h"
 
 #include <inttypes.h>
 #include <math.h>

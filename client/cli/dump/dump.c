@@ -1,10 +1,10 @@
 #include "client/cli/dump/manifest.h"
 #include "client/cli/dump/rows.h"
 #include "client/cli/formats/tensor_writer.h"
-#include "client/cli/must.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
-#include "client/cli/transfer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
+#include "client/cli/support/must.h"
+#include "client/cli/transfer/transfer.h"
 #include "math/dtype.h"
 
 #include <dirent.h>

@@ -1,11 +1,11 @@
 #include "client/cli/dump/manifest.h"
 #include "client/cli/dump/rows.h"
 #include "client/cli/formats/format.h"
-#include "client/cli/job_report.h"
-#include "client/cli/must.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
-#include "client/cli/transfer.h"
+#include "client/cli/jobs/job_report.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
+#include "client/cli/support/must.h"
+#include "client/cli/transfer/transfer.h"
 #include "math/dtype.h"
 
 #include <ctype.h>

@@ -1,10 +1,10 @@
 #include "client/cli/dump/manifest.h"
 
 #include "client/cli/formats/disk.h"
-#include "client/cli/json_file.h"
-#include "client/cli/must.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
+#include "client/cli/support/json_file.h"
+#include "client/cli/support/must.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "client/cli/command.h"
-#include "client/cli/progress.h"
+#include "client/cli/output/progress.h"
 
 #include <jansson.h>
 

@@ -1,6 +1,6 @@
 #include "client/cli/dump/rows.h"
 
-#include "client/cli/must.h"
+#include "client/cli/support/must.h"
 
 #define BATCH_BYTES (4 * MIB)
 

@@ -1,8 +1,8 @@
 #include "client/cli/formats/disk.h"
 
 #include "base/clock.h"
-#include "client/cli/must.h"
-#include "client/cli/path.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

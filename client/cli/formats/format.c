@@ -1,8 +1,8 @@
 #include "client/cli/formats/format.h"
 
 #include "base/text.h"
-#include "client/cli/must.h"
-#include "client/cli/path.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "client/cli/formats/mapping.h"
 
-#include "client/cli/must.h"
+#include "client/cli/support/must.h"
 
 #include <sys/mman.h>
 #include <sys/stat.h>

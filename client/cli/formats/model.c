@@ -1,9 +1,9 @@
 #include "client/cli/formats/model.h"
 
 #include "client/cli/formats/format.h"
-#include "client/cli/json_file.h"
-#include "client/cli/must.h"
-#include "client/cli/path.h"
+#include "client/cli/support/json_file.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <dirent.h>
 #include <fnmatch.h>

@@ -2,7 +2,7 @@
  * the array's bytes. */
 #include "base/text.h"
 #include "client/cli/formats/format.h"
-#include "client/cli/must.h"
+#include "client/cli/support/must.h"
 
 #include <ctype.h>
 #include <inttypes.h>

@@ -3,8 +3,8 @@
 #include "base/text.h"
 #include "client/cli/formats/format.h"
 #include "client/cli/formats/zip_window.h"
-#include "client/cli/must.h"
-#include "client/cli/path.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
  * gap or overlap. */
 #include "base/text.h"
 #include "client/cli/formats/format.h"
-#include "client/cli/must.h"
+#include "client/cli/support/must.h"
 
 #include <inttypes.h>
 #include <jansson.h>

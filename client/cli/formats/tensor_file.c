@@ -4,8 +4,8 @@
 #include "client/cli/formats/format.h"
 #include "client/cli/formats/model.h"
 #include "client/cli/formats/transpose.h"
-#include "client/cli/must.h"
-#include "client/cli/path.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 #include "math/dtype.h"
 
 #include <fcntl.h>

@@ -7,7 +7,7 @@
 #include "base/option.h"
 #include "client/cli/formats/disk.h"
 #include "client/cli/formats/element.h"
-#include "client/cli/progress.h"
+#include "client/cli/output/progress.h"
 
 #define TENSOR_MAX_BYTES (1ULL << 60)
 #define TENSOR_MAX_COUNT GKV_MAX_BATCH

@@ -1,7 +1,7 @@
 #include "client/cli/formats/tensor_writer.h"
 
 #include "client/cli/formats/format.h"
-#include "client/cli/must.h"
+#include "client/cli/support/must.h"
 
 #include <unistd.h>
 

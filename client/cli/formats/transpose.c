@@ -1,6 +1,6 @@
 #include "client/cli/formats/transpose.h"
 
-#include "client/cli/must.h"
+#include "client/cli/support/must.h"
 
 #include <assert.h>
 #include <string.h>

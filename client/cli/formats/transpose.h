@@ -3,7 +3,7 @@
 
 #include "base/option.h"
 #include "client/cli/formats/disk.h"
-#include "client/cli/progress.h"
+#include "client/cli/output/progress.h"
 
 #define TRANSPOSE_TILE_ELEMS (512 * KIB)
 

@@ -1,6 +1,6 @@
 #include "client/cli/formats/zip_window.h"
 
-#include "client/cli/must.h"
+#include "client/cli/support/must.h"
 
 #include <errno.h>
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "client/cli/formats/disk.h"
-#include "client/cli/progress.h"
+#include "client/cli/output/progress.h"
 
 #include <zip.h>
 

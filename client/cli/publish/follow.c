@@ -1,11 +1,11 @@
 #include "base/clock.h"
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
-#include "client/cli/progress.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/progress.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
 #include "client/cli/publish/hook.h"
 #include "client/cli/publish/install.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
+#include "client/cli/support/must.h"
 
 #include <inttypes.h>
 #include <math.h>

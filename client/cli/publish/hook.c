@@ -1,7 +1,7 @@
 #include "client/cli/publish/hook.h"
 
-#include "client/cli/must.h"
 #include "client/cli/publish/install.h"
+#include "client/cli/support/must.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -4,10 +4,10 @@
 #include "client/cli/command.h"
 #include "client/cli/formats/model.h"
 #include "client/cli/formats/tensor_writer.h"
-#include "client/cli/must.h"
-#include "client/cli/path.h"
+#include "client/cli/output/terminal.h"
 #include "client/cli/publish/model_files.h"
-#include "client/cli/terminal.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,9 +1,9 @@
 #include "client/cli/publish/mirror.h"
 
 #include "base/clock.h"
-#include "client/cli/must.h"
-#include "client/cli/path.h"
 #include "client/cli/run/child.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <dirent.h>
 #include <errno.h>

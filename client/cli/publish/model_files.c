@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "client/cli/formats/model.h"
-#include "client/cli/path.h"
+#include "client/cli/support/path.h"
 
 #include <limits.h>
 #include <string.h>

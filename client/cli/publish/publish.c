@@ -1,11 +1,11 @@
+#include "client/cli/arguments/operand.h"
 #include "client/cli/formats/mapping.h"
-#include "client/cli/must.h"
-#include "client/cli/observer.h"
-#include "client/cli/operand.h"
-#include "client/cli/path.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
 #include "client/cli/publish/model_files.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
+#include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <dirent.h>
 #include <fcntl.h>

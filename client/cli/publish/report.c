@@ -1,8 +1,8 @@
 #include "client/cli/publish/report.h"
 
-#include "client/cli/must.h"
-#include "client/cli/spell.h"
-#include "client/cli/table.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/table.h"
+#include "client/cli/support/must.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>

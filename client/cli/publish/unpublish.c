@@ -1,7 +1,7 @@
-#include "client/cli/observer.h"
+#include "client/cli/jobs/observer.h"
+#include "client/cli/output/spell.h"
+#include "client/cli/output/terminal.h"
 #include "client/cli/publish/report.h"
-#include "client/cli/spell.h"
-#include "client/cli/terminal.h"
 
 #include <inttypes.h>
 

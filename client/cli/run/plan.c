@@ -1,6 +1,6 @@
 #include "client/cli/run/plan.h"
 
-#include "client/cli/worker_options.h"
+#include "client/cli/arguments/worker_options.h"
 
 #include <inttypes.h>
 #include <netinet/in.h>

@@ -1,7 +1,7 @@
 #include "client/cli/run/rank_table.h"
 
 #include "base/text.h"
-#include "client/cli/json_file.h"
+#include "client/cli/support/json_file.h"
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>

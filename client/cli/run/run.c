@@ -2,9 +2,9 @@
  *
  * That process only forks a supervisor and passes signals on. Being two, either can clean up after
  * the other when it is killed outright. */
+#include "client/cli/arguments/worker_options.h"
 #include "client/cli/run/child.h"
 #include "client/cli/run/supervisor.h"
-#include "client/cli/worker_options.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 #include "client/cli/run/supervisor.h"
 
 #include "base/clock.h"
+#include "client/cli/arguments/worker_options.h"
 #include "client/cli/run/child.h"
-#include "client/cli/worker_options.h"
 
 #include <limits.h>
 #include <poll.h>

@@ -1,7 +1,7 @@
 /* The manifest of a dump. One that is accepted says all that a load needs, as text. */
 #include "client/cli/dump/manifest.h"
 #include "base/text.h"
-#include "client/cli/invocation.h"
+#include "client/cli/arguments/invocation.h"
 #include "tests/fuzz/target.h"
 
 static void run(reader input)

@@ -1,7 +1,7 @@
 /* The small parsers: greetings, keys files, the daemon's configuration, addresses, slices and the
  * ids of checkpoints. */
 #include "base/text.h"
-#include "client/cli/slice.h"
+#include "client/cli/values/slice.h"
 #include "net/keyfile.h"
 #include "server/config.h"
 #include "tests/fuzz/target.h"

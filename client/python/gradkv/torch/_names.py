@@ -1,7 +1,8 @@
 """Which key holds which entry of a model's state_dict.
 
 A key usually has its entry's name. The exceptions, such as tied weights, are listed in a key of
-their own, from which `gradkv export` puts the state_dict together: see client/cli/renames.h.
+their own, from which `gradkv export` puts the state_dict together: see
+client/cli/transfer/renames.h.
 """
 
 import contextlib
