@@ -17,6 +17,8 @@
 
 #include "base/option.h"
 
+#include <jansson.h>
+
 enum { EXIT_USAGE = 2 };
 
 typedef struct flag {
@@ -69,6 +71,11 @@ struct command {
 #define FLAGS(type, table)                                                                         \
     .flags = (table), .flag_count = COUNT_OF(table), .settings_bytes = sizeof(type)
 
+/* The row of a command that calls confirm(), and has `force` in its `settings`. */
+// clang-format off
+#define FORCE_FLAG(help) {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, help}}
+// clang-format on
+
 extern const command *const commands[]; /* in the order of the help; ends with NULL */
 
 /* The value that the command line gives to an option of the library, or NULL. */
@@ -80,6 +87,8 @@ char *invocation_options_text(const invocation *call, const char *defaults);
 
 /* Has the frame release `thing` when the command is over, newest first. Returns `thing`. */
 void *invocation_own(invocation *call, void *thing, void (*release)(void *thing));
+gkv_list *invocation_own_list(invocation *call, gkv_list *list);
+json_t *invocation_own_json(invocation *call, json_t *value);
 
 /* Passes on the result of a library call, with its message: TRY(library(gkv_barrier(kv), err)). */
 static inline gkv_status library(gkv_status status, fault *err)

@@ -2,6 +2,7 @@
  * safetensors are in tests/python/test_cli_files.py. */
 #include "client/cli/formats/tensor_writer.h"
 #include "client/cli/formats/transpose.h"
+#include "client/cli/support/must.h"
 #include "math/dtype.h"
 #include "tests/support/support.h"
 
@@ -217,11 +218,11 @@ static const float weights[] = {1, 2, 3, 4, 5, 6};
 
 static void write_weights(const char *path, bool commit)
 {
-    const gkv_key_info key = {"w", GKV_DTYPE_F32, 2, (const uint64_t[]){2, 3}};
+    tensor *only = NEW(tensor, 1);
+    *only = tensor_of("w", element_from_dtype(GKV_DTYPE_F32), &(shape){2, {2, 3}});
     tensor_writer w;
     fault err;
-    cr_assert_eq(tensor_writer_init(&w, path, false, (const gkv_key_info *[]){&key}, 1, &err),
-                 GKV_OK);
+    cr_assert_eq(tensor_writer_init(&w, path, false, only, 1, &err), GKV_OK);
     cr_assert_eq(disk_write(place_after(w.tensors->data, 8), weights + 2, 16, &err), GKV_OK);
     cr_assert_eq(disk_write(w.tensors->data, weights, 8, &err), GKV_OK);
     cr_assert(!commit || tensor_writer_commit(&w, &err) == GKV_OK, "%s", err.message);

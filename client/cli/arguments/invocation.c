@@ -212,6 +212,26 @@ void *invocation_own(invocation *call, void *thing, void (*release)(void *thing)
     return thing;
 }
 
+static void release_list(void *list)
+{
+    gkv_list_free(list);
+}
+
+gkv_list *invocation_own_list(invocation *call, gkv_list *list)
+{
+    return invocation_own(call, list, release_list);
+}
+
+static void release_json(void *value)
+{
+    json_decref(value);
+}
+
+json_t *invocation_own_json(invocation *call, json_t *value)
+{
+    return invocation_own(call, value, release_json);
+}
+
 void invocation_fini(invocation *call)
 {
     for (struct possession *newest; (newest = call->owned); free(newest)) {

@@ -69,17 +69,31 @@ gkv_status operand_pick(tensor_file *file, const char *name, tensor **picked, fa
     return GKV_OK;
 }
 
-gkv_status tensor_list_load(const tensor_list *list, fault *err)
+typedef gkv_status tensor_checker(const tensor_file *file, const tensor *t, fault *err);
+typedef gkv_status tensor_unpacker(tensor_file *file, tensor *t, progress *bar, fault *err);
+
+static gkv_status unpack_all(const tensor_list *list, tensor_checker *check,
+                             tensor_unpacker *unpack, fault *err)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < list->count; i++) {
-        TRY(tensor_check_type(list->file, list->at[i], err));
+        TRY(check(list->file, list->at[i], err));
         bytes += tensor_load_bytes(list->file, list->at[i]);
     }
     progress bar = progress_start("unpacking", bytes);
     gkv_status status = GKV_OK;
     for (size_t i = 0; status == GKV_OK && i < list->count; i++)
-        status = tensor_load(list->file, list->at[i], &bar, err);
+        status = unpack(list->file, list->at[i], &bar, err);
     progress_end(&bar);
     return status;
+}
+
+gkv_status tensor_list_load(const tensor_list *list, fault *err)
+{
+    return unpack_all(list, tensor_check_type, tensor_load, err);
+}
+
+gkv_status tensor_list_stage(const tensor_list *list, fault *err)
+{
+    return unpack_all(list, tensor_check_safetensors_type, tensor_stage, err);
 }

@@ -24,5 +24,6 @@ tensor_list operand_select(invocation *call, tensor_file *file, const char *glob
 /* The tensor called `name`, or for NULL the only one. */
 gkv_status operand_pick(tensor_file *file, const char *name, tensor **picked, fault *err);
 
-/* Checks the types of all, then loads all, with a progress bar. */
+/* Checks the types of all, then loads or stages all, with a progress bar. */
 gkv_status tensor_list_load(const tensor_list *list, fault *err);
+gkv_status tensor_list_stage(const tensor_list *list, fault *err);

@@ -2,7 +2,7 @@
 #include "client/cli/bench/bench.h"
 
 #include "base/text.h"
-#include "client/cli/arguments/worker_options.h"
+#include "client/cli/arguments/options.h"
 #include "client/cli/bench/skew.h"
 
 #include <inttypes.h>
@@ -65,7 +65,7 @@ static const flag flags[] = {
     {0, NULL, {"in_place", OPTION_BOOL, AT(in_place), NULL, "the sum overwrites the input"}},
     {0, "DTYPE", {"dtype", OPTION_TEXT, AT(dtype), "f32", "of the tensors"}},
     {0, "MODE", {"mode", OPTION_CHOICE, AT(mode), NULL, "the same as -o mode=MODE",
-                 .choice = worker_mode_name}},
+                 .choice = options_mode_name}},
 };
 // clang-format on
 
@@ -133,7 +133,7 @@ static gkv_status choose_codecs(bench *b, const invocation *call, fault *err)
     option_set set = {rows, COUNT_OF(rows), &c};
     TRY(option_set_defaults(&set, err));
     for (const option *row = rows; row < rows + COUNT_OF(rows); row++) {
-        const char *value = worker_option(call, row->name);
+        const char *value = options_find(call, row->name);
         if (row->choice && option_given(&call->flags, "codec") &&
             !invocation_option(call, row->name))
             value = codec_name(b->settings->codec);
@@ -162,7 +162,7 @@ static gkv_status refuse_other_updates(const invocation *call, fault *err)
     static const char *const plain[][2] = {
         {"optimizer", "none"}, {"reduce", "sum"}, {"consistency", "sync"}};
     for (size_t i = 0; i < COUNT_OF(plain); i++) {
-        const char *value = worker_option(call, plain[i][0]);
+        const char *value = options_find(call, plain[i][0]);
         if (value && strcasecmp(value, plain[i][1]) != 0)
             return fault_set(err, GKV_E_INVALID, "%s=%s: a step is a plain sum, to be checked",
                              plain[i][0], value);
@@ -175,7 +175,7 @@ static gkv_status join(bench *b, const invocation *call, fault *err)
     TRY(refuse_other_updates(call, err));
     char mode[32] = "";
     if (option_given(&call->flags, "mode"))
-        text_append(mode, sizeof mode, "mode=%s", worker_mode_name(b->settings->mode));
+        text_append(mode, sizeof mode, "mode=%s", options_mode_name(b->settings->mode));
     char *options = invocation_options_text(call, mode);
     gkv_status status = options ? library(gkv_open(&b->kv, options), err) : fault_no_memory(err);
     free(options);

@@ -12,7 +12,7 @@ static const flag flags[] = {
     {'m',
      "TEXT",
      {"reason", OPTION_TEXT, offsetof(settings, reason), NULL, "why, for the ranks' errors"}},
-    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+    FORCE_FLAG("do not ask"),
 };
 
 static gkv_status run(invocation *call, fault *err)

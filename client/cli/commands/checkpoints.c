@@ -47,8 +47,7 @@ static void print_json(const gkv_list *list)
         json_array_append_new(
             all, must(json_pack("{s:s, s:I, s:o, s:o, s:b}", "id", c->id, "time_s",
                                 (json_int_t)c->time_s, "bytes", json_of_count(c->bytes), "problem",
-                                *c->problem ? json_of_text(c->problem) : json_null(), "damaged",
-                                c->damaged)));
+                                json_of_text_or_null(c->problem), "damaged", c->damaged)));
     json_print(all);
 }
 

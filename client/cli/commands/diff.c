@@ -2,6 +2,8 @@
 #include "client/cli/output/spell.h"
 #include "client/cli/output/table.h"
 #include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
+#include "client/cli/support/shape.h"
 #include "client/cli/transfer/snapshot.h"
 #include "client/cli/transfer/transfer.h"
 #include "client/cli/values/compare.h"
@@ -9,7 +11,6 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
-#include <strings.h>
 
 typedef struct settings {
     tolerance tolerance;
@@ -73,8 +74,7 @@ static gkv_status open_side(invocation *call, const char *word, const char *serv
 
 static bool is_npy(const tensor_list *side)
 {
-    const char *dot = strrchr(side->file->path, '.');
-    return dot && strcasecmp(dot, ".npy") == 0;
+    return path_ends_with(side->file->path, ".npy");
 }
 
 /* The array of a .npy file has no name of its own, so two such files always match. */

@@ -1,7 +1,6 @@
 #include "client/cli/jobs/observer.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
-#include "client/cli/publish/report.h"
 
 #include <string.h>
 
@@ -10,7 +9,7 @@ typedef struct settings {
 } settings;
 
 static const flag flags[] = {
-    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+    FORCE_FLAG("do not ask"),
 };
 
 /* A job can be dropped even if its publications cannot be listed. */
@@ -19,7 +18,7 @@ static long_text spell_contents(invocation *call, gkv *kv, const gkv_job_info *j
     long_text out = spell_count(job->keys, "key");
     text_append(out.text, sizeof out.text, " (%s)", text_size(job->bytes).text);
     publication_list all;
-    if (publications_list(call, kv, NULL, &all, &(fault){0}) == GKV_OK && all.count > 0)
+    if (observer_list_publications(call, kv, NULL, &all, &(fault){0}) == GKV_OK && all.count > 0)
         text_append(out.text, sizeof out.text, " and %s",
                     spell_count(all.count, "publication").text);
     return out;

@@ -10,7 +10,7 @@ static const flag flags[] = {
     {'m',
      "TEXT",
      {"reason", OPTION_TEXT, offsetof(settings, reason), NULL, "why, for the ranks' errors"}},
-    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+    FORCE_FLAG("do not ask"),
 };
 
 static const gkv_rank_info *find_rank(const gkv_job_info *job, int64_t number)

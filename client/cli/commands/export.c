@@ -2,11 +2,9 @@
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 #include "client/cli/transfer/snapshot.h"
 #include "client/cli/transfer/transfer.h"
-
-#include <string.h>
-#include <strings.h>
 
 typedef struct settings {
     bool compress, allow_torn;
@@ -27,7 +25,7 @@ static const flag flags[] = {
 static gkv_status write_file(const snapshot *cut, const char *path, const settings *s, fault *err)
 {
     tensor_writer w;
-    gkv_status status = tensor_writer_adopt(&w, path, s->compress, cut->tensors, cut->count, err);
+    gkv_status status = tensor_writer_init(&w, path, s->compress, cut->tensors, cut->count, err);
     if (status == GKV_OK)
         status = snapshot_fill(cut, s->allow_torn, path, err);
     if (status == GKV_OK)
@@ -41,7 +39,7 @@ static void mention_bf16(const named_keys *keys, const char *path)
     size_t count = 0;
     for (size_t i = 0; i < keys->count; i++)
         count += keys->at[i].key->dtype == GKV_DTYPE_BF16;
-    if (count > 0 && strcasecmp(strrchr(path, '.'), ".safetensors") != 0)
+    if (count > 0 && !path_ends_with(path, ".safetensors"))
         notice("NumPy has no bf16, so it sees %s as raw pairs of bytes (V2); 'gradkv import' and "
                ".view(ml_dtypes.bfloat16) read them",
                spell_count(count, "key").text);

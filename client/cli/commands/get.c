@@ -1,6 +1,7 @@
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
+#include "client/cli/support/shape.h"
 #include "client/cli/transfer/row_set.h"
 #include "client/cli/transfer/transfer.h"
 #include "client/cli/values/values.h"
@@ -162,7 +163,8 @@ static gkv_status get_key(invocation *call, fault *err)
     span spans[2] = {0};
     size_t count = choose_spans(call, &s, spans);
     tensor_file *file;
-    TRY(make_room(call, tensor_like(key), spans[0].len + spans[1].len, &file, err));
+    tensor whole = tensor_of(key->name, element_from_dtype(key->dtype), &dims);
+    TRY(make_room(call, whole, spans[0].len + spans[1].len, &file, err));
     spans[0].tensor = spans[1].tensor = file->tensors;
     TRY(transfer_pull(kv, spans, count, ((const settings *)call->settings)->allow_torn, file->path,
                       err));

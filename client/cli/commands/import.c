@@ -6,9 +6,7 @@ typedef struct settings {
 } settings;
 
 static const flag flags[] = {
-    {'f',
-     NULL,
-     {"force", OPTION_BOOL, offsetof(settings, force), NULL, "overwrite without asking"}},
+    FORCE_FLAG("overwrite without asking"),
 };
 
 static gkv_status run(invocation *call, fault *err)

@@ -1,11 +1,12 @@
 #include "client/cli/arguments/operand.h"
 #include "client/cli/formats/model.h"
 #include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/publication_report.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/table.h"
-#include "client/cli/publish/report.h"
 #include "client/cli/support/must.h"
 #include "client/cli/support/path.h"
+#include "client/cli/support/shape.h"
 
 #include <dirent.h>
 #include <inttypes.h>
@@ -81,7 +82,7 @@ static gkv_status list_job(listing *l, fault *err)
     key_list keys;
     TRY(observe_job(l->call, &kv, err));
     if (!observer_named_checkpoint(l->call))
-        TRY(publications_list(l->call, kv, l->glob, &l->publications, err));
+        TRY(observer_list_publications(l->call, kv, l->glob, &l->publications, err));
     if (observer_list_keys(l->call, kv, l->glob, &keys, err) != GKV_OK) {
         if (l->publications.count == 0)
             return err->status;

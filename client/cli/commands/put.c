@@ -10,9 +10,7 @@ static const flag flags[] = {
      "NAME",
      {"tensor", OPTION_TEXT, offsetof(settings, tensor), NULL,
       "which of several tensors, if not the one called KEY"}},
-    {'f',
-     NULL,
-     {"force", OPTION_BOOL, offsetof(settings, force), NULL, "overwrite without asking"}},
+    FORCE_FLAG("overwrite without asking"),
 };
 
 static gkv_status run(invocation *call, fault *err)

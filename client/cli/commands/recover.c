@@ -9,7 +9,7 @@ typedef struct settings {
 } settings;
 
 static const flag flags[] = {
-    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+    FORCE_FLAG("do not ask"),
 };
 
 static gkv_status run(invocation *call, fault *err)

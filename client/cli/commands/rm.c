@@ -1,7 +1,6 @@
 #include "client/cli/jobs/observer.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
-#include "client/cli/publish/report.h"
 #include "client/cli/support/must.h"
 
 #include <string.h>
@@ -14,7 +13,7 @@ static const flag flags[] = {
     {'g',
      NULL,
      {"glob", OPTION_BOOL, offsetof(settings, glob), NULL, "take each KEY as a pattern"}},
-    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+    FORCE_FLAG("do not ask"),
 };
 
 static int by_name(const void *a, const void *b)
@@ -28,7 +27,8 @@ static gkv_status find_key(invocation *call, gkv *kv, const char *name, const gk
     gkv_status status = observer_describe_key(call, kv, name, false, key, err);
     publication_list all;
     fault unused;
-    if (status == GKV_E_NOT_FOUND && publications_list(call, kv, NULL, &all, &unused) == GKV_OK &&
+    if (status == GKV_E_NOT_FOUND &&
+        observer_list_publications(call, kv, NULL, &all, &unused) == GKV_OK &&
         publication_list_find(&all, name))
         return fault_set(err, status, "'%s' is a publication: 'gradkv unpublish' removes it", name);
     return status;

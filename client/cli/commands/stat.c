@@ -3,6 +3,7 @@
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
+#include "client/cli/support/shape.h"
 #include "client/cli/values/statistics.h"
 
 #include <inttypes.h>
@@ -142,11 +143,6 @@ static gkv_status load_numbers(invocation *call, tensor_file *file, const char *
     return tensor_list_load(&wanted, err);
 }
 
-static void release_json(void *value)
-{
-    json_decref(value);
-}
-
 static gkv_status stat_file(invocation *call, bool brief, fault *err)
 {
     const char *glob = call->operands[1];
@@ -158,7 +154,7 @@ static gkv_status stat_file(invocation *call, bool brief, fault *err)
     if (!brief)
         TRY(load_numbers(call, file, glob, err));
 
-    json_t *list = call->json ? invocation_own(call, must(json_array()), release_json) : NULL;
+    json_t *list = call->json ? invocation_own_json(call, must(json_array())) : NULL;
     for (size_t i = 0; i < tensors.count; i++) {
         fputs(i && !list ? "\n" : "", stdout);
         TRY(stat_tensor(file, tensors.at[i], brief, list, err));

@@ -1,8 +1,8 @@
 #include "client/cli/jobs/job_report.h"
 #include "client/cli/jobs/map_report.h"
 #include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/publication_report.h"
 #include "client/cli/jobs/roll_call.h"
-#include "client/cli/publish/report.h"
 #include "client/cli/support/must.h"
 
 #include <string.h>
@@ -30,13 +30,13 @@ static publication_list find_publications(invocation *call, const roll_call *pre
     publication_list found = {0};
     gkv *own = NULL;
     fault err;
-    if ((present->absent > 0 && !job->has_map) || job->temporary || job_is_unreachable(job))
+    if ((present->absent > 0 && !job->has_map) || job->temporary || job_is(job, "unreachable"))
         return found;
     gkv_status status = GKV_OK;
     if (strcmp(gkv_job(present->kv), job->name) != 0)
         status = observer_connect(call, job->name, NULL, &own, &err);
     if (status == GKV_OK)
-        status = publications_list(call, own ? own : present->kv, NULL, &found, &err);
+        status = observer_list_publications(call, own ? own : present->kv, NULL, &found, &err);
     if (status != GKV_OK && status != GKV_E_MISMATCH)
         notice("cannot list the publications of job '%s': %s", job->name, err.message);
     gkv_close(own);
@@ -72,7 +72,7 @@ static void print_job(const gkv_job_info *job, const publication_list *publicati
     put_toned(stdout, job_tone(job), job->state);
     if (job->size > 0)
         printf(", %s", spell_count((uint64_t)job->size, "rank").text);
-    if (job_is_unreachable(job))
+    if (job_is(job, "unreachable"))
         putchar('\n');
     else
         printf(", %s (%s), %s\n", spell_count(job->keys, "key").text, text_size(job->bytes).text,
@@ -92,7 +92,7 @@ static void print_jobs(invocation *call, const roll_call *present, const gkv_job
     for (size_t i = 0; i < count; i++) {
         publication_list publications = find_publications(call, present, jobs[i]);
         gkv_map *map = find_map(call, jobs[i]);
-        if (job_is_unreachable(jobs[i]))
+        if (job_is(jobs[i], "unreachable"))
             call->exit_status = EXIT_FAILURE;
         if (list) {
             json_array_append_new(list, to_json(jobs[i], &publications, map));

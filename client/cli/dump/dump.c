@@ -4,6 +4,7 @@
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
+#include "client/cli/support/shape.h"
 #include "client/cli/transfer/transfer.h"
 #include "math/dtype.h"
 
@@ -74,7 +75,7 @@ static gkv_status open_source(dumper *d, fault *err)
     TRY(observer_describe_job(d->call, d->kv, &job, err));
     m->job = job->name;
     m->checkpoint = s->checkpoint ? s->checkpoint : invocation_option(d->call, "checkpoint");
-    if (m->checkpoint ? strcmp(m->checkpoint, "latest") == 0 : strcmp(job->state, "on disk") == 0)
+    if (m->checkpoint ? strcmp(m->checkpoint, "latest") == 0 : job_is(job, "on disk"))
         TRY(find_latest(d, err));
     if (m->checkpoint) {
         TRY(observe_checkpoint(d->call, job->name, m->checkpoint, &d->kv, err));
@@ -232,7 +233,7 @@ static gkv_status write_file(dumper *d, int file, fault *err)
             tensors[count++] = tensor_of(keys->at[i]->name, type_in(file, keys->at[i]), &dims);
     }
     tensor_writer w;
-    gkv_status status = tensor_writer_adopt(&w, path, false, tensors, count, err);
+    gkv_status status = tensor_writer_init(&w, path, false, tensors, count, err);
     if (status == GKV_OK && fill_file(d, file, &w, err) != GKV_OK)
         status = fault_prefix(err, "%s", path);
     if (status == GKV_OK)

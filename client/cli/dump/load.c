@@ -1,14 +1,14 @@
+#include "client/cli/arguments/options.h"
 #include "client/cli/dump/manifest.h"
 #include "client/cli/dump/rows.h"
 #include "client/cli/formats/format.h"
-#include "client/cli/jobs/job_report.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
+#include "client/cli/support/shape.h"
 #include "client/cli/transfer/transfer.h"
 #include "math/dtype.h"
 
-#include <ctype.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -17,9 +17,7 @@ typedef struct settings {
 } settings;
 
 static const flag flags[] = {
-    {'f',
-     NULL,
-     {"force", OPTION_BOOL, offsetof(settings, force), NULL, "replace the job without asking"}},
+    FORCE_FLAG("replace the job without asking"),
 };
 
 typedef struct tally {
@@ -214,10 +212,7 @@ static gkv_status shun_key_options(const invocation *call, fault *err)
         if (invocation_option(call, o->name))
             return fault_set(err, GKV_E_INVALID,
                              "-o %s: keys take their options from the dump's manifest", o->name);
-        char variable[64] = "GRADKV_";
-        for (const char *c = o->name; *c; c++)
-            text_append(variable, sizeof variable, "%c", toupper((unsigned char)*c));
-        unsetenv(variable);
+        unsetenv(options_variable(o->name).text);
     }
     return GKV_OK;
 }
@@ -230,12 +225,11 @@ static gkv_status set_dense(loader *l, gkv_array array, fault *err)
     transfer batch = transfer_start(m->key_count, l->files[array]);
     for (const dumped_key *key = m->keys; key < m->keys + m->key_count; key++) {
         const tensor *t = find(l, (int)array, key);
-        char *options = NULL;
         if (!t || key->is_table)
             continue;
-        if (array == GKV_ARRAY_VALUE &&
-            asprintf(&options, "%s shape=%s", key->options, spell_shape(&t->shape).text) < 0)
-            must(NULL);
+        char *options = NULL;
+        if (array == GKV_ARRAY_VALUE)
+            options = must_print("%s shape=%s", key->options, spell_shape(&t->shape).text);
         transfer_add(&batch,
                      (gkv_op){GKV_SET, .key = key->name, .options = options, .array = array,
                               .in = gkv_tensor_of(t->dtype, NULL, t->len)},
@@ -342,7 +336,7 @@ static gkv_status clear_the_way(loader *l, fault *err)
     if (status == GKV_E_NOT_FOUND)
         return manifest_check_files(m, l->bytes, err);
     TRY(status);
-    if (job_is_empty(job))
+    if (job_is(job, "empty"))
         return check_files_for_map(l, err);
     TRY(job_check_idle(job, err));
     observer_note_wrong_servers(l->kv);

@@ -5,6 +5,7 @@
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/json_file.h"
 #include "client/cli/support/must.h"
+#include "client/cli/support/path.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -25,19 +26,11 @@ static const char *const file_names[DUMP_FILE_COUNT] = {
     [DUMP_WORKERS] = "workers.safetensors",
 };
 
-static const char *path_in(invocation *call, const char *folder, const char *name)
-{
-    char *path;
-    bool has_slash = *folder && folder[strlen(folder) - 1] == '/';
-    int len = asprintf(&path, "%s%s%s", folder, has_slash ? "" : "/", name);
-    return invocation_own(call, must(len < 0 ? NULL : path), free);
-}
-
 manifest manifest_start(invocation *call, const char *folder)
 {
-    manifest m = {folder, path_in(call, folder, "manifest.json")};
+    manifest m = {folder, invocation_own(call, path_in(folder, "manifest.json"), free)};
     for (int i = 0; i < DUMP_FILE_COUNT; i++)
-        m.files[i].path = path_in(call, folder, file_names[i]);
+        m.files[i].path = invocation_own(call, path_in(folder, file_names[i]), free);
     return m;
 }
 
@@ -82,15 +75,9 @@ gkv_status manifest_write(const manifest *m, fault *err)
     json_decref(root);
     size_t len = strlen(text);
     text[len++] = '\n';
-    draft d;
-    gkv_status status = draft_init(&d, m->path, err);
-    if (status == GKV_OK)
-        status = disk_write((place){d.fd}, text, len, err);
-    if (status == GKV_OK)
-        status = draft_commit(&d, err);
-    draft_fini(&d);
+    gkv_status status = draft_write_file(m->path, text, len, err);
     free(text);
-    return status == GKV_OK ? GKV_OK : fault_prefix(err, "%s", m->path);
+    return status;
 }
 
 /* ---- Reading ---- */
@@ -168,11 +155,6 @@ static gkv_status from_json(invocation *call, json_t *root, manifest *m, fault *
     return GKV_OK;
 }
 
-static void release_json(void *value)
-{
-    json_decref(value);
-}
-
 gkv_status manifest_read(invocation *call, manifest *m, fault *err)
 {
     struct stat info;
@@ -192,7 +174,7 @@ gkv_status manifest_read(invocation *call, manifest *m, fault *err)
         return fault_set(err, GKV_E_DATA, "%s must be a regular file of up to 1 GiB", m->path);
     json_t *root;
     TRY(json_file_read(m->path, &root, err));
-    invocation_own(call, root, release_json);
+    invocation_own_json(call, root);
     return from_json(call, root, m, err) == GKV_OK ? GKV_OK : fault_prefix(err, "%s", m->path);
 }
 

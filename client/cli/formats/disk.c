@@ -171,3 +171,14 @@ void draft_fini(draft *d)
     free(d->temporary);
     free(d->path);
 }
+
+gkv_status draft_write_file(const char *path, const void *data, size_t len, fault *err)
+{
+    draft d;
+    gkv_status status = GKV_OK;
+    if (draft_init(&d, path, err) != GKV_OK ||
+        disk_write((place){d.fd}, data, len, err) != GKV_OK || draft_commit(&d, err) != GKV_OK)
+        status = fault_prefix(err, "%s", path);
+    draft_fini(&d);
+    return status;
+}

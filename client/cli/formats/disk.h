@@ -35,3 +35,6 @@ typedef struct draft {
 gkv_status draft_init(draft *d, const char *path, fault *err);
 gkv_status draft_commit(draft *d, fault *err);
 void draft_fini(draft *d); /* also after a failed draft_init() */
+
+/* All three, for a file whose bytes are at hand. A message starts with the path. */
+gkv_status draft_write_file(const char *path, const void *data, size_t len, fault *err);

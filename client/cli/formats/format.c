@@ -6,15 +6,13 @@
 
 #include <inttypes.h>
 #include <string.h>
-#include <strings.h>
 
 static const tensor_format *const formats[] = {&format_npy, &format_npz, &format_safetensors};
 
 const tensor_format *format_by_extension(const char *path)
 {
-    const char *dot = strrchr(path, '.');
-    for (size_t i = 0; dot && i < COUNT_OF(formats); i++)
-        if (strcasecmp(dot, formats[i]->extension) == 0)
+    for (size_t i = 0; i < COUNT_OF(formats); i++)
+        if (path_ends_with(path, formats[i]->extension))
             return formats[i];
     return NULL;
 }

@@ -16,7 +16,7 @@
 
 #define CONVERT_ELEMS 8192
 
-static int by_name(const void *a, const void *b)
+int tensor_by_name(const void *a, const void *b)
 {
     return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
 }
@@ -45,9 +45,9 @@ static gkv_status read_headers(tensor_file *file, fault *err)
     TRY(format->read_headers(file, err));
 
     mark_ids(file);
-    qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
+    qsort(file->tensors, file->count, sizeof *file->tensors, tensor_by_name);
     for (size_t i = 1; i < file->count; i++)
-        if (by_name(&file->tensors[i - 1], &file->tensors[i]) == 0)
+        if (tensor_by_name(&file->tensors[i - 1], &file->tensors[i]) == 0)
             return fault_damaged(err, "two tensors are called '%s'", file->tensors[i].name);
     return GKV_OK;
 }
@@ -78,7 +78,7 @@ static gkv_status open_sharded(tensor_file **out, const char *index_path, fault 
     tensor_file *file = tensor_file_adopt(index_path, -1, NULL, 0);
     gkv_status status = model_read_index(file, index_path, err);
     if (status == GKV_OK)
-        qsort(file->tensors, file->count, sizeof *file->tensors, by_name);
+        qsort(file->tensors, file->count, sizeof *file->tensors, tensor_by_name);
     else
         tensor_file_free(file);
     *out = status == GKV_OK ? file : NULL;
@@ -123,7 +123,7 @@ void tensor_file_free(tensor_file *file)
 tensor *tensor_file_find(const tensor_file *file, const char *name)
 {
     tensor wanted = {.name = (char *)name};
-    return bsearch(&wanted, file->tensors, file->count, sizeof wanted, by_name);
+    return bsearch(&wanted, file->tensors, file->count, sizeof wanted, tensor_by_name);
 }
 
 bool tensor_file_has_extension(const char *path)
@@ -152,14 +152,6 @@ tensor tensor_of_safetensors(const char *name, const char *dtype, const shape *d
                 .stored_bytes = bytes};
     text_copy(t.type_name, sizeof t.type_name, dtype);
     return t;
-}
-
-tensor tensor_like(const gkv_key_info *key)
-{
-    shape dims = {.ndim = key->ndim};
-    for (uint32_t d = 0; d < key->ndim; d++)
-        dims.dims[d] = key->shape[d];
-    return tensor_of(key->name, element_from_dtype(key->dtype), &dims);
 }
 
 static gkv_status name_tensor(const tensor_file *file, const tensor *t, gkv_status status,

@@ -93,7 +93,8 @@ gkv_status tensor_read(const tensor_file *file, const tensor *t, uint64_t first,
 tensor tensor_of(const char *name, const element_type *type, const shape *dims);
 tensor tensor_of_safetensors(const char *name, const char *dtype, const shape *dims,
                              uint64_t bytes);
-tensor tensor_like(const gkv_key_info *key);
+
+int tensor_by_name(const void *a, const void *b); /* for qsort() and bsearch() */
 
 /* Takes over `fd` and `tensors`, sorted, as if they had come from a file called `label`. */
 tensor_file *tensor_file_adopt(const char *label, int fd, tensor *tensors, size_t count);

@@ -17,17 +17,8 @@ gkv_status tensor_writer_check(const char *path, bool compress, fault *err)
     return GKV_OK;
 }
 
-gkv_status tensor_writer_init(tensor_writer *w, const char *path, bool compress,
-                              const gkv_key_info *const *keys, size_t count, fault *err)
-{
-    tensor *tensors = NEW(tensor, count);
-    for (size_t i = 0; i < count; i++)
-        tensors[i] = tensor_like(keys[i]);
-    return tensor_writer_adopt(w, path, compress, tensors, count, err);
-}
-
-gkv_status tensor_writer_adopt(tensor_writer *w, const char *path, bool compress, tensor *tensors,
-                               size_t count, fault *err)
+gkv_status tensor_writer_init(tensor_writer *w, const char *path, bool compress, tensor *tensors,
+                              size_t count, fault *err)
 {
     *w = (tensor_writer){.path = path,
                          .format = format_by_extension(path),

@@ -1,4 +1,4 @@
-/* Writing keys to a tensor file, in pieces that come in any order. The file appears whole or not
+/* Writing a tensor file, in pieces that come in any order. The file appears whole or not
  * at all. */
 #pragma once
 
@@ -7,7 +7,7 @@
 typedef struct tensor_writer {
     const char *path;
     const tensor_format *format;
-    tensor *tensors; /* in the order of the keys; write each one's bytes at its `data` */
+    tensor *tensors; /* in the order given; write each one's bytes at its `data` */
     size_t count;
     bool compress;
     draft draft;
@@ -17,13 +17,10 @@ typedef struct tensor_writer {
 /* Fails with GKV_E_INVALID unless the extension names a format that can do as `compress` says. */
 gkv_status tensor_writer_check(const char *path, bool compress, fault *err);
 
-/* Lays the file out. Borrows `path`. Needs tensor_writer_fini() even after a failure. */
-gkv_status tensor_writer_init(tensor_writer *w, const char *path, bool compress,
-                              const gkv_key_info *const *keys, size_t count, fault *err);
-
-/* The same for `tensors` from tensor_of(), which it takes over. */
-gkv_status tensor_writer_adopt(tensor_writer *w, const char *path, bool compress, tensor *tensors,
-                               size_t count, fault *err);
+/* Lays the file out. Borrows `path`, and takes over `tensors`, which come from tensor_of(). Needs
+ * tensor_writer_fini() even after a failure. */
+gkv_status tensor_writer_init(tensor_writer *w, const char *path, bool compress, tensor *tensors,
+                              size_t count, fault *err);
 
 gkv_status tensor_writer_commit(tensor_writer *w, fault *err);
 void tensor_writer_fini(tensor_writer *w);

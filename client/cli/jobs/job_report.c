@@ -1,6 +1,7 @@
 #include "client/cli/jobs/job_report.h"
 
 #include "base/text.h"
+#include "client/cli/jobs/observer.h"
 #include "client/cli/output/table.h"
 #include "client/cli/support/must.h"
 
@@ -10,24 +11,20 @@
 #define INDENT 2
 #define LONG_WAIT_S 1.0 /* a healthy run is nearly always in a shorter one */
 
-bool job_is_empty(const gkv_job_info *job)
-{
-    return strcmp(job->state, "empty") == 0;
-}
-
-bool job_is_unreachable(const gkv_job_info *job)
-{
-    return strcmp(job->state, "unreachable") == 0;
-}
-
 tone job_tone(const gkv_job_info *job)
 {
-    if (strcmp(job->state, "failed") == 0 || job_is_unreachable(job))
+    if (job_is(job, "failed") || job_is(job, "unreachable"))
         return TONE_BAD;
-    if (strcmp(job->state, "gathering") == 0 || *job->checkpoint_failure ||
+    if (job_is(job, "gathering") || *job->checkpoint_failure ||
         (job->wait_count > 0 && job->waits[0]->waiting_s >= LONG_WAIT_S))
         return TONE_WARNING;
-    return strcmp(job->state, "running") == 0 ? TONE_GOOD : TONE_PLAIN;
+    return job_is(job, "running") ? TONE_GOOD : TONE_PLAIN;
+}
+
+/* A negative one is of something that has not happened. */
+static json_t *age_to_json(double age_s)
+{
+    return age_s < 0 ? json_null() : json_of_real(age_s);
 }
 
 static json_t *rank_to_json(const gkv_rank_info *rank)
@@ -35,8 +32,7 @@ static json_t *rank_to_json(const gkv_rank_info *rank)
     return must(json_pack("{s:i, s:o, s:o, s:o, s:I, s:s, s:o, s:o, s:o, s:o}", "rank", rank->rank,
                           "name", json_of_text(rank->name), "host", json_of_text(rank->host),
                           "address", json_of_text(rank->address), "pid", (json_int_t)rank->pid,
-                          "state", rank->state, "last_push_s",
-                          rank->last_push_s < 0 ? json_null() : json_of_real(rank->last_push_s),
+                          "state", rank->state, "last_push_s", age_to_json(rank->last_push_s),
                           "kept_waiting_s", json_of_real(rank->kept_waiting_s), "group",
                           rank->group < 0 ? json_null() : json_integer(rank->group), "links",
                           json_of_text(rank->links)));
@@ -55,8 +51,7 @@ static json_t *wait_to_json(const gkv_wait_info *wait)
 json_t *job_to_json(const gkv_job_info *job, bool detailed)
 {
     json_t *out = must(json_pack("{s:o, s:s, s:o, s:b, s:i}", "name", json_of_text(job->name),
-                                 "state", job->state, "failure",
-                                 *job->failure ? json_of_text(job->failure) : json_null(),
+                                 "state", job->state, "failure", json_of_text_or_null(job->failure),
                                  "temporary", job->temporary, "size", job->size));
     json_object_set_new(out, "keys", json_of_count(job->keys));
     json_object_set_new(out, "bytes", json_of_count(job->bytes));
@@ -64,13 +59,9 @@ json_t *job_to_json(const gkv_job_info *job, bool detailed)
     json_object_set_new(out, "rounds", json_of_count(job->rounds));
     json_object_set_new(out, "bytes_in", json_of_count(job->bytes_in));
     json_object_set_new(out, "bytes_out", json_of_count(job->bytes_out));
-    json_object_set_new(out, "checkpoint_age_s",
-                        job->checkpoint_age_s < 0 ? json_null()
-                                                  : json_of_real(job->checkpoint_age_s));
+    json_object_set_new(out, "checkpoint_age_s", age_to_json(job->checkpoint_age_s));
     json_object_set_new(out, "failed_checkpoints", json_of_count(job->failed_checkpoints));
-    json_object_set_new(out, "checkpoint_failure",
-                        *job->checkpoint_failure ? json_of_text(job->checkpoint_failure)
-                                                 : json_null());
+    json_object_set_new(out, "checkpoint_failure", json_of_text_or_null(job->checkpoint_failure));
     json_object_set_new(out, "has_map", json_boolean(job->has_map));
     if (!detailed)
         return out;
@@ -127,24 +118,17 @@ static void print_ranks(const gkv_job_info *job, FILE *out, size_t most)
 {
     static const char *const headings[] = {">RANK",      "STATE",    "HOST", ">PID", "ADDRESS",
                                            ">LAST PUSH", ">HELD UP", "",     NULL};
-    size_t notable = 0, shown = 0;
+    size_t notable = 0;
     for (size_t i = 0; i < job->rank_count; i++)
         notable += is_notable(job, job->ranks[i]);
-    size_t others = most - min_u64(most, notable);
+    row_limit limit = row_limit_start(most, notable);
 
     table t = table_start(headings);
-    for (size_t i = 0; i < job->rank_count && shown < most; i++) {
-        if (!is_notable(job, job->ranks[i])) {
-            if (others == 0)
-                continue;
-            others--;
-        }
-        add_rank(&t, job, job->ranks[i]);
-        shown++;
-    }
+    for (size_t i = 0; i < job->rank_count; i++)
+        if (row_limit_admits(&limit, is_notable(job, job->ranks[i])))
+            add_rank(&t, job, job->ranks[i]);
     table_finish(&t, out, INDENT);
-    if (shown < job->rank_count)
-        say(out, TONE_PLAIN, "  and %s", spell_count(job->rank_count - shown, "more rank").text);
+    say_left_out(out, INDENT, job->rank_count, most, "more rank");
 }
 
 static bool same_links(const gkv_rank_info *a, const gkv_rank_info *b)
@@ -208,16 +192,14 @@ void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t
 {
     if (*job->failure)
         say(out, TONE_BAD, "  %s%s",
-            job_is_unreachable(job) ? "" : "the last run or write failed: ", job->failure);
+            job_is(job, "unreachable") ? "" : "the last run or write failed: ", job->failure);
     print_checkpoints(job, out);
     for (size_t i = 0; i < min_u64(job->wait_count, most_waits); i++)
         say(out, job->waits[i]->waiting_s >= LONG_WAIT_S ? TONE_WARNING : TONE_PLAIN,
             "  waiting %s on %s", spell_seconds(job->waits[i]->waiting_s).text,
             job->waits[i]->text);
-    if (job->wait_count > most_waits)
-        say(out, TONE_PLAIN, "  and %s",
-            spell_count(job->wait_count - most_waits, "shorter wait").text);
+    say_left_out(out, INDENT, job->wait_count, most_waits, "shorter wait");
     print_ranks(job, out, most_ranks);
-    if (strcmp(job->state, "running") == 0)
+    if (job_is(job, "running"))
         print_links(job, out, most_ranks);
 }

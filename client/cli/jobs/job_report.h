@@ -4,10 +4,6 @@
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 
-/* Only a job that has a map can be. */
-bool job_is_empty(const gkv_job_info *job);
-bool job_is_unreachable(const gkv_job_info *job);
-
 tone job_tone(const gkv_job_info *job);
 
 /* With `detailed`, also its ranks and waits. */

@@ -10,24 +10,19 @@ bool slot_is_ok(const gkv_slot_info *slot)
     return strcmp(slot->state, "ok") == 0;
 }
 
-static json_t *text_or_null(const char *text)
-{
-    return *text ? json_of_text(text) : json_null();
-}
-
 static json_t *server_to_json(const gkv_server_info *server)
 {
     return must(json_pack("{s:o, s:b, s:b, s:b, s:o}", "address", json_of_text(server->address),
                           "leaving", server->leaving, "answers", server->answers, "reaches_etcd",
-                          server->reaches_etcd, "problem", text_or_null(server->problem)));
+                          server->reaches_etcd, "problem", json_of_text_or_null(server->problem)));
 }
 
 static json_t *slot_to_json(const gkv_slot_info *slot)
 {
     return must(json_pack("{s:o, s:o, s:o, s:o, s:s}", "primary", json_of_text(slot->primary),
-                          "backup", text_or_null(slot->backup), "wanted_primary",
+                          "backup", json_of_text_or_null(slot->backup), "wanted_primary",
                           json_of_text(slot->wanted_primary), "wanted_backup",
-                          text_or_null(slot->wanted_backup), "state", slot->state));
+                          json_of_text_or_null(slot->wanted_backup), "state", slot->state));
 }
 
 json_t *map_to_json(const gkv_map *map)
@@ -105,21 +100,15 @@ static void add_slot(table *t, size_t index, const gkv_slot_info *slot)
 void map_print_slots(const gkv_map *map, FILE *out, int indent, size_t most)
 {
     static const char *const headings[] = {">SLOT", "PRIMARY", "BACKUP", "STATE", "", NULL};
-    size_t notable = 0, shown = 0;
+    size_t notable = 0;
     for (size_t i = 0; i < map->slot_count; i++)
         notable += !slot_is_ok(map->slots[i]);
-    size_t others = most - min_u64(most, notable);
+    row_limit limit = row_limit_start(most, notable);
 
     table t = table_start(headings);
-    for (size_t i = 0; i < map->slot_count && shown < most; i++) {
-        if (slot_is_ok(map->slots[i]) && others == 0)
-            continue;
-        others -= slot_is_ok(map->slots[i]);
-        add_slot(&t, i, map->slots[i]);
-        shown++;
-    }
+    for (size_t i = 0; i < map->slot_count; i++)
+        if (row_limit_admits(&limit, !slot_is_ok(map->slots[i])))
+            add_slot(&t, i, map->slots[i]);
     table_finish(&t, out, indent);
-    if (shown < map->slot_count)
-        say(out, TONE_PLAIN, "%*sand %s", indent, "",
-            spell_count(map->slot_count - shown, "more slot").text);
+    say_left_out(out, indent, map->slot_count, most, "more slot");
 }

@@ -2,36 +2,29 @@
 
 #include "base/text.h"
 #include "client/cli/arguments/invocation.h"
-#include "client/cli/jobs/job_report.h"
+#include "client/cli/arguments/options.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #define DEFAULT_SERVERS "127.0.0.1:7411"
 #define JOBS_IN_A_MESSAGE 8
 
-static const char *setting(const invocation *call, const char *name, const char *variable)
-{
-    const char *value = invocation_option(call, name);
-    if (!value)
-        value = getenv(variable);
-    return value && *value ? value : NULL;
-}
-
 const char *observer_named_job(const invocation *call)
 {
-    return setting(call, "job", "GRADKV_JOB");
+    return options_find(call, "job");
 }
 
 const char *observer_named_checkpoint(const invocation *call)
 {
-    return setting(call, "checkpoint", "GRADKV_CHECKPOINT");
+    return options_find(call, "checkpoint");
 }
 
 const char *observer_servers(const invocation *call)
 {
-    const char *servers = setting(call, "servers", "GRADKV_SERVERS");
+    const char *servers = options_find(call, "servers");
     return servers ? servers : DEFAULT_SERVERS;
 }
 
@@ -88,7 +81,7 @@ bool observer_is_cut_off(gkv_status status)
 
 bool observer_finds_job(const invocation *call, const char *job, const char *servers)
 {
-    bool is_named = servers || setting(call, "servers", "GRADKV_SERVERS");
+    bool is_named = servers || options_find(call, "servers");
     gkv *kv;
     gkv_list *jobs = NULL;
     fault unused;
@@ -114,11 +107,6 @@ gkv *observer_own(invocation *call, gkv *kv)
     return invocation_own(call, kv, close_connection);
 }
 
-static void free_list(void *list)
-{
-    gkv_list_free(list);
-}
-
 gkv_status observe_servers(invocation *call, gkv **kv, fault *err)
 {
     TRY(observer_connect(call, NULL, NULL, kv, err));
@@ -140,7 +128,7 @@ gkv_status observer_list_jobs(invocation *call, gkv *kv, const gkv_list **jobs, 
 {
     gkv_list *list;
     TRY(library(gkv_jobs(kv, &list), err));
-    *jobs = invocation_own(call, list, free_list);
+    *jobs = invocation_own_list(call, list);
     return GKV_OK;
 }
 
@@ -169,7 +157,7 @@ gkv_status observer_check_job(invocation *call, gkv *kv, const char *servers, fa
     if (gkv_list_count(jobs) == 0)
         return fault_set(err, GKV_E_NOT_FOUND, "there is no job on %s, and no --job was given",
                          servers ? servers : observer_servers(call));
-    if (gkv_list_count(jobs) == 1 && job_is_unreachable(gkv_list_job(jobs, 0)))
+    if (gkv_list_count(jobs) == 1 && job_is(gkv_list_job(jobs, 0), "unreachable"))
         return fault_set(err, GKV_E_LOST, "%s", gkv_list_job(jobs, 0)->failure);
     return fault_set(err, GKV_E_INVALID, "say which job, with --job: the servers have %s",
                      name_jobs(jobs).text);
@@ -221,11 +209,11 @@ gkv_status observer_list_keys(invocation *call, gkv *kv, const char *glob, key_l
         if (status == GKV_E_NOT_FOUND)
             TRY(observer_describe_job(call, kv, &job, err));
         if (status == GKV_E_NOT_FOUND && job->keys == 0 &&
-            (strcmp(job->state, "idle") == 0 || job_is_empty(job)))
+            (job_is(job, "idle") || job_is(job, "empty")))
             return GKV_OK; /* it has only publications, or a map */
         TRY(status);
     }
-    invocation_own(call, list, free_list);
+    invocation_own_list(call, list);
     keys->count = gkv_list_count(list);
     keys->at = invocation_own(call, NEW(const gkv_key_info *, keys->count), free);
     for (size_t i = 0; i < keys->count; i++) {
@@ -246,13 +234,39 @@ const gkv_key_info *key_list_find(const key_list *keys, const char *name)
     return found ? *found : NULL;
 }
 
+gkv_status observer_list_publications(invocation *call, gkv *kv, const char *glob,
+                                      publication_list *out, fault *err)
+{
+    gkv_list *all;
+    *out = (publication_list){0};
+    gkv_status status = gkv_publications(kv, &all);
+    if (status == GKV_E_UNSUPPORTED || status == GKV_E_NOT_FOUND)
+        return GKV_OK;
+    TRY(library(status, err));
+    invocation_own_list(call, all);
+    out->at = invocation_own(call, NEW(const gkv_publication_info *, gkv_list_count(all)), free);
+    const gkv_publication_info *p;
+    for (size_t i = 0; (p = gkv_list_publication(all, i)); i++)
+        if (!glob || strcmp(glob, p->name) == 0 || fnmatch(glob, p->name, 0) == 0)
+            out->at[out->count++] = p;
+    return GKV_OK;
+}
+
+const gkv_publication_info *publication_list_find(const publication_list *list, const char *name)
+{
+    for (size_t i = 0; i < list->count; i++)
+        if (strcmp(list->at[i]->name, name) == 0)
+            return list->at[i];
+    return NULL;
+}
+
 gkv_status observer_describe_key(invocation *call, gkv *kv, const char *name, bool summarize,
                                  const gkv_key_info **key, fault *err)
 {
     gkv_list *list;
     gkv_status status = library(gkv_stat(kv, name, summarize, &list), err);
     if (status == GKV_OK)
-        *key = gkv_list_key(invocation_own(call, list, free_list), 0);
+        *key = gkv_list_key(invocation_own_list(call, list), 0);
     if (status != GKV_E_NOT_FOUND)
         return status;
 
@@ -273,9 +287,14 @@ gkv_status observer_describe_key(invocation *call, gkv *kv, const char *name, bo
     return fault_set(err, status, "job '%s' has no key '%s'", gkv_job(kv), name);
 }
 
+bool job_is(const gkv_job_info *job, const char *state)
+{
+    return strcmp(job->state, state) == 0;
+}
+
 static bool job_is_live(const gkv_job_info *job)
 {
-    return strcmp(job->state, "running") == 0 || strcmp(job->state, "gathering") == 0;
+    return job_is(job, "running") || job_is(job, "gathering");
 }
 
 gkv_status job_check_idle(const gkv_job_info *job, fault *err)

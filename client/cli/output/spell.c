@@ -6,19 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-shape shape_of_key(const gkv_key_info *key)
-{
-    shape dims = {key->ndim};
-    for (uint32_t d = 0; d < key->ndim; d++)
-        dims.dims[d] = key->shape[d];
-    return dims;
-}
-
-bool shape_equal(const shape *a, const shape *b)
-{
-    return a->ndim == b->ndim && memcmp(a->dims, b->dims, a->ndim * sizeof *a->dims) == 0;
-}
-
 long_text spell_shape(const shape *dims)
 {
     long_text out;
@@ -66,6 +53,11 @@ json_t *json_of_text(const char *text)
     json_t *value = must(json_string(escaped));
     free(escaped);
     return value;
+}
+
+json_t *json_of_text_or_null(const char *text)
+{
+    return *text ? json_of_text(text) : json_null();
 }
 
 json_t *json_of_count(uint64_t count)

@@ -10,9 +10,6 @@ typedef struct long_text {
     char text[OPTION_VALUE_BYTES];
 } long_text;
 
-shape shape_of_key(const gkv_key_info *key);
-bool shape_equal(const shape *a, const shape *b);
-
 long_text spell_shape(const shape *dims);                 /* "784x10", "scalar" */
 long_text spell_type(gkv_dtype dtype, const shape *dims); /* "f32[784,10]" */
 long_text spell_count(uint64_t count, const char *noun);  /* "1 key", "2 keys" */
@@ -20,6 +17,7 @@ short_text spell_seconds(double seconds);                 /* "250 ms", "12 min 5
 
 /* These never return NULL. */
 json_t *json_of_text(const char *text); /* escaped if it is not UTF-8, as a path may not be */
+json_t *json_of_text_or_null(const char *text); /* null for "" */
 json_t *json_of_count(uint64_t count);
 json_t *json_of_real(double value); /* null unless it is finite */
 json_t *json_of_shape(const shape *dims);

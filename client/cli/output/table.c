@@ -1,6 +1,7 @@
 #include "client/cli/output/table.h"
 
 #include "base/text.h"
+#include "client/cli/output/spell.h"
 #include "client/cli/support/must.h"
 
 #include <assert.h>
@@ -80,4 +81,24 @@ void table_finish(table *t, FILE *out, int indent)
     for (size_t i = 0; i < t->count; i++)
         free(t->cells[i].text);
     free(t->cells);
+}
+
+row_limit row_limit_start(size_t most, size_t notable)
+{
+    return (row_limit){most, most - min_u64(most, notable)};
+}
+
+bool row_limit_admits(row_limit *limit, bool is_notable)
+{
+    if (limit->room == 0 || (!is_notable && limit->room_for_others == 0))
+        return false;
+    limit->room--;
+    limit->room_for_others -= !is_notable;
+    return true;
+}
+
+void say_left_out(FILE *out, int indent, size_t count, size_t most, const char *noun)
+{
+    if (count > most)
+        say(out, TONE_PLAIN, "%*sand %s", indent, "", spell_count(count - most, noun).text);
 }

@@ -14,7 +14,6 @@
 #define RETRY_NS 500000000
 #define QUIET_S 1.0 /* a longer wait for the first version gets a notice */
 #define MOST_SHOWN_NOTE_BYTES 200
-#define MOST_JSON_NOTE_BYTES 65536
 
 typedef struct settings {
     bool once;
@@ -126,7 +125,7 @@ static char *note_text(const gkv_fetched *version, size_t most_bytes)
 
 static gkv_status report(const following *f, const gkv_fetched *version, installed done, fault *err)
 {
-    char *note = note_text(version, f->call->json ? MOST_JSON_NOTE_BYTES : MOST_SHOWN_NOTE_BYTES);
+    char *note = note_text(version, f->call->json ? MOST_NOTE_BYTES : MOST_SHOWN_NOTE_BYTES);
     if (f->call->json)
         json_print_line(
             must(json_pack("{s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o}", "job",

@@ -11,8 +11,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define MOST_NOTE_BYTES 65536 /* Linux starts no program with a variable of 128 KiB */
-
 enum { PUBLICATION, VERSION, NOTE, NOTE_PATH, FOLDER, OWN_VARIABLES };
 
 static bool is_replaced(const char *pair, char *const *own)

@@ -8,6 +8,7 @@
 #include "client/cli/publish/model_files.h"
 #include "client/cli/support/must.h"
 #include "client/cli/support/path.h"
+#include "client/cli/support/shape.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -65,12 +66,7 @@ static gkv_status write_bytes(const installer *in, const char *name, const void 
                               fault *err)
 {
     char *path = path_in(in->mirror->staged, name);
-    draft d;
-    gkv_status status = GKV_OK;
-    if (draft_init(&d, path, err) != GKV_OK ||
-        disk_write((place){d.fd}, data, len, err) != GKV_OK || draft_commit(&d, err) != GKV_OK)
-        status = fault_prefix(err, "%s", path);
-    draft_fini(&d);
+    gkv_status status = draft_write_file(path, data, len, err);
     free(path);
     return status;
 }
@@ -123,18 +119,15 @@ static bool has_file(const mirror *m, const char *name)
 static const char *tied_to(const gkv_fetched *version, const gkv_fetched_tensor *t)
 {
     const gkv_fetched_tensor *first = version->tensors[t->same_as];
+    shape own = shape_of(t->ndim, t->shape), other = shape_of(first->ndim, first->shape);
     bool same = first != t && t->bytes > 0 && !file_name(first) &&
-                strcmp(first->dtype, t->dtype) == 0 && first->ndim == t->ndim;
-    for (uint32_t d = 0; same && d < t->ndim; d++)
-        same = first->shape[d] == t->shape[d];
+                strcmp(first->dtype, t->dtype) == 0 && shape_equal(&own, &other);
     return same ? first->name : NULL;
 }
 
 static tensor describe(const gkv_fetched *version, const gkv_fetched_tensor *t)
 {
-    shape dims = {t->ndim};
-    for (uint32_t d = 0; d < t->ndim; d++)
-        dims.dims[d] = t->shape[d];
+    shape dims = shape_of(t->ndim, t->shape);
     tensor out = tensor_of_safetensors(t->name, t->dtype, &dims, t->bytes);
     out.tied_to = tied_to(version, t);
     return out;
@@ -180,7 +173,7 @@ static gkv_status write_weights(installer *in, fault *err)
 
     char *path = path_in(in->mirror->staged, name);
     tensor_writer w;
-    gkv_status status = tensor_writer_adopt(&w, path, false, tensors, in->done.tensors, err);
+    gkv_status status = tensor_writer_init(&w, path, false, tensors, in->done.tensors, err);
     if (status == GKV_OK)
         status = fill_weights(in, &w, err);
     if (status == GKV_OK)

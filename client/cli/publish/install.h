@@ -5,6 +5,9 @@
 
 #define NOTE_FILE ".note" /* in the folder of a version */
 
+/* Of a note as text. Linux starts no program with a variable of 128 KiB. */
+#define MOST_NOTE_BYTES 65536
+
 typedef struct installed {
     size_t tensors, files;
     uint64_t bytes;

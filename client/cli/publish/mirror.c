@@ -1,7 +1,6 @@
 #include "client/cli/publish/mirror.h"
 
 #include "base/clock.h"
-#include "client/cli/run/child.h"
 #include "client/cli/support/must.h"
 #include "client/cli/support/path.h"
 
@@ -57,7 +56,7 @@ static gkv_status lock(mirror *m, fault *err)
 gkv_status mirror_init(mirror *m, const char *path, fault *err)
 {
     *m = (mirror){.fd = -1, .hidden_fd = -1, .lock_fd = -1};
-    TRY(make_directories(path, err));
+    TRY(path_make_folders(path, err));
     m->path = realpath(path, NULL);
     m->fd = m->path ? open(m->path, AS_FOLDER) : -1;
     if (m->fd < 0)

@@ -33,26 +33,12 @@ typedef struct bundle {
     mapping weights;
 } bundle;
 
-static gkv_status stage_all(tensor_file *file, fault *err)
-{
-    uint64_t bytes = 0;
-    for (const tensor *t = file->tensors; t < file->tensors + file->count; t++) {
-        TRY(tensor_check_safetensors_type(file, t, err));
-        bytes += tensor_load_bytes(file, t);
-    }
-    progress bar = progress_start("unpacking", bytes);
-    gkv_status status = GKV_OK;
-    for (tensor *t = file->tensors; status == GKV_OK && t < file->tensors + file->count; t++)
-        status = tensor_stage(file, t, &bar, err);
-    progress_end(&bar);
-    return status;
-}
-
 static gkv_status add_weights(bundle *b, tensor_file *file, fault *err)
 {
     if (file->count == 0)
         return fault_set(err, GKV_E_NOT_FOUND, "%s holds no tensor", file->path);
-    TRY(stage_all(file, err));
+    tensor_list all = operand_select(b->call, file, NULL);
+    TRY(tensor_list_stage(&all, err));
     for (const tensor *t = file->tensors; t < file->tensors + file->count; t++) {
         gkv_named_tensor *out = &b->tensors[b->count++];
         *out = (gkv_named_tensor){t->name, tensor_safetensors_type(t), t->stored_shape.ndim,

@@ -1,7 +1,6 @@
 #include "client/cli/jobs/observer.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
-#include "client/cli/publish/report.h"
 
 #include <inttypes.h>
 
@@ -10,7 +9,7 @@ typedef struct settings {
 } settings;
 
 static const flag flags[] = {
-    {'f', NULL, {"force", OPTION_BOOL, offsetof(settings, force), NULL, "do not ask"}},
+    FORCE_FLAG("do not ask"),
 };
 
 static gkv_status run(invocation *call, fault *err)
@@ -20,7 +19,7 @@ static gkv_status run(invocation *call, fault *err)
     gkv *kv;
     publication_list all;
     TRY(observe_job(call, &kv, err));
-    TRY(publications_list(call, kv, NULL, &all, err));
+    TRY(observer_list_publications(call, kv, NULL, &all, err));
     const gkv_publication_info *p = publication_list_find(&all, name);
     if (!p)
         return fault_set(err, GKV_E_NOT_FOUND,

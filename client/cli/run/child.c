@@ -1,6 +1,7 @@
 #include "client/cli/run/child.h"
 
 #include "base/text.h"
+#include "client/cli/support/path.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -10,23 +11,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #define SHOWN_LINES 10
-
-gkv_status make_directories(const char *path, fault *err)
-{
-    char partial[PATH_MAX];
-    for (const char *end = path; *end;) {
-        end = strchrnul(end + 1, '/');
-        snprintf(partial, sizeof partial, "%.*s", (int)(end - path), path);
-        if (mkdir(partial, 0777) != 0 && errno != EEXIST)
-            return fault_errno(err, "cannot make the directory %s", partial);
-    }
-    return GKV_OK;
-}
 
 static gkv_status create_file(const child *c, const char *name, mode_t mode, int *fd, fault *err)
 {
@@ -45,7 +33,7 @@ gkv_status child_init(child *c, const char *kind, int number, const char *log_di
             c->dir = NULL;
             return fault_no_memory(err);
         }
-        TRY(make_directories(c->dir, err));
+        TRY(path_make_folders(c->dir, err));
         TRY(create_file(c, "log", 0666, &c->log, err));
     }
     c->out.log = c->err.log = c->log;

@@ -29,9 +29,6 @@ void child_signal(child *c, int signal);
 /* Shows the last few lines of its log on standard error. */
 void child_show_log(const child *c);
 
-/* Like mkdir -p. */
-gkv_status make_directories(const char *path, fault *err);
-
 /* Calls `visit` for each process of the machine that has not ended. */
 typedef struct process_ids {
     pid_t pid, parent, session;

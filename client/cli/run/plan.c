@@ -1,6 +1,6 @@
 #include "client/cli/run/plan.h"
 
-#include "client/cli/arguments/worker_options.h"
+#include "client/cli/arguments/options.h"
 
 #include <inttypes.h>
 #include <netinet/in.h>
@@ -62,8 +62,8 @@ static gkv_status place_workers(plan *p, fault *err)
 static gkv_status place_servers(plan *p, fault *err)
 {
     const run_settings *s = p->settings;
-    const char *mode = option_given(&p->call->flags, "mode") ? worker_mode_name(s->mode)
-                                                             : worker_option(p->call, "mode");
+    const char *mode = option_given(&p->call->flags, "mode") ? options_mode_name(s->mode)
+                                                             : options_find(p->call, "mode");
     p->allreduce = mode && strcasecmp(mode, "allreduce") == 0;
     if (p->allreduce)
         return GKV_OK;
@@ -71,10 +71,10 @@ static gkv_status place_servers(plan *p, fault *err)
     if (mode && !p->hybrid && strcasecmp(mode, "ps") != 0)
         return usage(err, "mode=%s: the choices are ps, allreduce and hybrid", mode);
 
-    const char *on_loss = worker_option(p->call, "on_loss");
+    const char *on_loss = options_find(p->call, "on_loss");
     p->elastic = on_loss && strcasecmp(on_loss, "continue") == 0;
 
-    bool external = worker_option(p->call, "servers");
+    bool external = options_find(p->call, "servers");
     if (option_given(&p->call->flags, "local_servers"))
         p->servers = (int)s->local_servers;
     else
@@ -90,7 +90,7 @@ static gkv_status place_servers(plan *p, fault *err)
     p->hosts_servers = p->ranks[0] == 0;
 
     static const option row = {"insecure", OPTION_BOOL, offsetof(plan, insecure)};
-    const char *insecure = worker_option(p->call, "insecure");
+    const char *insecure = options_find(p->call, "insecure");
     return insecure ? option_assign(&(option_set){&row, 1, p}, 1, row.name, insecure, err) : GKV_OK;
 }
 
@@ -114,7 +114,7 @@ gkv_status plan_make(plan *p, const invocation *call, fault *err)
     TRY(place_servers(p, err));
     if (p->settings->data_dir && !p->allreduce && !p->servers)
         return usage(err, "--data-dir is for servers started here; running ones have their own");
-    if (p->allreduce && !*p->first_host && !worker_option(p->call, "root"))
+    if (p->allreduce && !*p->first_host && !options_find(p->call, "root"))
         fprintf(stderr, "gradkv run: the rank table has no address for the host of rank 0, so "
                         "workers need -o root=HOST or --servers to find each other\n");
     route_output(p);
@@ -177,7 +177,7 @@ static void export_topology(const plan *p, const int *server_ports, uint64_t id)
 
     /* After a restart, the last attempt's root is in the environment, where a user's would be. */
     static char exported_root[sizeof p->first_host + 8];
-    const char *root = worker_option(p->call, "root");
+    const char *root = options_find(p->call, "root");
     int port = choose_ports(p, id);
     if (!root || strcmp(root, exported_root) == 0) {
         snprintf(exported_root, sizeof exported_root, "%s:%d", p->first_host, port);
@@ -190,7 +190,7 @@ static void export_topology(const plan *p, const int *server_ports, uint64_t id)
 gkv_status plan_export_attempt(const plan *p, const int *server_ports, int attempt, fault *err)
 {
     for (size_t i = 0; i < p->call->option_count; i++)
-        setenv(worker_variable(p->call->options[i].name).text, p->call->options[i].value, true);
+        setenv(options_variable(p->call->options[i].name).text, p->call->options[i].value, true);
     if (p->allreduce && p->settings->data_dir)
         setenv("GRADKV_DATA_DIR", p->settings->data_dir, true);
 

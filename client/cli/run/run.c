@@ -2,7 +2,7 @@
  *
  * That process only forks a supervisor and passes signals on. Being two, either can clean up after
  * the other when it is killed outright. */
-#include "client/cli/arguments/worker_options.h"
+#include "client/cli/arguments/options.h"
 #include "client/cli/run/child.h"
 #include "client/cli/run/supervisor.h"
 
@@ -27,7 +27,7 @@ static const flag flags[] = {
     {'s', "SERVERS", {"local_servers", OPTION_INT, AT(local_servers), NULL,
                       "how many servers to start; 1 if needed", 0, PLAN_MAX_SERVERS}},
     {0, "MODE", {"mode", OPTION_CHOICE, AT(mode), NULL, "ps, hybrid, or allreduce, with no servers",
-                 .choice = worker_mode_name}},
+                 .choice = options_mode_name}},
     {0, "DIR", {"log_dir", OPTION_TEXT, AT(log_dir), NULL, "write output to DIR/rank-N/log"}},
     {0, "DIR", {"data_dir", OPTION_TEXT, AT(data_dir), NULL, "where checkpoints are kept"}},
     {0, "K", {"max_restarts", OPTION_INT, AT(max_restarts), "0",

@@ -1,8 +1,9 @@
 #include "client/cli/run/supervisor.h"
 
 #include "base/clock.h"
-#include "client/cli/arguments/worker_options.h"
+#include "client/cli/arguments/options.h"
 #include "client/cli/run/child.h"
+#include "client/cli/support/path.h"
 
 #include <limits.h>
 #include <poll.h>
@@ -190,11 +191,11 @@ static gkv_status launch_server(supervisor *s, int index, fault *err)
     const char *argv[MAX_SERVER_WORDS] = {"gradkvd", "--listen", listen}, **at = argv + 3;
     if (p->settings->data_dir) {
         snprintf(dir, sizeof dir, "%s/server-%d", p->settings->data_dir, index);
-        TRY(make_directories(dir, err));
+        TRY(path_make_folders(dir, err));
         *at++ = "--data-dir";
         *at++ = dir;
     }
-    const char *log = worker_option(p->call, "log"), *keys = worker_option(p->call, "key_file");
+    const char *log = options_find(p->call, "log"), *keys = options_find(p->call, "key_file");
     *at++ = "--log";
     *at++ = log ? log : p->settings->log_dir ? "info" : "warn";
     if (keys) {

@@ -2,7 +2,9 @@
 
 #include "client/cli/support/must.h"
 
+#include <errno.h>
 #include <libgen.h>
+#include <limits.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
@@ -36,4 +38,16 @@ bool path_is_file(const char *path)
 {
     struct stat info;
     return stat(path, &info) == 0 && S_ISREG(info.st_mode);
+}
+
+gkv_status path_make_folders(const char *path, fault *err)
+{
+    char partial[PATH_MAX];
+    for (const char *end = path; *end;) {
+        end = strchrnul(end + 1, '/');
+        snprintf(partial, sizeof partial, "%.*s", (int)(end - path), path);
+        if (mkdir(partial, 0777) != 0 && errno != EEXIST)
+            return fault_errno(err, "cannot make the directory %s", partial);
+    }
+    return GKV_OK;
 }

@@ -45,11 +45,6 @@ static gkv_status read_list(gkv *kv, const gkv_key_info *key, json_t *all, fault
     return status;
 }
 
-static void free_json(void *json)
-{
-    json_decref(json);
-}
-
 static int by_name(const void *a, const void *b)
 {
     return strcmp(((const named_key *)a)->name, ((const named_key *)b)->name);
@@ -108,7 +103,7 @@ static void keep_matches(named_keys *keys, const char *glob)
 gkv_status renames_list(invocation *call, gkv *kv, const char *glob, named_keys *out, fault *err)
 {
     key_list lists, keys;
-    json_t *renames = invocation_own(call, must(json_object()), free_json);
+    json_t *renames = invocation_own_json(call, must(json_object()));
     TRY(observer_list_keys(call, kv, RENAMES_PREFIX "*", &lists, err));
     for (size_t i = 0; i < lists.count; i++)
         TRY(read_list(kv, lists.at[i], renames, err));

@@ -1,6 +1,7 @@
 #include "client/cli/transfer/snapshot.h"
 
 #include "client/cli/support/must.h"
+#include "client/cli/support/shape.h"
 #include "client/cli/transfer/transfer.h"
 
 #include <string.h>
@@ -27,16 +28,9 @@ static gkv_status check_free(const named_keys *keys, const gkv_key_info *table, 
                      table->name, rival->name);
 }
 
-static int by_name(const void *a, const void *b)
-{
-    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
-}
-
 static tensor tensor_for(const named_key *n)
 {
-    shape dims = {.ndim = n->key->ndim - n->is_complex};
-    for (uint32_t d = 0; d < dims.ndim; d++)
-        dims.dims[d] = n->key->shape[d];
+    shape dims = shape_of(n->key->ndim - n->is_complex, n->key->shape);
     return tensor_of(n->name,
                      n->is_complex ? element_from_numpy("c8") : element_from_dtype(n->key->dtype),
                      &dims);
@@ -60,7 +54,7 @@ static void list_tensors(snapshot *s)
         s->tensors[s->count++] = tensor_of(name_half(r->table, TABLE_COMPLETE).text,
                                            element_from_numpy("b1"), &(shape){0});
     }
-    qsort(s->tensors, s->count, sizeof *s->tensors, by_name);
+    qsort(s->tensors, s->count, sizeof *s->tensors, tensor_by_name);
     for (size_t i = 0; i < s->count; i++)
         s->bytes += s->tensors[i].stored_bytes;
 }
@@ -108,7 +102,8 @@ gkv_status snapshot_plan(invocation *call, gkv *kv, const char *glob, const char
 
 static const tensor *find_tensor(const snapshot *s, const char *name)
 {
-    return bsearch(&(tensor){.name = (char *)name}, s->tensors, s->count, sizeof(tensor), by_name);
+    return bsearch(&(tensor){.name = (char *)name}, s->tensors, s->count, sizeof(tensor),
+                   tensor_by_name);
 }
 
 static const tensor *find_half(const snapshot *s, const row_set *rows, const char *suffix)

@@ -2,6 +2,7 @@
 
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
+#include "client/cli/support/shape.h"
 #include "client/cli/transfer/transfer.h"
 
 #include <string.h>

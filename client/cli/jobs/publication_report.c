@@ -1,46 +1,14 @@
-#include "client/cli/publish/report.h"
+#include "client/cli/jobs/publication_report.h"
 
 #include "client/cli/output/spell.h"
 #include "client/cli/output/table.h"
 #include "client/cli/support/must.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
 #include <time.h>
 
 #define FOLLOWERS_INDENT 4
-
-static void free_list(void *list)
-{
-    gkv_list_free(list);
-}
-
-gkv_status publications_list(invocation *call, gkv *kv, const char *glob, publication_list *out,
-                             fault *err)
-{
-    gkv_list *all;
-    *out = (publication_list){0};
-    gkv_status status = gkv_publications(kv, &all);
-    if (status == GKV_E_UNSUPPORTED || status == GKV_E_NOT_FOUND)
-        return GKV_OK;
-    TRY(library(status, err));
-    invocation_own(call, all, free_list);
-    out->at = invocation_own(call, NEW(const gkv_publication_info *, gkv_list_count(all)), free);
-    const gkv_publication_info *p;
-    for (size_t i = 0; (p = gkv_list_publication(all, i)); i++)
-        if (!glob || strcmp(glob, p->name) == 0 || fnmatch(glob, p->name, 0) == 0)
-            out->at[out->count++] = p;
-    return GKV_OK;
-}
-
-const gkv_publication_info *publication_list_find(const publication_list *list, const char *name)
-{
-    for (size_t i = 0; i < list->count; i++)
-        if (strcmp(list->at[i]->name, name) == 0)
-            return list->at[i];
-    return NULL;
-}
 
 /* The server's clock may be ahead of this one. */
 static uint64_t age_s(const gkv_publication_info *p)
@@ -126,9 +94,7 @@ static void print_followers(const gkv_publication_info *p, size_t most)
         table_tone(&t, behind(p, sorted[i]) > 1 ? TONE_WARNING : TONE_PLAIN);
     }
     table_finish(&t, stdout, FOLLOWERS_INDENT);
-    if (p->follower_count > most)
-        say(stdout, TONE_PLAIN, "%*sand %s", FOLLOWERS_INDENT, "",
-            spell_count(p->follower_count - most, "more follower").text);
+    say_left_out(stdout, FOLLOWERS_INDENT, p->follower_count, most, "more follower");
     free(sorted);
 }
 

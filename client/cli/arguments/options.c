@@ -1,15 +1,15 @@
-#include "client/cli/arguments/worker_options.h"
+#include "client/cli/arguments/options.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 
-const char *worker_mode_name(int mode)
+const char *options_mode_name(int mode)
 {
     static const char *const names[] = {"ps", "allreduce", "hybrid"};
     return NAME_AT(names, mode);
 }
 
-short_text worker_variable(const char *name)
+short_text options_variable(const char *name)
 {
     short_text out = {"GRADKV_"};
     for (; *name; name++)
@@ -17,10 +17,10 @@ short_text worker_variable(const char *name)
     return out;
 }
 
-const char *worker_option(const invocation *call, const char *name)
+const char *options_find(const invocation *call, const char *name)
 {
     const char *value = invocation_option(call, name);
     if (!value)
-        value = getenv(worker_variable(name).text);
+        value = getenv(options_variable(name).text);
     return value && *value ? value : NULL;
 }
