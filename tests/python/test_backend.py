@@ -349,9 +349,11 @@ MISHAPS = {
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_a_ranks_mishap_reaches_the_others_backward_pass(world, mishap):
     happen, message = MISHAPS[mishap]
+    all_have_a_model = forks.Barrier(3)
 
     def program(rank):
         model = models.ddp(models.new_model())
+        all_have_a_model.wait(PATIENCE_S)
         if rank == 1:
             return happen()
         with pytest.raises(RuntimeError, match=message):
@@ -544,3 +546,15 @@ def test_an_average_of_integers_rounds_toward_zero(world):
         assert_close(tensor, halved(1, 2) if rank == 1 else make(1))
 
     run(world, 2, program)
+
+
+def test_the_settings_of_a_replicated_job_are_not_the_groups(world, mode, monkeypatch):
+    monkeypatch.setenv("GRADKV_JOB", "tables")
+    monkeypatch.setenv("GRADKV_REPLICAS", "2")
+
+    def program(rank):
+        gradkv.torch.compress(models.ddp(models.new_model()), codec="int8")
+        dist.all_reduce(total := torch.tensor(rank + 1), group=dist.new_group([0, 1]))
+        return total.item()
+
+    assert run(world, 2, program) == [3, 3]

@@ -201,7 +201,7 @@ def test_without_pytorch_a_dtype_that_numpy_lacks_is_refused(kv, monkeypatch):
     kv.publish("policy", {"w": torch.ones(2, dtype=torch.bfloat16)})
     for library in "torch", "ml_dtypes":
         monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(gradkv.UnsupportedError, match="BF16, install a PyTorch"):
+    with pytest.raises(gradkv.UnsupportedError, match="no bfloat16: install PyTorch"):
         kv.follow("policy").update(PATIENCE_S)
 
 

@@ -1,7 +1,6 @@
 """A publication's tensors: safetensors' dtypes, and the plain memory that the library works on."""
 
 import functools
-import importlib
 import math
 import sys
 from collections.abc import Hashable, Sequence
@@ -19,15 +18,12 @@ Shape: TypeAlias = tuple[int, ...]
 Named: TypeAlias = tuple[str, str, Shape, Shape | None, Shape | None, int]
 
 # safetensors' names, and those of NumPy, PyTorch and ml_dtypes.
-_OF_NUMPY = {
+_DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "C64": "complex64",
-}
-_DTYPES = {
-    **_OF_NUMPY,
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
@@ -41,20 +37,14 @@ _SPELLINGS = {name: dtype for dtype, name in _DTYPES.items()}
 
 def checked(value: Tensor, name: str, *, writes: bool = False) -> Tensor:
     """As an array or a tensor of PyTorch, which keeps the memory even if `.data` is assigned to."""
-    if not _tensors._is_torch(value):
-        array = _tensors._as_array(value, name, writes)
+    if not _tensors.is_torch(value):
+        array = _tensors.as_array(value, name, writes)
         if writes and not array.flags.writeable:
             raise InvalidError(f"tensor '{name}': the output is read-only")
         return array
-    if value.layout is not sys.modules["torch"].strided or value.is_meta or value.is_nested:
-        raise InvalidError(
-            f"tensor '{name}': a {value.layout} tensor on {value.device} has no dense data"
-        )
+    _tensors.check_dense(value, f"tensor '{name}'", writes)
     if value.numel() and not _has_memory(value):
         raise InvalidError(f"tensor '{name}': this {type(value).__name__} has no memory of its own")
-    steps = zip(value.shape, value.stride(), strict=True)
-    if writes and value.numel() and any(n > 1 and not step for n, step in steps):
-        raise InvalidError(f"tensor '{name}': the output is expanded, so its elements share memory")
     return value.detach()
 
 
@@ -67,7 +57,7 @@ def _has_memory(tensor: Any) -> bool:
 
 @functools.cache
 def _spelling(dtype: object) -> str | None:
-    return _SPELLINGS.get(getattr(dtype, "name", str(dtype).removeprefix("torch.")))
+    return _SPELLINGS.get(_tensors.dtype_name(dtype))
 
 
 def dtype_of(tensor: Tensor, name: str) -> str:
@@ -93,19 +83,9 @@ def held_as(dtype: str, shape: Sequence[int]) -> tuple[str, Shape]:
 
 
 def empty(dtype: str, shape: Shape, torch: bool) -> Tensor:
-    """NumPy's, unless `torch` is asked for or NumPy lacks the dtype."""
-    if dtype in _OF_NUMPY and not torch:
-        return np.empty(shape, _DTYPES[dtype])
-    for library in ("torch",) if torch else ("torch", "ml_dtypes"):
-        try:
-            module = importlib.import_module(library)
-            kind = getattr(module, _DTYPES[dtype])
-        except (ImportError, AttributeError, KeyError):
-            continue
-        if library == "torch":
-            return module.empty(shape, dtype=kind, device="cpu")
-        return np.empty(shape, kind)
-    raise UnsupportedError(f"to hold a tensor of {dtype}, install a PyTorch that has that dtype")
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"no library that gradkv knows can hold a tensor of {dtype}")
+    return _tensors.empty(_DTYPES[dtype], shape, torch)
 
 
 def address(tensor: Tensor) -> int:

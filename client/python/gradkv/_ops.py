@@ -41,6 +41,10 @@ def names(keys: Any) -> list[str]:
     return [name(key) for key in keys] if isinstance(keys, LISTS) else [name(keys)]
 
 
+def how_many(things: Any) -> str:
+    return str(len(things)) if isinstance(things, LISTS) else f"one {type(things).__name__}"
+
+
 def pairs(keys: Any, tensors: Any) -> list[tuple[str, Any]]:
     """Matches a key with its tensor, or a list of keys with a list of tensors."""
     if not isinstance(keys, LISTS):
@@ -48,8 +52,9 @@ def pairs(keys: Any, tensors: Any) -> list[tuple[str, Any]]:
     if tensors is None:
         tensors = [None] * len(keys)
     if not isinstance(tensors, LISTS) or len(tensors) != len(keys):
-        given = len(tensors) if isinstance(tensors, LISTS) else f"one {type(tensors).__name__}"
-        raise InvalidError(f"{len(keys)} keys need a list of {len(keys)} tensors, not {given}")
+        raise InvalidError(
+            f"{len(keys)} keys need a list of {len(keys)} tensors, not {how_many(tensors)}"
+        )
     return list(zip(map(name, keys), tensors, strict=True))
 
 
@@ -66,24 +71,41 @@ def push_flags(weight: float | None, skip: bool) -> int:
     return (0 if weight is None else WEIGHTED) | (SKIP if skip else 0)
 
 
+def rest(
+    options: str | None = None,
+    *,
+    flags: int = 0,
+    weight: float | None = None,
+    priority: int = 0,
+    root: int = 0,
+    newer_than: int | None = None,
+    first: int | None = None,
+    ids: Any = None,
+    array: str = "value",
+) -> Op:
+    """The members of an operation from `options` to `array`."""
+    if array not in ARRAYS:
+        raise InvalidError(f"array={array!r}: expected one of {', '.join(ARRAYS)}")
+    numbers = flags, weight or 0, priority, root, newer_than or 0, first or 0
+    return options, *numbers, ids, ARRAYS.index(array)
+
+
+def check_max_grad_norm(max_grad_norm: float | None) -> None:
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise InvalidError(f"max_grad_norm={max_grad_norm}: it must be above 0, or None")
+
+
 def clipped(ops: list[Op], max_grad_norm: float | None) -> list[Op]:
     """The same operations, with their pushes clipped together if there is a limit."""
     if max_grad_norm is None:
         return ops
-    if not max_grad_norm > 0:
-        raise InvalidError(f"max_grad_norm={max_grad_norm}: it must be above 0, or None")
-    blank = (0, None, None, None, None, 0, 0, 0, 0, 0, 0, None, 0, float(max_grad_norm))
+    check_max_grad_norm(max_grad_norm)
+    blank = (0, None, None, None, *rest(), float(max_grad_norm))
     return [op + blank[len(op) :] if op[0] in (PUSH, PUSHPULL) else op for op in ops]
 
 
 def newer_flag(newer_than: int | None) -> int:
     return NEWER if newer_than is not None and newer_than >= 0 else 0
-
-
-def array_number(array: str) -> int:
-    if array not in ARRAYS:
-        raise InvalidError(f"array={array!r}: expected one of {', '.join(ARRAYS)}")
-    return ARRAYS.index(array)
 
 
 def with_shape(options: str | None, tensor: Any) -> str | None:
@@ -114,6 +136,15 @@ def expand(options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(expanded.get("shape"), LISTS):
         expanded["shape"] = "x".join(map(str, expanded["shape"])) or "scalar"
     return expanded
+
+
+def given(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """Those of the named options that have a value, from `options` or else the environment."""
+    found = {
+        n: os.environ.get(f"GRADKV_{n.upper()}") if options.get(n) is None else options[n]
+        for n in names
+    }
+    return {option: value for option, value in found.items() if value not in (None, "")}
 
 
 def spell(options: Mapping[str, Any]) -> str:

@@ -166,5 +166,5 @@ class Filling:
         for output, memory in self._places.values():
             if memory is not output:
                 _named.copy(output, memory)
-        for output in filter(_tensors._is_torch, self._outputs):
-            _tensors._mark_written(output)
+        for output in filter(_tensors.is_torch, self._outputs):
+            _tensors.mark_written(output)

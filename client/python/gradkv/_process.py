@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from gradkv.errors import Error
 
 if TYPE_CHECKING:
+    from gradkv._session import _Session
     from gradkv.server import Server
-    from gradkv.store import Store
 
 EXIT_PATIENCE_S = 1.0
 
-stores: list[Store] = []
+stores: list[_Session] = []
 servers: list[Server] = []
 
 
@@ -29,15 +29,19 @@ def _after_fork() -> None:
     servers.clear()
 
 
+def uncaught() -> BaseException | None:
+    """The exception that is ending the program. An interactive session outlives its own."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
 def _at_exit() -> None:
-    crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    crash = uncaught()
     deadline = time.monotonic() + EXIT_PATIENCE_S
     # A rank with a shard holds a part of every round, so it stays for the others.
     stays = len(stores) == 1 and stores[0].mode != "ps" and stores[0]._connection.is_idle()
     for store in reversed(stores.copy()):
-        with contextlib.suppress(Error):
-            if crash:
-                store._abandon_for(crash)
+        if crash:
+            store._abandon_for(crash)
         with contextlib.suppress(Error):
             store._close(math.inf if stays and not crash else deadline - time.monotonic())
     for server in servers.copy():

@@ -33,15 +33,20 @@ _NUMBERS = {name: number for number, name in enumerate(DTYPES.values(), 1)}
 _NAMES = dict(enumerate(DTYPES.values(), 1))
 
 
-def _is_torch(value: Tensor) -> bool:
+def is_torch(value: Tensor) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(dtype: object) -> str:
+    """Of a dtype of NumPy or PyTorch, which spell them alike."""
+    return getattr(dtype, "name", str(dtype).removeprefix("torch."))
 
 
 @functools.cache
 def _number(dtype: object) -> int:
     """The gkv_dtype of a dtype of NumPy or PyTorch, or 0."""
-    return _NUMBERS.get(getattr(dtype, "name", str(dtype).removeprefix("torch.")), 0)
+    return _NUMBERS.get(dtype_name(dtype), 0)
 
 
 def _unknown_dtype(key: str, dtype: object) -> InvalidError:
@@ -53,31 +58,40 @@ class OnGpuError(InvalidError):
 
 
 def on_gpu(value: Tensor) -> bool:
-    return _is_torch(value) and value.is_cuda
+    return is_torch(value) and value.is_cuda
 
 
-def _mark_written(value: Any) -> None:
+def mark_written(value: Any) -> None:
     """Autograd does not see a write through a pointer."""
     if not value.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def is_expanded(tensor: Any) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return bool(tensor.numel()) and any(n > 1 and not step for n, step in steps)
+
+
+def check_dense(tensor: Any, what: str, writes: bool) -> None:
+    """Refuses a tensor of PyTorch that cannot be copied element by element."""
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_meta or tensor.is_nested:
+        raise InvalidError(
+            f"{what}: a {tensor.layout} tensor on {tensor.device} has no dense data to pass"
+        )
+    if writes and is_expanded(tensor):
+        raise InvalidError(f"{what}: the output is expanded, so its elements share memory")
 
 
 def borrow_torch(value: Any, key: str, writes: bool) -> Any:
     """Checks a tensor that goes through a copy, and gives an alias that keeps its memory."""
     if not _number(value.dtype):
         raise _unknown_dtype(key, value.dtype)
-    if value.layout is not sys.modules["torch"].strided or value.is_meta:
-        raise InvalidError(
-            f"key '{key}': a {value.layout} tensor on {value.device} has no dense data to pass"
-        )
+    check_dense(value, f"key '{key}'", writes)
     plain = value.is_cuda or (value.is_cpu and value.is_contiguous())
     if plain and value.numel() and not value.data_ptr():
         raise InvalidError(f"key '{key}': this {type(value).__name__} has no memory of its own")
     if writes:
-        steps = zip(value.shape, value.stride(), strict=True)
-        if value.numel() and any(n > 1 and not step for n, step in steps):
-            raise InvalidError(f"key '{key}': the output is expanded, so its elements share memory")
-        _mark_written(value)
+        mark_written(value)
     return value.detach()
 
 
@@ -89,7 +103,7 @@ def _adapt_torch(value: Any, key: str, reads: bool, writes: bool, in_batch: bool
         address = value.data_ptr()
         if address and address % value.element_size() == 0 and not value.is_neg():
             if writes:
-                _mark_written(value)
+                mark_written(value)
             return address, value.numel(), number, value, None
     value = borrow_torch(value, key, writes)
     if in_batch and value.is_cuda:
@@ -107,7 +121,7 @@ def _adapt_torch(value: Any, key: str, reads: bool, writes: bool, in_batch: bool
     return stage.data_ptr(), stage.numel(), number, stage, copy_back if writes else None
 
 
-def _as_array(value: Tensor, key: str, writes: bool) -> Any:
+def as_array(value: Tensor, key: str, writes: bool) -> Any:
     if isinstance(value, np.ndarray):
         return value
     try:
@@ -123,9 +137,9 @@ def _as_array(value: Tensor, key: str, writes: bool) -> Any:
 
 def adapt(value: Tensor, key: str, reads: bool, writes: bool, in_batch: bool = False) -> Adapted:
     """Finds or makes contiguous memory for `value`. The extension calls this."""
-    if _is_torch(value):
+    if is_torch(value):
         return _adapt_torch(value, key, reads, writes, in_batch)
-    array = _as_array(value, key, writes)
+    array = as_array(value, key, writes)
     number = _number(array.dtype)
     if not number:
         raise _unknown_dtype(key, array.dtype)
@@ -144,27 +158,25 @@ def adapt(value: Tensor, key: str, reads: bool, writes: bool, in_batch: bool = F
 
 def shape_of(value: Tensor, key: str) -> tuple[int, ...]:
     shape = getattr(value, "shape", None)
-    return tuple(_as_array(value, key, False).shape if shape is None else shape)
+    return tuple(as_array(value, key, False).shape if shape is None else shape)
 
 
-def _empty(dtype: str, shape: Sequence[int], torch: bool) -> Tensor:
-    """NumPy has no bfloat16, so that is PyTorch's, or else the one that ml_dtypes adds to NumPy."""
-    if not torch and dtype != "bfloat16":
+def empty(dtype: str, shape: Sequence[int], torch: bool = False) -> Tensor:
+    """NumPy's, unless `torch` is asked for. A dtype that it lacks is PyTorch's or ml_dtypes'."""
+    if not torch and not dtype.startswith(("bfloat", "float8", "float4")):
         return np.empty(shape, dtype)
-    for name in "torch", "ml_dtypes":
+    for library in ("torch",) if torch else ("torch", "ml_dtypes"):
         try:
-            module = importlib.import_module(name)
-        except ImportError:
+            module = importlib.import_module(library)
+            kind = getattr(module, dtype)
+        except (ImportError, AttributeError):
             continue
-        if name == "torch":
-            return module.empty(shape, dtype=getattr(module, dtype), device="cpu")
-        return np.empty(shape, module.bfloat16)
-    raise UnsupportedError("NumPy has no bfloat16: install PyTorch or ml_dtypes to hold the result")
-
-
-def empty(dtype: str, shape: Sequence[int]) -> Tensor:
-    """A new tensor of one of gradkv's dtypes."""
-    return _empty(DTYPES[dtype], shape, torch=False)
+        if library == "torch":
+            return module.empty(shape, dtype=kind, device="cpu")
+        return np.empty(shape, kind)
+    if torch:
+        raise UnsupportedError(f"to hold the result, install a PyTorch that has {dtype}")
+    raise UnsupportedError(f"NumPy has no {dtype}: install PyTorch or ml_dtypes to hold the result")
 
 
 def block_of(whole: Tensor, key: str, blocks: int) -> Tensor:
@@ -175,9 +187,9 @@ def block_of(whole: Tensor, key: str, blocks: int) -> Tensor:
     if not shape or shape[0] % blocks:
         shape = (math.prod(shape),)
     shape = (shape[0] // blocks, *shape[1:])
-    if _is_torch(whole):
+    if is_torch(whole):
         return whole.new_empty(shape)
-    return np.empty(shape, _as_array(whole, key, False).dtype)
+    return np.empty(shape, as_array(whole, key, False).dtype)
 
 
 def gathered(number: int, data: bytearray, like: Tensor) -> Tensor:
@@ -192,10 +204,10 @@ def gathered(number: int, data: bytearray, like: Tensor) -> Tensor:
         shape: tuple[int, ...] = ()
     else:
         shape = (length // row, *own[1:]) if row and length % row == 0 else (length,)
-    if not _is_torch(like) and dtype != "bfloat16":
+    if not is_torch(like) and dtype != "bfloat16":
         return np.frombuffer(data, dtype).reshape(shape)
-    part = _empty(dtype, shape, _is_torch(like))
+    part = empty(dtype, shape, is_torch(like))
     if length:
-        raw = part.reshape(-1).view(sys.modules["torch"].uint8 if _is_torch(part) else np.uint8)
+        raw = part.reshape(-1).view(sys.modules["torch"].uint8 if is_torch(part) else np.uint8)
         np.asarray(raw)[:] = np.frombuffer(data, np.uint8)
     return part

@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from gradkv import _ops, _tensors
 from gradkv._ops import Op
+from gradkv._session import _Session
 from gradkv._tensors import Tensor
 from gradkv.errors import InvalidError, MismatchError
 
@@ -25,9 +26,9 @@ def _unsigned(one: Any) -> int:
     return operator.index(one) % 2**64
 
 
-def _as_ids(ids: Any, table: str) -> Any:
+def as_ids(ids: Any, table: str) -> Any:
     """The ids' 64 bits as an int64 array of their shape, which is how the extension takes them."""
-    if _tensors._is_torch(ids):
+    if _tensors.is_torch(ids):
         if ids.is_floating_point():
             raise InvalidError(f"table '{table}': ids are integers, not {ids.dtype}")
         ids = ids.cpu().numpy()
@@ -75,19 +76,8 @@ class Table:
         self.dim = dim
         self._kv = kv
 
-    def _op(
-        self,
-        kind: int,
-        ids: Any,
-        rows: Tensor = None,
-        *,
-        flags: int = 0,
-        weight: float | None = None,
-        priority: int = 0,
-        newer_than: int = 0,
-        array: str = "value",
-    ) -> Op:
-        ids = _as_ids(ids, self.name)
+    def _op(self, kind: int, ids: Any, rows: Tensor = None, **rest: Any) -> Op:
+        ids = as_ids(ids, self.name)
         shape: tuple[int, ...] = getattr(rows, "shape", ())
         if len(shape) > 1 and shape != ids.shape and shape[-1] != self.dim:
             raise MismatchError(
@@ -95,20 +85,7 @@ class Table:
                 f"{tuple(shape)}"
             )
         tensors = (None, rows) if kind == _ops.PULL_ROWS else (rows, None)
-        return (
-            kind,
-            self.name,
-            *tensors,
-            None,
-            flags,
-            weight or 0,
-            priority,
-            0,
-            newer_than,
-            0,
-            ids,
-            _ops.array_number(array),
-        )
+        return kind, self.name, *tensors, *_ops.rest(ids=ids, **rest)
 
     def _pull_op(
         self,
@@ -121,7 +98,7 @@ class Table:
         priority: int,
     ) -> tuple[Op, Tensor]:
         """The operation, and where its rows go."""
-        numbers = _as_ids(ids, self.name)
+        numbers = as_ids(ids, self.name)
         flags = _ops.newer_flag(newer_than) | (_ops.ALLOW_TORN if allow_torn else 0)
         if changed_since is not None:
             if out is None or changed_since < 0:
@@ -131,14 +108,14 @@ class Table:
                 )
             flags, newer_than = flags | _ops.CHANGED, changed_since
         if out is None:
-            out = _tensors._empty("float32", (*numbers.shape, self.dim), _tensors._is_torch(ids))
+            out = _tensors.empty("float32", (*numbers.shape, self.dim), _tensors.is_torch(ids))
         op = self._op(
             _ops.PULL_ROWS,
             numbers,
             out,
             flags=flags,
             priority=priority,
-            newer_than=newer_than or 0,
+            newer_than=newer_than,
             array=array,
         )
         return op, out
@@ -241,7 +218,7 @@ class Table:
         return f"<gradkv.Table {self.name!r}, dim {self.dim}>"
 
 
-def each(kv: "Store", tables: Sequence[Table], **lists: Any) -> Iterator[tuple[Any, ...]]:
+def _each(kv: _Session, tables: Sequence[Table], **lists: Any) -> Iterator[tuple[Any, ...]]:
     """The tables of a batch, each with its member of every list. None is a list of Nones."""
     if not isinstance(tables, _ops.LISTS) or not all(isinstance(t, Table) for t in tables):
         raise InvalidError("a batch takes a list of tables, as kv.table(name) returns them")
@@ -252,9 +229,86 @@ def each(kv: "Store", tables: Sequence[Table], **lists: Any) -> Iterator[tuple[A
             )
     for what, given in lists.items():
         if given is not None and (not isinstance(given, _ops.LISTS) or len(given) != len(tables)):
-            found = len(given) if isinstance(given, _ops.LISTS) else f"one {type(given).__name__}"
+            found = _ops.how_many(given)
             raise InvalidError(
                 f"{what}: {len(tables)} tables need a list of {len(tables)}, not {found}"
             )
     columns = ([None] * len(tables) if given is None else given for given in lists.values())
     return zip(tables, *columns, strict=True)
+
+
+class _Rows(_Session):
+    """A store's calls for the rows of several tables."""
+
+    def pull_rows(
+        self,
+        tables: Sequence[Table],
+        ids: Sequence[Any],
+        out: Sequence[Tensor] | None = None,
+        *,
+        newer_than: int | None = None,
+        allow_torn: bool = False,
+        array: str = "value",
+        priority: int = 0,
+        wait: bool = True,
+        changed_since: Sequence[int | None] | None = None,
+    ) -> Any:
+        """`Table.pull` for several tables, as one request. It returns a list of their rows.
+
+        Tables that are always written by one batch are read from the same round. `changed_since`
+        has a version for each table, such as an earlier request's `versions`.
+        """
+        batch = _each(self, tables, ids=ids, out=out, changed_since=changed_since)
+        pulls = [
+            table._pull_op(its_ids, its_out, newer_than, since, allow_torn, array, priority)
+            for table, its_ids, its_out, since in batch
+        ]
+        ops, rows = [op for op, _ in pulls], [rows for _, rows in pulls]
+        return self._read(ops, _ops.newer_flag(newer_than), wait, rows)
+
+    def push_rows(
+        self,
+        tables: Sequence[Table],
+        ids: Sequence[Any],
+        grads: Sequence[Tensor],
+        *,
+        weight: float | None = None,
+        skip: bool = False,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Any:
+        """`Table.push` for several tables, as one request. A table that repeats has one round.
+
+        If any gradient is not finite, the round of every table changes nothing.
+        """
+        flags = _ops.push_flags(weight, skip) | (_ops.DETACH if wait else 0)
+        ops = [
+            table._op(
+                _ops.PUSH_ROWS,
+                () if its_ids is None else its_ids,
+                rows,
+                flags=flags,
+                weight=weight,
+                priority=priority,
+            )
+            for table, its_ids, rows in _each(self, tables, ids=ids, grads=grads)
+        ]
+        return self._run(ops, wait)
+
+    def set_rows(
+        self,
+        tables: Sequence[Table],
+        ids: Sequence[Any],
+        rows: Sequence[Tensor],
+        *,
+        array: str = "value",
+        wait: bool = True,
+    ) -> Any:
+        """`Table.set` for several tables, as one request."""
+        batch = _each(self, tables, ids=ids, rows=rows)
+        return self._run([t._op(_ops.SET_ROWS, i, r, array=array) for t, i, r in batch], wait)
+
+    def delete_rows(self, tables: Sequence[Table], ids: Sequence[Any], *, wait: bool = True) -> Any:
+        """`Table.delete` for several tables, as one request."""
+        batch = _each(self, tables, ids=ids)
+        return self._run([table._op(_ops.DELETE_ROWS, its_ids) for table, its_ids in batch], wait)

@@ -12,12 +12,14 @@ from gradkv import info
 _log = logging.getLogger("gradkv")
 
 DIRECTIONS = ("codec", "pull_codec")
+PULL_OPTIONS = ("pull_codec", "pull_threshold", "pull_ratio")
+OPTIONS = ("codec", "threshold", "ratio", *PULL_OPTIONS)
 _CASTS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _THRESHOLD = next(float(one.default) for one in info.options() if one.name == "threshold")
 _SAMPLE_ELEMS = 1 << 16
 
 
-def _lossy(options: Mapping[str, Any]) -> dict[str, str]:
+def lossy_ways(options: Mapping[str, Any]) -> dict[str, str]:
     named = {way: str(options.get(way) or "none").lower() for way in DIRECTIONS}
     return {way: codec for way, codec in named.items() if codec != "none"}
 
@@ -28,16 +30,16 @@ def own_casts(options: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     The dtype's own cast loses nothing, and still halves the f32 sum of a host's ranks.
     """
     own = _CASTS.get(dtype)
-    casts = {way: codec for way, codec in _lossy(options).items() if codec in _CASTS.values()}
+    casts = {way: codec for way, codec in lossy_ways(options).items() if codec in _CASTS.values()}
     return {way: own for way, codec in casts.items() if own and codec != own}
 
 
-def takes_codecs(dtype: torch.dtype) -> bool:
+def _takes_codecs(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or dtype in _CASTS
 
 
 def warn_if_unused(who: str, options: Mapping[str, Any], dtype: torch.dtype) -> None:
-    if not takes_codecs(dtype) and (lossy := _lossy(options)):
+    if not _takes_codecs(dtype) and (lossy := lossy_ways(options)):
         _log.warning(
             "%s sends %s uncompressed, despite %s: codecs are for float32, float16 and bfloat16",
             who,
@@ -55,12 +57,12 @@ class Advisor:
         self._rounds: collections.Counter[str] | None = collections.Counter()  # until it has warned
 
     def fit(self, name: str, gradients: torch.Tensor, options: dict[str, Any]) -> dict[str, Any]:
-        if not (lossy := _lossy(options)):
+        if not (lossy := lossy_ways(options)):
             return options
         if gradients.dtype not in self._dtypes:
             self._dtypes.add(gradients.dtype)
             warn_if_unused(self._who, options, gradients.dtype)
-        if not takes_codecs(gradients.dtype):
+        if not _takes_codecs(gradients.dtype):
             return options | dict.fromkeys(lossy, "none")
         if self._rounds is not None and "2bit" in lossy.values():
             self._rounds[name] += 1

@@ -14,29 +14,35 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
-from gradkv._process import EXIT_PATIENCE_S
+from gradkv import _ops, _process
 from gradkv.errors import Error, InvalidError
 from gradkv.store import Store
+from gradkv.torch import _codecs
 from gradkv.torch._meeting import meet
 
 # The group decides these. It keeps nothing, so it leaves a named job to `gradkv.open`.
-FIXED = {"job": "", "role": "worker", "on_loss": "fail", "if_exists": "resume", "checkpoint": ""}
+FIXED = {
+    "job": "",
+    "role": "worker",
+    "on_loss": "fail",
+    "if_exists": "resume",
+    "checkpoint": "",
+    "replicas": 1,
+}
 LONGEST_WAIT_S = 1e8
 
 
 def _setting(options: Mapping[str, Any], name: str) -> str:
-    value = options.get(name)
-    return os.environ.get(f"GRADKV_{name.upper()}", "") if value is None else str(value)
+    return _ops.spell_value(_ops.given(options, name).get(name, ""))
 
 
 def _warn_of_codecs(options: Mapping[str, Any]) -> None:
-    for name in "codec", "pull_codec":
-        if _setting(options, name).lower() not in ("", "none"):
-            warnings.warn(
-                f"the gradkv process group is always exact, so it ignores {name}="
-                f"{_setting(options, name)}: use gradkv.torch.compress(model, codec=...)",
-                stacklevel=2,
-            )
+    for way, codec in _codecs.lossy_ways(_ops.given(options, *_codecs.DIRECTIONS)).items():
+        warnings.warn(
+            f"the gradkv process group is always exact, so it ignores {way}={codec}: "
+            "use gradkv.torch.compress(model, codec=...)",
+            stacklevel=2,
+        )
 
 
 def _check_security(options: Mapping[str, Any]) -> None:
@@ -143,14 +149,13 @@ class Closer:
     def close_all() -> None:
         """After a crash it ends the runs, so that the launcher need not wait for the others."""
         closers = Closer._all.copy() if Closer._pid == os.getpid() else set()
-        crash = Closer._crash or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        crash = Closer._crash or _process.uncaught()
         for closer in closers:
             if crash:
-                with contextlib.suppress(Error):
-                    closer._kv._abandon_for(crash)
+                closer._kv._abandon_for(crash)
             closer.close()
         for closer in closers:
-            closer._thread.join(EXIT_PATIENCE_S if crash else None)
+            closer._thread.join(_process.EXIT_PATIENCE_S if crash else None)
 
 
 atexit.register(Closer.close_all)

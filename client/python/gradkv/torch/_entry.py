@@ -28,10 +28,6 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.data.resolve_conj()) if tensor.is_complex() else tensor.data
 
 
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's own memory if a key can have that form, and otherwise a copy that loses nothing.
 
@@ -40,7 +36,7 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     real = _real(tensor)
     if real.dtype not in DTYPES.values():
         return real.to(torch.float32 if real.is_floating_point() else torch.int64).contiguous()
-    return real.contiguous() if _is_expanded(real) else real
+    return real.contiguous() if _tensors.is_expanded(real) else real
 
 
 def restored(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -106,9 +102,9 @@ class Entry:
         Autograd hears only of a real change, so graphs that use a constant stay valid.
         """
         if value.data_ptr() != tensor.data_ptr():
-            if not _is_expanded(tensor):
+            if not _tensors.is_expanded(tensor):
                 tensor.data.copy_(restored(value, tensor))
             elif not torch.equal(value, stand_in(tensor)):
                 tensor.data = restored(value, tensor)
-        if self.mark(tensor) and not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
+        if self.mark(tensor):
+            _tensors.mark_written(tensor)

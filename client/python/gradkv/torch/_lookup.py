@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradkv.errors import UnsupportedError
-from gradkv.table import _as_ids
+from gradkv.table import as_ids
 from gradkv.torch import _learner
 from gradkv.torch._learner import Learner
 
@@ -32,7 +32,7 @@ class Lookup:
                 f"table '{learner.table.name}': a trace cannot hold a table's rows. Export the "
                 "table, or use torch.compile"
             )
-        own = torch.from_numpy(_as_ids(ids, learner.table.name).copy())
+        own = torch.from_numpy(as_ids(ids, learner.table.name).copy())
         rows = torch.empty((*own.shape, learner.table.dim), dtype=torch.float32, device=device)
         return cls(learner, own, rows, padding_idx)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradkv.errors import Error, InvalidError, UnsupportedError
 from gradkv.request import Request
 from gradkv.store import Store
+from gradkv.torch import _entry
 from gradkv.torch._connection import Closer, connect
 from gradkv.torch._work import Work, as_backend_error
 
@@ -33,7 +34,7 @@ _REDUCTIONS = {
     _Op.BXOR: "xor",
 }
 _INTEGERS = {torch.int8, torch.uint8, torch.int32, torch.int64}
-_DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, *_INTEGERS, torch.bool}
+_DTYPES = set(_entry.DTYPES.values())
 # What is only moved may travel as any dtype of its width.
 _OF_WIDTH = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 

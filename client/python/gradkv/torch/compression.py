@@ -11,13 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradkv.errors import InvalidError, UnsupportedError
 from gradkv.store import Store
-from gradkv.torch._codecs import Advisor
+from gradkv.torch._codecs import PULL_OPTIONS, Advisor
+from gradkv.torch._connection import FIXED
 from gradkv.torch._work import Work
 from gradkv.torch.backend import ProcessGroup, _reduction
 from gradkv.torch.ddp import HookState, ddp_hook
 
 _models = itertools.count()
-_PULL_OPTIONS = ("pull_codec", "pull_threshold", "pull_ratio")
 
 
 def _connection_of(group: object) -> Store:
@@ -34,7 +34,7 @@ class _ReduceScatter:
 
     def __init__(self, name: str, options: dict[str, Any], advisor: Advisor) -> None:
         self._name, self._advisor = name, advisor
-        self._options = {key: options[key] for key in options if key not in _PULL_OPTIONS}
+        self._options = {key: options[key] for key in options if key not in PULL_OPTIONS}
 
     def allocate(
         self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
@@ -103,8 +103,7 @@ def _check(options: dict[str, Any]) -> None:
     """So that a mistake is raised here, and not in the middle of a backward pass."""
     if "reduce" in options:
         raise InvalidError("compress takes no reduce: the model decides that")
-    alone = {"mode": "allreduce", "rank": 0, "size": 1, "job": "", "on_loss": "fail", "trace": ""}
-    with Store(**alone, log="off") as kv:
+    with Store(**FIXED, mode="allreduce", rank=0, size=1, trace="", log="off") as kv:
         kv.allreduce("compress", torch.zeros(1, dtype=torch.float32, device="cpu"), **options)
 
 

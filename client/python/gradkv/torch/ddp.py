@@ -15,8 +15,6 @@ from gradkv.request import Request
 from gradkv.store import Store
 from gradkv.torch import _codecs, _ranks
 
-_CODEC_OPTIONS = ("codec", "pull_codec", "threshold", "ratio", "pull_threshold", "pull_ratio")
-
 
 class _Notes:
     """What the hook knows of a store. A HookState may be made anew for each bucket."""
@@ -46,7 +44,7 @@ class HookState:
         self.process_group = process_group
         self.options = {
             "reduce": "mean",
-            **kv._given(*_CODEC_OPTIONS, "zstd", "priority"),
+            **kv._given(*_codecs.OPTIONS, "zstd", "priority"),
             **options,
         }
         self._notes = _notes.get(kv) or _notes.setdefault(kv, _Notes())

@@ -67,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
-        _ops.clipped([], max_grad_norm)  # which refuses a bad one before any key is declared
+        _ops.check_max_grad_norm(max_grad_norm)  # before any key is declared
         self.skipped = []
         self.max_grad_norm = max_grad_norm
         self.grad_norm = None

@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from gradkv import _core, _named, _ops, _shards, info
+from gradkv import _named, _ops, _shards, info
 from gradkv._named import Named
+from gradkv._session import _Session
 from gradkv._tensors import Tensor
 from gradkv.errors import InvalidError
 from gradkv.follower import Follower
@@ -53,11 +54,7 @@ def _lay_out(tensors: Mapping[str, Tensor], collective: bool) -> tuple[list[Name
     return named, memory
 
 
-class _Publications:
-    """A part of `Store`."""
-
-    _connection: _core.Connection
-
+class _Publications(_Session):
     def publish(
         self,
         name: str,
