@@ -617,3 +617,24 @@ def test_a_program_forks_and_exits_while_a_thread_waits(ps, program):
     process = program(source, ps)
     assert process.communicate(timeout=PATIENCE_S)[0].startswith("this store was opened before a")
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("closed", ["follower", "kv"])
+def test_a_signal_handler_may_close_it_just_as_a_fetch_fails(ps, program, closed):
+    source = f"""
+        kv = gradkv.open()
+        follower = kv.follow("policy")
+        signal.signal(signal.SIGUSR1, lambda *_: {closed}.close())
+        make_error = gradkv.errors.from_status
+        def signal_first(*arguments):  # a handler runs at the first Python after a wait
+            signal.raise_signal(signal.SIGUSR1)
+            return make_error(*arguments)
+        gradkv.errors.from_status = signal_first
+        for _ in range(2):
+            try:
+                follower.fetch(0)
+            except gradkv.Error as error:
+                print(type(error).__name__)
+    """
+    said = program(source, ps).communicate(timeout=PATIENCE_S)[0]
+    assert said.split() == ["PendingError", "InvalidError"]

@@ -41,6 +41,7 @@ int text_from_object(PyObject *object, void *text);
 
 /* For "O&": a str, with whatever is not UTF-8 replaced. */
 PyObject *text_to_object(void *text);
+#define TEXT(text) text_to_object, (text)
 
 double monotonic_s(void);
 
@@ -88,8 +89,9 @@ typedef struct call {
 bool call_begin(call *c, connection *conn);
 bool call_begin_alone(call *c,
                       connection *conn); /* waits for other threads' calls, and bars more */
-bool call_begin_aside(call *c, connection *conn, const _Atomic bool *cancelled);
+void call_enter_aside(call *c, connection *conn, const _Atomic bool *cancelled); /* unchecked */
 bool call_end(call *c, gkv_status status);
+PyObject *call_end_with_none(call *c, gkv_status status);
 
 /* ---- loan.c ---- */
 

@@ -1,8 +1,6 @@
 /* The calls about a job's map. It becomes a tuple, in the order of gradkv.cluster. */
 #include "binding.h"
 
-#define TEXT(text) text_to_object, (text) /* for "O&" */
-
 static PyObject *build_server(void *map, size_t index)
 {
     const gkv_server_info *s = ((const gkv_map *)map)->servers[index];

@@ -95,14 +95,11 @@ bool call_begin_alone(call *c, connection *conn)
     return true;
 }
 
-bool call_begin_aside(call *c, connection *conn, const _Atomic bool *cancelled)
+void call_enter_aside(call *c, connection *conn, const _Atomic bool *cancelled)
 {
-    if (!connection_check_open_aside(conn))
-        return false;
     conn->calls_aside++;
     call_enter(c, conn);
     c->cancelled = cancelled;
-    return true;
 }
 
 bool call_end(call *c, gkv_status status)
@@ -116,7 +113,7 @@ bool call_end(call *c, gkv_status status)
     return !c->raised && (status == GKV_OK || refuse(status, gkv_error()));
 }
 
-static PyObject *call_end_with_none(call *c, gkv_status status)
+PyObject *call_end_with_none(call *c, gkv_status status)
 {
     return call_end(c, status) ? Py_NewRef(Py_None) : NULL;
 }
@@ -221,7 +218,7 @@ static PyObject *connection_read_mail(connection *conn, PyObject *log)
         if (!news)
             Py_RETURN_NONE;
         if (news->line) {
-            Py_XDECREF(PyObject_CallFunction(log, "iO&", news->level, text_to_object, news->line));
+            Py_XDECREF(PyObject_CallFunction(log, "iO&", news->level, TEXT(news->line)));
             free(news);
         } else {
             request_deliver(news);
@@ -236,7 +233,7 @@ static PyObject *connection_describe(connection *conn, PyObject *Py_UNUSED(args)
     if (!connection_check_open(conn))
         return NULL;
     return Py_BuildValue("(iisO&NN)", gkv_rank(conn->kv), gkv_size(conn->kv), gkv_mode(conn->kv),
-                         text_to_object, gkv_job(conn->kv), PyBool_FromLong(gkv_resumed(conn->kv)),
+                         TEXT(gkv_job(conn->kv)), PyBool_FromLong(gkv_resumed(conn->kv)),
                          PyBool_FromLong(gkv_joined_late(conn->kv)));
 }
 

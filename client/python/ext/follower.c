@@ -1,6 +1,9 @@
 /* The Follower type. gradkv.follower lets one thread at a time fetch or apply. */
 #include "binding.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 typedef struct follower {
     PyObject ob_base;
     connection *conn;
@@ -111,8 +114,8 @@ static PyObject *follower_check(follower *self, PyObject *Py_UNUSED(args))
 static PyObject *build_tensor(void *fetched, size_t index)
 {
     const gkv_fetched_tensor *t = ((const gkv_fetched *)fetched)->tensors[index];
-    return Py_BuildValue("(O&sNn)", text_to_object, t->name, t->dtype,
-                         build_shape(t->shape, t->ndim), (Py_ssize_t)t->same_as);
+    return Py_BuildValue("(O&sNn)", TEXT(t->name), t->dtype, build_shape(t->shape, t->ndim),
+                         (Py_ssize_t)t->same_as);
 }
 
 static PyObject *build_version(const gkv_fetched *fetched)
@@ -123,11 +126,18 @@ static PyObject *build_version(const gkv_fetched *fetched)
                 : NULL;
 }
 
-/* Keeps the description true even if a signal handler has raised, as addresses are made from it. */
-static void call_end_with_version(call *c, gkv_status status, follower *self,
-                                  const gkv_fetched *fetched)
+static bool follower_call_begin(call *c, follower *self)
 {
-    call_end(c, status);
+    if (!connection_check_open_aside(self->conn))
+        return false;
+    follower_enter(self);
+    call_enter_aside(c, self->conn, &self->closed);
+    return true;
+}
+
+/* Keeps the description true even if a signal handler has raised, as addresses are made from it. */
+static void describe_fetch(follower *self, gkv_status status, const gkv_fetched *fetched)
+{
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     if (status == GKV_OK || gkv_follower_apply(self->handle, 0, NULL, 0) != GKV_OK)
@@ -138,6 +148,15 @@ static void call_end_with_version(call *c, gkv_status status, follower *self,
         PyErr_Restore(type, value, traceback);
 }
 
+/* Raising runs Python, and so maybe a signal handler whose close waits until this has left. */
+static PyObject *follower_leave_with(follower *self, gkv_status status, const char *why)
+{
+    follower_leave(self);
+    if (PyErr_Occurred())
+        return NULL;
+    return status == GKV_OK ? Py_NewRef(Py_None) : raise_status(status, why);
+}
+
 static PyObject *follower_fetch(follower *self, PyObject *arg)
 {
     double timeout_s = PyFloat_AsDouble(arg);
@@ -146,14 +165,16 @@ static PyObject *follower_fetch(follower *self, PyObject *arg)
     if (self->closed || self->conn->state != CONNECTION_OPEN)
         return raise_status(GKV_E_INTERRUPTED, "the follower or its store was closed");
     call c;
-    follower_enter(self);
-    if (call_begin_aside(&c, self->conn, &self->closed)) {
-        const gkv_fetched *fetched;
-        gkv_status status = gkv_follower_fetch(self->handle, timeout_s, &fetched);
-        call_end_with_version(&c, status, self, fetched);
-    }
-    follower_leave(self);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (!follower_call_begin(&c, self))
+        return NULL;
+    const gkv_fetched *fetched;
+    gkv_status status = gkv_follower_fetch(self->handle, timeout_s, &fetched);
+    char *why = status == GKV_OK ? NULL : strdup(gkv_error()); /* which describing overwrites */
+    call_end(&c, GKV_OK);
+    describe_fetch(self, status, fetched);
+    PyObject *result = follower_leave_with(self, status, why);
+    free(why);
+    return result;
 }
 
 static PyObject *follower_fetched(follower *self, PyObject *Py_UNUSED(args))
@@ -173,15 +194,15 @@ static PyObject *follower_apply(follower *self, PyObject *args)
         return PyErr_NoMemory();
     for (size_t i = 0; i < count && !PyErr_Occurred(); i++)
         outs[i] = PyLong_AsVoidPtr(PyList_GetItem(list, (Py_ssize_t)i));
-    if (!PyErr_Occurred() && follower_check_open(self)) {
-        call c;
-        follower_enter(self);
-        if (call_begin_aside(&c, self->conn, &self->closed))
-            call_end(&c, gkv_follower_apply(self->handle, (size_t)first, outs, count));
-        follower_leave(self);
+    PyObject *result = NULL;
+    call c;
+    if (!PyErr_Occurred() && follower_check_open(self) && follower_call_begin(&c, self)) {
+        gkv_status status = gkv_follower_apply(self->handle, (size_t)first, outs, count);
+        call_end(&c, GKV_OK);
+        result = follower_leave_with(self, status, gkv_error());
     }
     PyMem_Free(outs);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return result;
 }
 
 /* gradkv/_core.pyi describes these. */

@@ -1,8 +1,6 @@
 /* The calls that return a gkv_list. Its structs become tuples, in the order of gradkv.info. */
 #include "binding.h"
 
-#define TEXT(text) text_to_object, (text) /* for "O&" */
-
 PyObject *build_list(PyObject *(*build)(void *source, size_t index), void *source, size_t count)
 {
     PyObject *list = PyList_New((Py_ssize_t)count);

@@ -34,8 +34,7 @@ PyObject *package_call(const char *module, const char *function, const char *for
 
 PyObject *raise_status(gkv_status status, const char *message)
 {
-    PyObject *error =
-        package_call("gradkv.errors", "from_status", "(iO&)", status, text_to_object, message);
+    PyObject *error = package_call("gradkv.errors", "from_status", "(iO&)", status, TEXT(message));
     if (error)
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
@@ -78,9 +77,8 @@ void nap(void)
 }
 
 /* Of the bytes at an address, since PyTorch's tensors lack the buffer protocol. */
-static PyObject *module_hash(PyObject *module, PyObject *args)
+static PyObject *module_hash(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     unsigned long long address, len_bytes;
     if (!PyArg_ParseTuple(args, "KK", &address, &len_bytes))
         return NULL;

@@ -89,5 +89,5 @@ PyObject *connection_unpublish(connection *conn, PyObject *name)
     call c;
     if (!text_from_object(name, &text) || !call_begin(&c, conn))
         return NULL;
-    return call_end(&c, gkv_unpublish(conn->kv, text)) ? Py_NewRef(Py_None) : NULL;
+    return call_end_with_none(&c, gkv_unpublish(conn->kv, text));
 }

@@ -60,8 +60,7 @@ static void warn_if_refused(flight *f)
 {
     gkv_status status = gkv_wait(f->handle, 0);
     if (!f->seen && status != GKV_OK && (status < GKV_E_PENDING || status == GKV_E_SYSTEM))
-        Py_XDECREF(
-            package_call("gradkv.request", "warn_unseen", "(O&)", text_to_object, gkv_error()));
+        Py_XDECREF(package_call("gradkv.request", "warn_unseen", "(O&)", TEXT(gkv_error())));
 }
 
 static void flight_free(flight *f)
@@ -154,10 +153,7 @@ PyObject *connection_checkpoint(connection *conn, PyObject *args)
     if (self && call_begin_alone(&c, conn)) {
         gkv_status status = gkv_checkpoint(conn->kv, state.buf, (size_t)state.len, replica_set,
                                            wait ? NULL : &self->flight->handle);
-        if (!wait)
-            result = call_end_with_request(&c, status, self);
-        else if (call_end(&c, status))
-            result = Py_NewRef(Py_None);
+        result = wait ? call_end_with_none(&c, status) : call_end_with_request(&c, status, self);
     }
     Py_XDECREF((PyObject *)self);
     PyBuffer_Release(&state);
@@ -280,7 +276,7 @@ static PyObject *request_cancel(request *self, PyObject *Py_UNUSED(args))
     if (!call_begin(&c, f->conn))
         return NULL;
     gkv_cancel(f->handle);
-    return call_end(&c, GKV_OK) ? Py_NewRef(Py_None) : NULL;
+    return call_end_with_none(&c, GKV_OK);
 }
 
 /* gradkv/_core.pyi describes these. */
