@@ -52,8 +52,10 @@ def test_the_readmes_c_example_runs_from_the_debian_package(tmp_path):
     built = ["bin/gradkv", "bin/gradkvd", "lib/libgradkv.so", "lib/libgradkv.a"]
     keep = [f"--old-file={build / name}" for name in built]  # what is under test stays as it is
     env = environment(MAKEFLAGS="", DPKG_DEB_COMPRESSOR_TYPE="none")
-    make = ["make", "-s", f"BUILD={build}", f"DEB_BUILD={build}", *keep, "deb"]
+    inner = shlex.join(["make", *keep])  # make does not pass those flags on
+    make = ["make", "-s", f"BUILD={build}", f"DEB_BUILD={build}", f"MAKE={inner}", "deb"]
     shell(shlex.join(make), cwd=ROOT, env=env)
+    assert not (build / "obj").exists()
     [package] = build.glob(f"gradkv_{gradkv.__version__}_*.deb")
     root = tmp_path / "root"
     shell(shlex.join(["dpkg-deb", "--extract", str(package), str(root)]))
@@ -76,7 +78,8 @@ def test_the_readmes_python_example_runs(tmp_path):
 
 
 def test_the_page_of_options_lists_exactly_the_librarys():
-    of_a_connection, of_a_key = page("options.md").split("## Of a connection")[1].split("\n## ", 1)
+    tables = page("options.md").split("## Of a connection")[1].split("### Formulas")[0]
+    of_a_connection, of_a_key = tables.split("\n## ", 1)
     for text, of_key in (of_a_connection, False), (of_a_key, True):
         first_cells = "".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE))
         listed = set(re.findall(r"`(\w+)`", first_cells))
