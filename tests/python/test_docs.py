@@ -28,12 +28,18 @@ def shell(line, **how):
     return done.stdout
 
 
-def follow_the_readme(language, file, folder, env):
+def as_installed():
+    """An environment that has gradkv's programs, and this Python's, on its path."""
+    path = [os.path.dirname(GRADKV), os.path.dirname(sys.executable), os.environ["PATH"]]
+    return {**os.environ, "PATH": ":".join(path)}
+
+
+def follow_example(text, language, file, folder, env):
     """Saves the first example in a language, and runs the commands that follow it.
 
     Returns what each `gradkv run` prints. Lines that install are left to tests of their own.
     """
-    blocks = FENCE.findall((ROOT / "README.md").read_text())
+    blocks = FENCE.findall(text)
     index = [kind for kind, _ in blocks].index(language)
     (folder / file).write_text(blocks[index][1])
     lines = [line for line in blocks[index + 1][1].splitlines() if " install" not in line]
@@ -66,14 +72,12 @@ def test_the_readmes_c_example_runs_from_the_debian_package(tmp_path):
         PKG_CONFIG_SYSROOT_DIR=str(root),
         LD_LIBRARY_PATH=str(libraries),
     )
-    for output in follow_the_readme("c", "fit.c", tmp_path, env):
+    for output in follow_example(PAGES[0].read_text(), "c", "fit.c", tmp_path, env):
         assert output.count("w = (1.50, 15.00)") == 4  # the mean of the four ranks' points
 
 
-def test_the_readmes_python_example_runs(tmp_path):
-    path = [os.path.dirname(GRADKV), os.path.dirname(sys.executable), os.environ["PATH"]]
-    env = {**os.environ, "PATH": ":".join(path)}
-    for output in follow_the_readme("python", "fit.py", tmp_path, env):
+def test_the_first_python_example_runs(tmp_path):
+    for output in follow_example(page("python.md"), "python", "fit.py", tmp_path, as_installed()):
         assert sorted(re.findall(r"rank (\d) of 4: \[1\. 2\. 3\.\]", output)) == list("0123")
 
 
@@ -134,6 +138,18 @@ def test_every_relative_link_resolves():
     assert not broken, "\n".join(broken)
 
 
-def test_every_page_is_linked_from_another():
-    linked = {file for path in PAGES for file, _ in links(path) if file != path}
-    assert [path.name for path in PAGES[1:] if path not in linked] == []
+def test_the_index_has_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index, *(file for file, _ in links(index))}
+    assert [path.name for path in PAGES[1:] if path not in listed] == []
+
+
+def test_every_file_that_the_manual_names_exists():
+    source = r"(?<![\w/.-])(?:client|common|server|include|deploy|tests|docs)/[\w./-]*\w"
+    missing = [
+        f"{path.name}: {named}"
+        for path in PAGES
+        for named in re.findall(source, path.read_text())
+        if not (ROOT / named).exists() and not re.search("NAME|TARGET", named)
+    ]
+    assert not missing, "\n".join(missing)

@@ -37,9 +37,8 @@ def run(*command, cwd, status=0, **variables):
     return result.stdout
 
 
-def first_examples():
-    pages = [(ROOT / page).read_text() for page in ("docs/python.md", "README.md")]
-    return {re.search(r"```python\n(.*?)```", text, re.DOTALL)[1] for text in pages}
+def first_example():
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
 
 
 @pytest.fixture(scope="module")
@@ -78,9 +77,8 @@ def test_install(kind, source, tmp_path):
         assert gradkv.__version__ in run(programs / program, "--version", cwd=tmp_path)
     [installed] = (tmp_path / "venv").glob("lib/python3.??/site-packages/gradkv")
     assert {"py.typed", "_core.pyi", "torch"} <= {path.name for path in installed.iterdir()}
-    for example in first_examples():
-        (tmp_path / "example.py").write_text(example)
-        assert "[1. 2. 3.]" in run(python, "example.py", cwd=tmp_path)
+    (tmp_path / "example.py").write_text(first_example())
+    assert "[1. 2. 3.]" in run(python, "example.py", cwd=tmp_path)
     output = run(programs / "gradkv", "run", "-n2", "-s1", "--", python, "example.py", cwd=tmp_path)
     assert output.count("[1. 2. 3.]") == 2
     served = "import gradkv; print(gradkv.open(gradkv.Server()).mode)"
