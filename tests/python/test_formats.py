@@ -1,23 +1,34 @@
 """Files that earlier versions wrote, which this one must open.
 
 Never write those of tests/data again. For a new format, add a folder by running this file with the
-folder's name, in the environment that `make test-python` sets.
+folder's path, in the environment that `make test-python` sets. Its name says what it holds:
+
+    format-N        a checkpoint, a save and a dump; 1.1 is version 1 with what was appended to it
+    publication-N   a publication's files
+    slots-N         a job's map as etcd has it, and the files of its slots
 """
 
+import contextlib
+import os
+import re
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from cli_support import cli, cli_json
-from conftest import ROOT
+from conftest import PATIENCE_S, ROOT, Job, free_port, until
 from durable import DurableJob
+from etcd_keys import get_from_etcd, put_in_etcd
+from numpy.testing import assert_equal
+from replicated import running_etcd
 
 import gradkv
 
-FORMATS = sorted((ROOT / "tests/data").glob("format-*"))
 WIDE = (np.arange(300_000) // 10_000).astype(np.float32)  # on every lane, and it compresses
 IDS = [0, 1, 2, 3, 2**64 - 1]
 MOMENTUM = {"optimizer": "sgd", "lr": 1, "momentum": 0.5}
@@ -58,11 +69,53 @@ def job_in(daemon, folder):
     return job
 
 
-@pytest.fixture(params=FORMATS or [None], ids=lambda path: path.name)
+def recorded(pattern):
+    """Runs a test on a copy of each folder that matches, as `files`."""
+    folders = sorted((ROOT / "tests/data").glob(pattern))
+    assert folders or __name__ == "__main__"
+    return pytest.mark.parametrize("files", folders, ids=lambda path: path.name, indirect=True)
+
+
+@pytest.fixture
 def files(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "files")
+    return shutil.copytree(request.param, tmp_path / request.param.name)
 
 
+# ---- Checkpoints, saves and dumps
+
+
+def add_later_keys(kv):
+    """Those that the first version could not have. Returns a cursor."""
+    import torch
+
+    from gradkv.torch import Optimizer
+
+    aging = kv.table("aging", dim=1, init="zeros", optimizer="add", expire_after=2, max_rows=100)
+    for row in 1, 2:
+        aging.push([row], np.full((1, 1), 10 * row, np.float32))
+    aging.configure(max_rows=200)
+    kv.init("nibbles", np.zeros(2, np.float32), codec="int4")
+    kv.push("nibbles", np.array([7, 0.375], np.float32))
+    tied = torch.nn.ParameterDict({"first": torch.nn.Parameter(torch.tensor([5.0, 6.0]))})
+    tied["second"] = tied["first"]
+    Optimizer(kv, tied, prefix="tied.")
+    return aging.changes().cursor
+
+
+def check_later_keys(kv, files, *, has_residuals):
+    if files.name == "format-1":
+        return
+    aging = kv.table("aging")
+    assert kv.stat("aging").options["max_rows"] == 200
+    assert aging.changes((files / "cursor").read_text().strip()).rows.tolist() == [[10], [20]]
+    kv.table("aging", dim=1, init="zeros", optimizer="add", expire_after=2, max_rows=100)
+    aging.push([3], np.full((1, 1), 30, np.float32))
+    assert aging.pull([1, 2, 3]).tolist() == [[0], [20], [30]]  # when each row was last pushed
+    kv.init("nibbles", np.zeros(2, np.float32), codec="int4")
+    assert kv.pushpull("nibbles", np.array([7, 0.375], np.float32)).tolist() == [7, has_residuals]
+
+
+@recorded("format-*")
 def test_an_old_checkpoint_is_restored(files, daemon):
     job = job_in(daemon, files / "checkpoint")
     assert [c["problem"] for c in cli_json("checkpoints", "--verify", job=job)] == [None]
@@ -70,23 +123,42 @@ def test_an_old_checkpoint_is_restored(files, daemon):
         assert kv.restore() == b"step 1"
         assert (kv.pull("wide") == WIDE).all()
         assert check_next_step(kv) == ([1, 0], [1, 1])
+        check_later_keys(kv, files, has_residuals=True)
 
 
+@recorded("format-*")
 def test_an_old_save_is_loaded(files, daemon):
     with job_in(daemon, files / "save").open() as kv:
         assert (kv.pull("wide") == WIDE).all()
         check_next_step(kv)
+        check_later_keys(kv, files, has_residuals=False)
 
 
+@recorded("format-*")
 def test_an_old_dump_is_loaded(files, daemon, tmp_path):
     job = job_in(daemon, tmp_path / "data")
     assert cli("load", files / "dump", job=job).stderr == ""
     with job.open() as kv:
         assert kv.restore() == b"step 1"
         assert check_next_step(kv)[0] == [1, 0]
+        check_later_keys(kv, files, has_residuals=True)
 
 
-def write_files(scratch, folder):
+@recorded("format-1.*")
+def test_an_old_list_of_tied_names_is_exported(files, daemon, tmp_path):
+    cli("export", tmp_path / "m.safetensors", "tied.*", job=job_in(daemon, files / "save"))
+    exported = safetensors.numpy.load_file(tmp_path / "m.safetensors")
+    assert_equal(exported, {"tied.first": [5, 6], "tied.second": [5, 6]})
+
+
+@recorded("format-1.*")
+def test_an_old_mark_tells_that_a_crash_has_lost_a_job(files, daemon, caplog):
+    with job_in(daemon, files / "held").open() as kv:
+        assert kv.keys() == []
+    assert "job 'fixture' was lost when its servers crashed" in caplog.text
+
+
+def write_format(scratch, folder):
     job = job_in(gradkv.Server, scratch)
 
     def keep(name, *left_out):
@@ -95,16 +167,108 @@ def write_files(scratch, folder):
     with job.open(keep_checkpoints=1) as kv:
         step(kv, declare(kv))
         kv.configure("w", lr=0.25)
-        kv.checkpoint(b"step 1")
         folder.mkdir()
+        (folder / "cursor").write_text(add_later_keys(kv) + "\n")
+        kv.checkpoint(b"step 1")
         cli("dump", "--checkpoint", "latest", folder / "dump", job=job)
         kv.set("wide", WIDE)
         kv.checkpoint(b"step 1")
+    keep("held", *job.generations())
     job.stop()
     keep("checkpoint", "saved")
     keep("save", *job.generations())
 
 
+# ---- Publications
+
+
+def weights(version):
+    """Each version changes every hundredth element of "w", so that it is stored as a delta."""
+    w = np.arange(2000, dtype=np.uint16).reshape(40, 50)
+    w.flat[::100] += version
+    return {"w": w, "tied": w, **{f"b{n}": np.full(3, n / 4) for n in range(4)}}
+
+
+def publish(kv, version):
+    assert kv.publish("policy", weights(version), b"step %d" % version) == version
+
+
+@recorded("publication-*")
+def test_an_old_publication_is_followed_and_goes_on(files, daemon):
+    with job_in(daemon, files).observe() as kv, kv.follow("policy") as follower:
+        for version in 2, 3:
+            assert (follower.update(PATIENCE_S), follower.note) == (version, b"step %d" % version)
+            assert_equal(follower.tensors, weights(version))
+            assert follower.tensors["tied"] is follower.tensors["w"]
+            publish(kv, version + 1)
+
+
+def write_publication(scratch, folder):
+    job = job_in(gradkv.Server, scratch)
+    with job.observe() as kv:
+        for version in 1, 2:
+            publish(kv, version)
+    job.stop()
+    shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("lock"))
+
+
+# ---- Maps and slots
+
+MAP_KEY = "/gradkv/cluster/fixture"
+
+
+def start_cluster(daemon, etcd, folder, addresses):
+    flags = {"threads": 1, "etcd": etcd.urls, "cluster": "cluster"}
+    daemons = [
+        daemon(listen=address, data_dir=folder / f"server-{n}", **flags)
+        for n, address in enumerate(addresses)
+    ]
+    job = Job(daemons)
+    job.options["job"] = "fixture"
+    return job, daemons
+
+
+def two_addresses():
+    return [f"127.0.0.1:{free_port()}" for _ in range(2)]
+
+
+@recorded("slots-*")
+def test_an_old_map_leads_to_its_slots_checkpoint(files, etcd, daemon):
+    registry, addresses = etcd(), two_addresses()
+    moved = (address.encode() for address in addresses)  # as long as those that they replace
+    old_map = (files / "map").read_bytes()
+    put_in_etcd(registry, MAP_KEY, re.sub(rb"127\.0\.0\.1:\d{5}", lambda _: next(moved), old_map))
+    job, _ = start_cluster(daemon, registry, files, addresses)
+    with job.open() as kv:
+        assert kv.restore() == b"step 1"
+        assert (kv.pull("wide") == WIDE).all()
+        assert check_next_step(kv) == ([1, 0], [1, 1])
+    found = gradkv.read_map(**job.options)
+    assert found.replicas == 2
+    assert [[s.wanted_primary, s.wanted_backup] for s in found.slots] == [
+        addresses,
+        addresses[::-1],
+    ]
+
+
+def write_slots(scratch, folder):
+    with running_etcd(scratch) as etcd, contextlib.ExitStack() as stack:
+        job, daemons = start_cluster(gradkv.Server, etcd, scratch / "data", two_addresses())
+        with job.open(replicas=2, slots=2) as kv:
+            until(lambda: gradkv.read_map(**job.options).settled)
+            step(kv, declare(kv))
+            kv.configure("w", lr=0.25)
+            kv.set("wide", WIDE)
+            kv.checkpoint(b"step 1")
+        for server in daemons:  # so the files are those that a crash of both leaves
+            stack.callback(os.kill, server.pid, signal.SIGKILL)
+            os.kill(server.pid, signal.SIGSTOP)
+        shutil.copytree(scratch / "data", folder, ignore=shutil.ignore_patterns("lock"))
+        (folder / "map").write_bytes(get_from_etcd(etcd, MAP_KEY))
+
+
 if __name__ == "__main__":
+    writers = {"format": write_format, "publication": write_publication, "slots": write_slots}
+    target = Path(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
-        write_files(Path(scratch), Path(sys.argv[1]))
+        writers[target.name.partition("-")[0]](Path(scratch), target)
