@@ -28,6 +28,8 @@ from cli_support import (
 )
 from conftest import PATIENCE_S, ROOT, Job, free_port, until
 
+import gradkv
+
 FILES = ".gradkv/files/"
 
 
@@ -364,10 +366,32 @@ def test_unpublish_asks_and_a_follower_takes_the_next_history(ps, follow):
 def test_a_job_of_publications_alone_has_no_keys_and_drop_names_them(ps):
     publish(ps, 1)
     assert "has no key 'w'" in refusal("get", "w", job=ps)
-    assert "'gradkv unpublish' removes it" in refusal("rm", "--force", "p", job=ps)
+    for command in ["get"], ["stat"], ["rm", "--force"]:
+        assert "'gradkv unpublish' removes it" in refusal(*command, "p", job=ps)
+    assert "is in order, with 0 keys" in cli("recover", "--force", job=ps).stdout
     assert "and 1 publication" in refusal("drop", ps.name, job=ps)
     cli("drop", "--force", ps.name, job=ps)
     assert "there is no job" in refusal("ls", job=ps)
+
+
+def test_a_publications_own_name_beats_the_pattern_that_it_looks_like(ps):
+    with ps.observe() as kv:
+        for name in "p0", "p[0]":
+            kv.publish(name, {"w": np.ones(1)})
+    assert [p["name"] for p in cli_json("ls", "p[0]", job=ps)] == ["p[0]"]
+    assert [p["name"] for p in cli_json("ls", "p[01]", job=ps)] == ["p0"]
+
+
+def test_a_load_that_fails_keeps_the_jobs_publications(ps, daemon):
+    fill(ps, {"fits": np.ones(3), "large": np.ones(1_000_000)})
+    cli("dump", "d", job=ps)
+    small = Job([daemon(max_memory="2M")])
+    publish(small, 7)
+    assert "is left incomplete" in refusal("load", "--force", "d", job=small)
+    cli("follow", "p", "out", "--once", job=small)
+    assert weights()["w"][0] == 7
+    with pytest.raises(gradkv.DataError, match="incomplete"):
+        small.open()
 
 
 def test_a_few_seconds_of_the_soak():

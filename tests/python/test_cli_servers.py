@@ -261,6 +261,29 @@ def test_a_bad_dump_leaves_no_map_behind(member: Start, tmp_path: Path) -> None:
         gradkv.read_map(**job.options)
 
 
+def test_a_load_that_fails_keeps_only_a_map_that_it_did_not_ask_for(
+    member: Start, ps: Job, tmp_path: Path
+) -> None:
+    fill(ps, {"w": VALUES})
+    cli("dump", tmp_path / "dump", job=ps)
+    job = Job([member(max_memory="4M")])
+    assert "memory" in refusal("load", "-o", "slots=2", tmp_path / "dump", job=job)
+    assert cli_json("jobs", job=job) == []
+
+    job.open(slots=2).close()
+    assert "is left incomplete" in refusal("load", "--force", tmp_path / "dump", job=job)
+    assert len(cli_json("servers", job=job)["slots"]) == 2
+
+
+def test_a_follower_that_names_no_job_is_told_that_the_only_one_is_unreachable(
+    member: Start, tmp_path: Path
+) -> None:
+    a, b = member(), member()
+    Job([a, b]).open(slots=4).close()
+    kill(b)
+    assert "slot" in refusal("follow", "p", tmp_path, "--wait", "0.01s", "--servers", a)
+
+
 def page(port: int, path: str) -> str:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://127.0.0.1:{port}/{path}") as response:

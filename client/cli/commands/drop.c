@@ -1,4 +1,4 @@
-#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/contents.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 

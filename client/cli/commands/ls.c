@@ -1,6 +1,6 @@
 #include "client/cli/arguments/operand.h"
 #include "client/cli/formats/model.h"
-#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/contents.h"
 #include "client/cli/jobs/publication_report.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/table.h"

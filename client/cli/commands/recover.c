@@ -2,8 +2,6 @@
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 
-#include <string.h>
-
 typedef struct settings {
     bool force;
 } settings;
@@ -22,7 +20,9 @@ static gkv_status run(invocation *call, fault *err)
     TRY(job_check_idle(job, err));
     TRY(confirm(s->force, err, "take job '%s' back to its newest checkpoint, if it is not in order",
                 job->name));
-    TRY(library(gkv_recover(kv), err));
+    gkv_status status = library(gkv_recover(kv), err);
+    if (status != GKV_E_NOT_FOUND || !job_is_keyless(job))
+        TRY(status);
     TRY(observer_describe_job(call, kv, &job, err));
     say(stdout, TONE_PLAIN, "job '%s' is in order, with %s (%s)", job->name,
         spell_count(job->keys, "key").text, text_size(job->bytes).text);

@@ -1,4 +1,4 @@
-#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/contents.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
@@ -21,25 +21,12 @@ static int by_name(const void *a, const void *b)
     return strcmp((*(const gkv_key_info *const *)a)->name, (*(const gkv_key_info *const *)b)->name);
 }
 
-static gkv_status find_key(invocation *call, gkv *kv, const char *name, const gkv_key_info **key,
-                           fault *err)
-{
-    gkv_status status = observer_describe_key(call, kv, name, false, key, err);
-    publication_list all;
-    fault unused;
-    if (status == GKV_E_NOT_FOUND &&
-        observer_list_publications(call, kv, NULL, &all, &unused) == GKV_OK &&
-        publication_list_find(&all, name))
-        return fault_set(err, status, "'%s' is a publication: 'gradkv unpublish' removes it", name);
-    return status;
-}
-
 static gkv_status find_keys(invocation *call, gkv *kv, const char *word, key_list *found,
                             fault *err)
 {
     if (!((const settings *)call->settings)->glob) {
         *found = (key_list){invocation_own(call, NEW(const gkv_key_info *, 1), free), 1};
-        return find_key(call, kv, word, found->at, err);
+        return observer_describe_key(call, kv, word, false, found->at, err);
     }
     TRY(observer_list_keys(call, kv, word, found, err));
     if (found->count == 0)

@@ -1,5 +1,5 @@
 #include "client/cli/arguments/operand.h"
-#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/contents.h"
 #include "client/cli/output/spell.h"
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"

@@ -1,6 +1,6 @@
+#include "client/cli/jobs/contents.h"
 #include "client/cli/jobs/job_report.h"
 #include "client/cli/jobs/map_report.h"
-#include "client/cli/jobs/observer.h"
 #include "client/cli/jobs/publication_report.h"
 #include "client/cli/jobs/roll_call.h"
 #include "client/cli/support/must.h"

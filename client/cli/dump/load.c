@@ -28,6 +28,7 @@ typedef struct tally {
 typedef struct loader {
     invocation *call;
     gkv *kv;
+    bool has_map; /* the job, before it is filled */
     manifest manifest;
     tensor_file *files[DUMP_FILE_COUNT]; /* NULL for those that the dump lacks */
     tally lacking[DUMP_FILE_COUNT];      /* keys that need a tensor there, and have none */
@@ -298,6 +299,22 @@ static gkv_status take_checkpoint(loader *l, fault *err)
     return library(gkv_checkpoint(l->kv, NULL, 0, 0, NULL), err);
 }
 
+/* To connect with these options is to make the job's map, which must not outlast a bad dump. */
+static bool asks_for_map(const invocation *call)
+{
+    return invocation_option(call, "replicas") || invocation_option(call, "slots");
+}
+
+/* A load replaces neither a job's publications nor its map, so one that fails must not drop them.
+ */
+static bool may_drop(loader *l)
+{
+    publication_list publications;
+    return (!l->has_map || asks_for_map(l->call)) &&
+           observer_list_publications(l->call, l->kv, NULL, &publications, &(fault){0}) == GKV_OK &&
+           publications.count == 0;
+}
+
 static gkv_status fill_job(loader *l, fault *err)
 {
     TRY(library(gkv_begin_replace(l->kv), err));
@@ -308,19 +325,17 @@ static gkv_status fill_job(loader *l, fault *err)
         status = take_checkpoint(l, err);
     if (status == GKV_OK)
         return library(gkv_end_replace(l->kv), err);
-    status = gkv_drop(l->kv);
+    status = may_drop(l) ? gkv_drop(l->kv) : GKV_E_EXISTS;
     if (status != GKV_OK && status != GKV_E_NOT_FOUND)
         notice("job '%s' is left incomplete: drop it, or load it again with --force",
                l->manifest.job);
     return fault_prefix(err, "cannot load %s", l->manifest.folder);
 }
 
-/* To connect with these options is to make the job's map, which must not outlast a bad dump. */
 static gkv_status check_files_for_map(loader *l, fault *err)
 {
     gkv_status status = manifest_check_files(&l->manifest, l->bytes, err);
-    if (status != GKV_OK &&
-        (invocation_option(l->call, "replicas") || invocation_option(l->call, "slots")))
+    if (status != GKV_OK && asks_for_map(l->call))
         gkv_drop(l->kv);
     return status;
 }
@@ -336,6 +351,7 @@ static gkv_status clear_the_way(loader *l, fault *err)
     if (status == GKV_E_NOT_FOUND)
         return manifest_check_files(m, l->bytes, err);
     TRY(status);
+    l->has_map = job->has_map;
     if (job_is(job, "empty"))
         return check_files_for_map(l, err);
     TRY(job_check_idle(job, err));

@@ -6,7 +6,6 @@
 #include "client/cli/output/terminal.h"
 #include "client/cli/support/must.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
 #define DEFAULT_SERVERS "127.0.0.1:7411"
@@ -148,19 +147,30 @@ static job_names name_jobs(const gkv_list *jobs)
     return count ? out : (job_names){"none"};
 }
 
-gkv_status observer_check_job(invocation *call, gkv *kv, const char *servers, fault *err)
+static gkv_status explain_no_choice(const gkv_list *jobs, const char *servers, fault *err)
+{
+    const gkv_job_info *first = gkv_list_job(jobs, 0);
+    if (!first)
+        return fault_set(err, GKV_E_NOT_FOUND, "there is no job on %s, and no --job was given",
+                         servers);
+    if (gkv_list_count(jobs) > 1)
+        return fault_set(err, GKV_E_INVALID, "say which job, with --job: the servers have %s",
+                         name_jobs(jobs).text);
+    if (job_is(first, "unreachable"))
+        return fault_set(err, GKV_E_LOST, "%s", first->failure);
+    return fault_set(err, GKV_E_NOT_FOUND, "job '%s' has only just appeared: try again",
+                     first->name);
+}
+
+gkv_status observer_check_job(const invocation *call, gkv *kv, const char *servers, fault *err)
 {
     if (*gkv_job(kv))
         return GKV_OK;
-    const gkv_list *jobs;
-    TRY(observer_list_jobs(call, kv, &jobs, err));
-    if (gkv_list_count(jobs) == 0)
-        return fault_set(err, GKV_E_NOT_FOUND, "there is no job on %s, and no --job was given",
-                         servers ? servers : observer_servers(call));
-    if (gkv_list_count(jobs) == 1 && job_is(gkv_list_job(jobs, 0), "unreachable"))
-        return fault_set(err, GKV_E_LOST, "%s", gkv_list_job(jobs, 0)->failure);
-    return fault_set(err, GKV_E_INVALID, "say which job, with --job: the servers have %s",
-                     name_jobs(jobs).text);
+    gkv_list *jobs;
+    TRY(library(gkv_jobs(kv, &jobs), err));
+    gkv_status status = explain_no_choice(jobs, servers ? servers : observer_servers(call), err);
+    gkv_list_free(jobs);
+    return status;
 }
 
 static gkv_status observe(invocation *call, target to, gkv **kv, fault *err)
@@ -197,99 +207,14 @@ gkv_status observer_describe_job(invocation *call, gkv *kv, const gkv_job_info *
                      name_jobs(jobs).text);
 }
 
-gkv_status observer_list_keys(invocation *call, gkv *kv, const char *glob, key_list *keys,
-                              fault *err)
-{
-    /* A key's own name, such as "w[0]", beats the pattern that it looks like. */
-    gkv_list *list;
-    *keys = (key_list){invocation_own(call, NEW(const gkv_key_info *, 0), free)};
-    if (!glob || gkv_stat(kv, glob, false, &list) != GKV_OK) {
-        const gkv_job_info *job;
-        gkv_status status = library(gkv_keys(kv, glob, &list), err);
-        if (status == GKV_E_NOT_FOUND)
-            TRY(observer_describe_job(call, kv, &job, err));
-        if (status == GKV_E_NOT_FOUND && job->keys == 0 &&
-            (job_is(job, "idle") || job_is(job, "empty")))
-            return GKV_OK; /* it has only publications, or a map */
-        TRY(status);
-    }
-    invocation_own_list(call, list);
-    keys->count = gkv_list_count(list);
-    keys->at = invocation_own(call, NEW(const gkv_key_info *, keys->count), free);
-    for (size_t i = 0; i < keys->count; i++) {
-        keys->at[i] = gkv_list_key(list, i);
-        keys->bytes += keys->at[i]->bytes;
-    }
-    return GKV_OK;
-}
-
-static int compare_name(const void *name, const void *key)
-{
-    return strcmp(name, (*(const gkv_key_info *const *)key)->name);
-}
-
-const gkv_key_info *key_list_find(const key_list *keys, const char *name)
-{
-    const gkv_key_info **found = bsearch(name, keys->at, keys->count, sizeof(void *), compare_name);
-    return found ? *found : NULL;
-}
-
-gkv_status observer_list_publications(invocation *call, gkv *kv, const char *glob,
-                                      publication_list *out, fault *err)
-{
-    gkv_list *all;
-    *out = (publication_list){0};
-    gkv_status status = gkv_publications(kv, &all);
-    if (status == GKV_E_UNSUPPORTED || status == GKV_E_NOT_FOUND)
-        return GKV_OK;
-    TRY(library(status, err));
-    invocation_own_list(call, all);
-    out->at = invocation_own(call, NEW(const gkv_publication_info *, gkv_list_count(all)), free);
-    const gkv_publication_info *p;
-    for (size_t i = 0; (p = gkv_list_publication(all, i)); i++)
-        if (!glob || strcmp(glob, p->name) == 0 || fnmatch(glob, p->name, 0) == 0)
-            out->at[out->count++] = p;
-    return GKV_OK;
-}
-
-const gkv_publication_info *publication_list_find(const publication_list *list, const char *name)
-{
-    for (size_t i = 0; i < list->count; i++)
-        if (strcmp(list->at[i]->name, name) == 0)
-            return list->at[i];
-    return NULL;
-}
-
-gkv_status observer_describe_key(invocation *call, gkv *kv, const char *name, bool summarize,
-                                 const gkv_key_info **key, fault *err)
-{
-    gkv_list *list;
-    gkv_status status = library(gkv_stat(kv, name, summarize, &list), err);
-    if (status == GKV_OK)
-        *key = gkv_list_key(invocation_own_list(call, list), 0);
-    if (status != GKV_E_NOT_FOUND)
-        return status;
-
-    key_list keys;
-    TRY(observer_list_keys(call, kv, NULL, &keys, err));
-    const char *nearest = NULL;
-    size_t least = min_u64(strlen(name) / 3 + 1, 4);
-    for (size_t i = 0; i < keys.count; i++) {
-        size_t distance = text_distance(name, keys.at[i]->name);
-        if (distance > 0 && distance < least) {
-            least = distance;
-            nearest = keys.at[i]->name;
-        }
-    }
-    if (nearest)
-        return fault_set(err, status, "job '%s' has no key '%s': did you mean '%s'?", gkv_job(kv),
-                         name, nearest);
-    return fault_set(err, status, "job '%s' has no key '%s'", gkv_job(kv), name);
-}
-
 bool job_is(const gkv_job_info *job, const char *state)
 {
     return strcmp(job->state, state) == 0;
+}
+
+bool job_is_keyless(const gkv_job_info *job)
+{
+    return job->keys == 0 && (job_is(job, "idle") || job_is(job, "empty"));
 }
 
 static bool job_is_live(const gkv_job_info *job)

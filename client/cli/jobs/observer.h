@@ -28,7 +28,7 @@ gkv_status observe_named_job(invocation *call, const char *job, const char *serv
                              fault *err);
 
 /* Fails, and says what to do, if the connection has no job. */
-gkv_status observer_check_job(invocation *call, gkv *kv, const char *servers, fault *err);
+gkv_status observer_check_job(const invocation *call, gkv *kv, const char *servers, fault *err);
 
 /* As observe_named_job(), for one of the job's checkpoints or, with "", the job itself, whatever -o
  * says. */
@@ -49,36 +49,10 @@ gkv_status observer_list_jobs(invocation *call, gkv *kv, const gkv_list **jobs, 
  * and to drop it is to drop a part. */
 void observer_note_wrong_servers(gkv *kv);
 
-typedef struct key_list {
-    const gkv_key_info **at; /* sorted by name */
-    size_t count;
-    uint64_t bytes;
-} key_list;
-
-/* Lists the keys that `glob` names or matches; NULL matches all. */
-gkv_status observer_list_keys(invocation *call, gkv *kv, const char *glob, key_list *keys,
-                              fault *err);
-
-const gkv_key_info *key_list_find(const key_list *keys, const char *name); /* or NULL */
-
-typedef struct publication_list {
-    const gkv_publication_info **at; /* sorted by name */
-    size_t count;
-} publication_list;
-
-/* Those of the observer's job that `glob` names or matches; NULL matches all. A job that does not
- * exist has none, and nor have servers that are too old. */
-gkv_status observer_list_publications(invocation *call, gkv *kv, const char *glob,
-                                      publication_list *out, fault *err);
-
-const gkv_publication_info *publication_list_find(const publication_list *list,
-                                                  const char *name); /* or NULL */
-
-/* If there is no such key, the message suggests the nearest. */
-gkv_status observer_describe_key(invocation *call, gkv *kv, const char *name, bool summarize,
-                                 const gkv_key_info **key, fault *err);
-
 bool job_is(const gkv_job_info *job, const char *state);
+
+/* A job that has only publications, or a map, is listed, but the calls for keys find no job. */
+bool job_is_keyless(const gkv_job_info *job);
 
 /* These come before a question, so that nobody is asked about a change that will be refused. */
 gkv_status job_check_idle(const gkv_job_info *job, fault *err);

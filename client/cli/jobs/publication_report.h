@@ -1,7 +1,7 @@
 /* What `ls` and `status` show of publications. */
 #pragma once
 
-#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/contents.h"
 
 #include <jansson.h>
 #include <stdio.h>

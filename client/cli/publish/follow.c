@@ -55,19 +55,11 @@ static gkv_status try_to_connect(following *f, fault *err)
 {
     gkv *kv;
     TRY(observer_connect(f->call, NULL, NULL, &kv, err));
-    if (*gkv_job(kv)) {
+    gkv_status status = observer_check_job(f->call, kv, NULL, err);
+    if (status == GKV_OK)
         f->kv = observer_own(f->call, kv);
-        return GKV_OK;
-    }
-    gkv_list *jobs = NULL;
-    gkv_status status = library(gkv_jobs(kv, &jobs), err);
-    if (status == GKV_OK && gkv_list_count(jobs) > 1)
-        status = observer_check_job(f->call, kv, NULL, err);
-    else if (status == GKV_OK) /* if one has only just appeared, the next try takes it */
-        status = fault_set(err, GKV_E_NOT_FOUND, "there is no job on %s, and no --job was given",
-                           observer_servers(f->call));
-    gkv_list_free(jobs);
-    gkv_close(kv);
+    else
+        gkv_close(kv);
     return status;
 }
 

@@ -9,7 +9,7 @@
  * A key with no names is left out. A complex one has pairs of numbers in its last dimension. */
 #pragma once
 
-#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/contents.h"
 
 #define RENAMES_PREFIX ".names/"
 

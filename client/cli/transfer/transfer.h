@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/cli/arguments/operand.h"
-#include "client/cli/jobs/observer.h"
+#include "client/cli/jobs/contents.h"
 
 /* A batch of pulls into files' tensors, or of sets from those of one loaded file. */
 typedef struct transfer {
