@@ -3,7 +3,7 @@ SERVER_MAIN := $(call objects,server/main.c)
 
 # All of the daemon but main(), which the tests link too.
 SERVER_INTERNAL := $(BUILD)/obj/libserver.a
-$(SERVER_INTERNAL): $(filter-out $(SERVER_MAIN),$(call objects,$(wildcard server/*.c server/cluster/*.c)))
+$(SERVER_INTERNAL): $(filter-out $(SERVER_MAIN),$(call objects,$(wildcard server/*.c server/*/*.c)))
 	rm -f $@ && $(AR) rcs $@ $^
 
 all: $(BUILD)/bin/gradkvd

@@ -51,12 +51,10 @@ static const option rows[] = {
     {FIELD(etcd_key, OPTION_TEXT), NULL, "FILE its private key"},
     {FIELD(advertise, OPTION_TEXT), NULL,
      "HOST:PORT by which the cluster's daemons and workers reach this one (default: where it "
-     "listens, "
-     "or this host's name)"},
+     "listens, or this host's name)"},
     {FIELD(peers, OPTION_TEXT), NULL,
      "LIST of the daemons that it may dial, as they advertise themselves (default: on loopback, "
-     "any "
-     "there)"},
+     "any there)"},
     {FIELD(peer_key, OPTION_TEXT), NULL,
      "FILE the key that it shows them, which must be an admin's"},
     {FIELD(peer_timeout, OPTION_TIME), "5s", "TIME of silence after which another daemon is dead",
@@ -119,12 +117,20 @@ static bool is_path(const option *row)
     return strncmp(row->help, "FILE ", 5) == 0 || strncmp(row->help, "DIR ", 4) == 0;
 }
 
+static bool cannot_be_dialled(const char *text)
+{
+    address a;
+    return address_parse(&a, text, &(fault){0}) == GKV_OK &&
+           (address_is_anywhere(&a) || a.port == 0);
+}
+
 /* `value` is as it was written, and has been assigned. True if it is the first mistake. */
 static bool note_mistake(settings *s, const option *row, const char *value)
 {
     if (s->mistake.status != GKV_OK)
         return false;
     uint64_t bytes = row->type == OPTION_SIZE ? *(uint64_t *)((char *)s + row->offset) : 0;
+    const char *stray = row->offset == offsetof(settings, peers) ? strpbrk(value, ";\"'") : NULL;
     if (bytes > 0 && bytes < MIB)
         fault_format(&s->mistake, GKV_E_INVALID,
                      "%s = %s is only %s: give a size with its unit, such as 512M or 64G",
@@ -134,6 +140,13 @@ static bool note_mistake(settings *s, const option *row, const char *value)
             &s->mistake, GKV_E_INVALID,
             "%s = %s: '%c' is not expanded, so give the full path, or ./%s if that is its name",
             spelled(row->name).text, value, *value, value);
+    else if (stray)
+        fault_format(&s->mistake, GKV_E_INVALID,
+                     "peers = %s: no host's name has '%c': write a list as ps1,ps2", value, *stray);
+    else if (row->offset == offsetof(settings, advertise) && cannot_be_dialled(value))
+        fault_format(&s->mistake, GKV_E_INVALID,
+                     "advertise = %s is no address to dial: give this host's own, with its port",
+                     value);
     return s->mistake.status != GKV_OK;
 }
 

@@ -10,8 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include <unistd.h>
-
 typedef struct letter {
     list node;
     arrival client;
@@ -25,7 +23,6 @@ struct lane {
 
     /* The thread's, once it has started. */
     struct event_base *base;
-
     shard_host *host;
     bool has_mail;
 

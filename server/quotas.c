@@ -24,12 +24,22 @@ void quotas_fini(quotas *q)
     pthread_mutex_destroy(&q->lock);
 }
 
+static uint64_t taken_bytes(const budget *b)
+{
+    return b->used_bytes + b->borrowed_bytes + b->cached_bytes;
+}
+
+uint64_t quotas_total_bytes(const quotas *q)
+{
+    return taken_bytes(&q->total);
+}
+
 /* The lanes free their buffers a moment after a job has released them, so one look is not enough.
  */
 void quotas_sweep(quotas *q)
 {
     enum { SWEEPS = 3, ROUTINE_S = 30 };
-    uint64_t bytes = q->total.used_bytes + q->total.borrowed_bytes + q->total.cached_bytes;
+    uint64_t bytes = quotas_total_bytes(q);
     if (bytes + 8 * MIB < q->peak_bytes) {
         q->sweeps_due = SWEEPS;
         q->peak_bytes = bytes;
@@ -40,12 +50,25 @@ void quotas_sweep(quotas *q)
     q->sweeps_due -= q->sweeps_due > 0;
 }
 
-static job_quota *find_or_add(quotas *q, const char *job)
+static job_quota *find(const quotas *q, const char *job)
 {
     LIST_EACH (job_quota, quota, &q->jobs, node)
         if (strcmp(quota->job, job) == 0)
             return quota;
+    return NULL;
+}
 
+uint64_t quotas_job_bytes(quotas *q, const char *job)
+{
+    pthread_mutex_lock(&q->lock);
+    const job_quota *quota = find(q, job);
+    uint64_t bytes = quota ? taken_bytes(&quota->budget) : 0;
+    pthread_mutex_unlock(&q->lock);
+    return bytes;
+}
+
+static job_quota *add(quotas *q, const char *job)
+{
     size_t name_bytes = strlen(job) + 1;
     job_quota *quota = calloc(1, sizeof *quota + name_bytes);
     if (!quota)
@@ -62,7 +85,9 @@ budget *quotas_open(void *arg, const char *job)
 {
     quotas *q = arg;
     pthread_mutex_lock(&q->lock);
-    job_quota *quota = find_or_add(q, job);
+    job_quota *quota = find(q, job);
+    if (!quota)
+        quota = add(q, job);
     if (quota)
         quota->users++;
     pthread_mutex_unlock(&q->lock);

@@ -21,6 +21,10 @@ typedef struct quotas {
 void quotas_init(quotas *q, uint64_t limit_bytes, uint64_t job_limit_bytes);
 void quotas_fini(quotas *q);
 
+/* What is reserved, borrowed or cached: by all jobs, and by one. Any thread. */
+uint64_t quotas_total_bytes(const quotas *q);
+uint64_t quotas_job_bytes(quotas *q, const char *job);
+
 /* Called each second. Returns what jobs have freed to the system, which free() leaves undone. */
 void quotas_sweep(quotas *q);
 

@@ -3,7 +3,6 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "host/host.h"
 #include "shard/saving.h"
 #include "store/published.h"
 #include "store/startup.h"

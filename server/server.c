@@ -4,11 +4,11 @@
 #include "base/text.h"
 #include "net/sharing.h"
 #include "server/cluster/membership.h"
-#include "server/health.h"
 #include "server/lane.h"
 #include "server/machine.h"
-#include "server/metrics.h"
-#include "server/monitor.h"
+#include "server/monitor/health.h"
+#include "server/monitor/metrics.h"
+#include "server/monitor/monitor.h"
 #include "server/notify.h"
 #include "server/quotas.h"
 #include "server/saves.h"
@@ -68,50 +68,31 @@ static gkv_status visit_lanes(server *s, void (*visit)(void *arg, shard_host *h)
     return GKV_OK;
 }
 
-static gkv_status report_health(server *s, bool verbose, FILE *out, fault *err)
+/* Needs reading_fini() either way. */
+static gkv_status take_reading(server *s, reading *r, fault *err)
 {
-    job_samples jobs = {0};
-    slot_samples slots;
-    slot_samples_init(&slots, s->cluster, job_samples_add_shard, &jobs);
-    gkv_status status = visit_lanes(s, job_samples_add_host, &jobs, err);
-    if (status == GKV_OK)
-        health_write(&jobs, &slots, verbose, out);
-    slot_samples_fini(&slots);
-    job_samples_fini(&jobs);
-    return status;
+    *r = (reading){.sum = s->shards.kernels->name,
+                   .start_time_s = s->start_time_s,
+                   .lanes = s->lane_count,
+                   .memory_limit_bytes = s->settings->max_memory,
+                   .job_memory_limit_bytes = s->settings->max_job_memory,
+                   .failed_reloads = s->failed_reloads,
+                   .handshakes = acceptor_get_stats(s->acceptor)};
+    reading_begin(r, s->cluster, &s->quotas);
+    TRY(visit_lanes(s, reading_add_lane, r, err));
+    reading_end(r);
+    return GKV_OK;
 }
 
-static gkv_status write_health(void *arg, FILE *out, fault *err)
+static gkv_status write_page(void *arg, monitor_page page, FILE *out, fault *err)
 {
-    return report_health(arg, false, out, err);
-}
-
-static gkv_status write_verbose_health(void *arg, FILE *out, fault *err)
-{
-    return report_health(arg, true, out, err);
-}
-
-static gkv_status write_metrics(void *arg, FILE *out, fault *err)
-{
-    server *s = arg;
-    metrics m = {.sum = s->shards.kernels->name,
-                 .start_time_s = s->start_time_s,
-                 .lanes = s->lane_count,
-                 .memory_bytes = s->quotas.total.used_bytes + s->quotas.total.borrowed_bytes +
-                                 s->quotas.total.cached_bytes,
-                 .memory_limit_bytes = s->settings->max_memory,
-                 .job_memory_limit_bytes = s->settings->max_job_memory,
-                 .failed_reloads = s->failed_reloads,
-                 .handshakes = acceptor_get_stats(s->acceptor)};
-    slot_samples_init(&m.slots, s->cluster, metrics_add_shard, &m);
-    gkv_status status = visit_lanes(s, metrics_add_host, &m, err);
-    if (m.slots.trouble.status != GKV_OK)
-        status = (*err = m.slots.trouble).status;
-    if (m.out_of_memory)
-        status = fault_no_memory(err);
-    if (status == GKV_OK)
-        metrics_write(&m, out);
-    metrics_fini(&m);
+    reading r;
+    gkv_status status = take_reading(arg, &r, err);
+    if (status == GKV_OK && page == PAGE_METRICS)
+        status = metrics_write(&r, out, err);
+    else if (status == GKV_OK)
+        health_write(&r, page == PAGE_VERBOSE_HEALTH, out);
+    reading_fini(&r);
     return status;
 }
 
@@ -225,9 +206,7 @@ static monitor_config monitor_config_of(server *s)
 {
     return (monitor_config){.listen = s->settings->metrics_address,
                             .is_public = s->settings->public_metrics || s->settings->insecure,
-                            .metrics = write_metrics,
-                            .health = write_health,
-                            .verbose_health = write_verbose_health,
+                            .write = write_page,
                             .arg = s};
 }
 

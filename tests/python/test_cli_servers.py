@@ -311,6 +311,8 @@ def test_metrics_and_health_tell_of_slots_and_etcd(member: Start, registry: Any)
     assert value("slot_copies", ',slot="1",role="primary"') is None
     until(lambda: value("slot_backup_bytes_total", ',slot="0"') >= VALUES.nbytes // 2)
     assert value("job_slots_without_backup") == 0
+    # The only job has all of the daemon's memory, be it for a primary or for a backup.
+    until(lambda: f"\ngradkv_memory_bytes {value('job_memory_bytes')}\n" in page(port, "metrics"))
     assert "\ngradkv_etcd_reached 1\n" in page(port, "metrics")
     assert page(port, "healthz") == "ok\n"
 

@@ -57,6 +57,10 @@ Test(gradkvd, check_names_values_that_cannot_be_meant_and_a_daemon_warns)
         {"keys = ~/keys\n", "line 1: keys = ~/keys: '~' is not expanded"},
         {"data-dir = $HOME/x\n", "'$' is not expanded"},
         {"data-dir = %S/x\n", "'%' is not expanded"},
+        {"peers = \"ps1\", \"ps2\"\n", "no host's name has '\"': write a list as ps1,ps2"},
+        {"peers = ps1; ps2\n", "no host's name has ';'"},
+        {"advertise = 0.0.0.0:7411\n", "advertise = 0.0.0.0:7411 is no address to dial"},
+        {"advertise = ps1:0\n", "advertise = ps1:0 is no address to dial"},
         {"data-dir = ~/x\n", "give the full path, or ./~/x"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)

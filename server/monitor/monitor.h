@@ -7,13 +7,19 @@
 
 struct event_base;
 
-/* Writes a page. A failure is answered by status 503 and its message. */
-typedef gkv_status monitor_page(void *arg, FILE *out, fault *err);
+typedef enum monitor_page {
+    PAGE_METRICS,
+    PAGE_HEALTH,
+    PAGE_VERBOSE_HEALTH,
+    PAGE_NONE
+} monitor_page;
 
 typedef struct monitor_config {
     address listen;
     bool is_public; /* may listen beyond loopback */
-    monitor_page *metrics, *health, *verbose_health;
+
+    /* A failure is answered by status 503 and its message. */
+    gkv_status (*write)(void *arg, monitor_page page, FILE *out, fault *err);
     void *arg;
 } monitor_config;
 

@@ -1,7 +1,7 @@
 /* What the lanes know of each job, copied out and put together for /metrics and /healthz. */
 #pragma once
 
-#include "host/host.h"
+#include "shard/shard.h"
 
 typedef struct rank_sample {
     uint64_t kept_waiting_us, awaited_us; /* as in a job_view */
@@ -23,9 +23,8 @@ typedef struct job_samples {
     bool out_of_memory; /* some are missing */
 } job_samples;
 
-/* For lane_visit(), with the samples as `arg`: adds one for each job of the lane. */
-void job_samples_add_host(void *arg, shard_host *h);
-void job_samples_add_shard(void *arg, const shard *s); /* likewise, for a slot's primary */
+/* Adds one for each job of a lane, or of a slot's primary. */
+void job_samples_add(job_samples *all, const shard *s);
 
 /* Leaves one for each job, sorted by name. */
 void job_samples_merge(job_samples *all);

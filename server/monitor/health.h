@@ -4,11 +4,10 @@
  * full disk would lose the only copy of its jobs. */
 #pragma once
 
-#include "server/job_samples.h"
-#include "server/slot_samples.h"
+#include "server/monitor/reading.h"
 
 #include <stdio.h>
 
 /* Adds a line for each job whose last checkpoint failed here, or if `verbose` for every job, and
  * one for each thing that is wrong with its cluster. */
-void health_write(job_samples *jobs, const slot_samples *slots, bool verbose, FILE *out);
+void health_write(const reading *r, bool verbose, FILE *out);

@@ -1,8 +1,9 @@
-#include "server/job_samples.h"
+#include "server/monitor/job_samples.h"
 
 #include "base/text.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 void add_counters(void *sum, const void *term, size_t bytes)
 {
@@ -51,14 +52,9 @@ static void add_job(void *arg, const job_view *job)
     all->items[all->count++] = sample;
 }
 
-void job_samples_add_shard(void *arg, const shard *s)
+void job_samples_add(job_samples *all, const shard *s)
 {
-    shard_each_job(s, add_job, arg);
-}
-
-void job_samples_add_host(void *arg, shard_host *h)
-{
-    job_samples_add_shard(arg, host_shard(h));
+    shard_each_job(s, add_job, all);
 }
 
 /* By name, and then the most ranks first: lanes differ while a run starts. */

@@ -16,6 +16,7 @@ typedef struct map_sample {
     list link;
     char job[GKV_MAX_JOB_BYTES + 1];
     uint32_t replicas, slot_count;
+    uint64_t memory_bytes; /* of all its copies here */
     slot_sample slots[];
 } map_sample;
 
@@ -29,5 +30,7 @@ typedef struct slot_samples {
 void slot_samples_init(slot_samples *all, struct cluster_node *node,
                        void (*visit)(void *arg, const shard *s), void *arg);
 void slot_samples_fini(slot_samples *all);
+
+map_sample *slot_samples_find(const slot_samples *all, const char *job); /* or NULL */
 
 uint32_t count_without_backup(const map_sample *m); /* 0 if it is to have none */

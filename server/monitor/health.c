@@ -1,4 +1,4 @@
-#include "server/health.h"
+#include "server/monitor/health.h"
 
 #include "base/clock.h"
 #include "base/text.h"
@@ -37,13 +37,12 @@ static void write_cluster(const slot_samples *slots, FILE *out)
     }
 }
 
-void health_write(job_samples *jobs, const slot_samples *slots, bool verbose, FILE *out)
+void health_write(const reading *r, bool verbose, FILE *out)
 {
     uint64_t now_s = clock_read_us(CLOCK_REALTIME) / 1000000;
     fputs("ok\n", out);
-    write_cluster(slots, out);
-    job_samples_merge(jobs);
-    for (size_t i = 0; i < jobs->count; i++)
-        if (verbose || jobs->items[i].checkpoint_failure)
-            write_job(&jobs->items[i], now_s, out);
+    write_cluster(&r->slots, out);
+    for (size_t i = 0; i < r->jobs.count; i++)
+        if (verbose || r->jobs.items[i].checkpoint_failure)
+            write_job(&r->jobs.items[i], now_s, out);
 }

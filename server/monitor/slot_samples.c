@@ -1,4 +1,4 @@
-#include "server/slot_samples.h"
+#include "server/monitor/slot_samples.h"
 
 #include "base/text.h"
 #include "server/cluster/cluster.h"
@@ -27,20 +27,27 @@ static void add_map(void *arg, const char *job, const slot_map *m)
     list_append(&all->maps, &sample->link);
 }
 
+map_sample *slot_samples_find(const slot_samples *all, const char *job)
+{
+    LIST_EACH (map_sample, m, &all->maps, link)
+        if (strcmp(m->job, job) == 0)
+            return m;
+    return NULL;
+}
+
 /* Without etcd, the map goes on naming a copy that is lost. */
 static void add_copy(void *arg, const char *job, uint32_t index, const replica_standing *standing)
 {
-    LIST_EACH (map_sample, m, &((sampling *)arg)->all->maps, link) {
-        if (strcmp(m->job, job) != 0 || index >= m->slot_count)
-            continue;
-        slot_sample *s = &m->slots[index];
-        bool is_primary = standing->role == ROLE_PRIMARY;
-        s->primaries += is_primary;
-        s->backups += !is_primary;
-        s->sent_bytes += standing->sent_bytes;
-        s->lacks_backup |=
-            is_primary ? standing->backing != BACKING_WHOLE : standing->role == ROLE_ORPHANED;
-    }
+    map_sample *m = slot_samples_find(((sampling *)arg)->all, job);
+    if (!m || index >= m->slot_count)
+        return;
+    slot_sample *s = &m->slots[index];
+    bool is_primary = standing->role == ROLE_PRIMARY;
+    s->primaries += is_primary;
+    s->backups += !is_primary;
+    s->sent_bytes += standing->sent_bytes;
+    s->lacks_backup |=
+        is_primary ? standing->backing != BACKING_WHOLE : standing->role == ROLE_ORPHANED;
 }
 
 static void visit_primary(void *arg, const shard *s)

@@ -1,4 +1,4 @@
-#include "server/monitor.h"
+#include "server/monitor/monitor.h"
 
 #include "net/acceptor.h"
 
@@ -26,22 +26,21 @@ static void reply(struct evhttp_request *request, int code, const char *text)
     evhttp_send_reply(request, code, NULL, NULL);
 }
 
-/* NULL if there is none. */
-static monitor_page *page_at(const monitor_config *config, const struct evhttp_uri *uri)
+static monitor_page page_at(const struct evhttp_uri *uri)
 {
     const char *path = evhttp_uri_get_path(uri), *query = evhttp_uri_get_query(uri);
     if (path && strcmp(path, "/metrics") == 0)
-        return config->metrics;
+        return PAGE_METRICS;
     if (path && strcmp(path, "/healthz") == 0)
-        return query && strcmp(query, "verbose") == 0 ? config->verbose_health : config->health;
-    return NULL;
+        return query && strcmp(query, "verbose") == 0 ? PAGE_VERBOSE_HEALTH : PAGE_HEALTH;
+    return PAGE_NONE;
 }
 
 static void on_request(struct evhttp_request *request, void *arg)
 {
     const monitor_config *config = arg;
-    monitor_page *page = page_at(config, evhttp_request_get_evhttp_uri(request));
-    if (!page) {
+    monitor_page page = page_at(evhttp_request_get_evhttp_uri(request));
+    if (page == PAGE_NONE) {
         reply(request, HTTP_NOTFOUND, "gradkvd serves /metrics and /healthz");
         return;
     }
@@ -50,7 +49,7 @@ static void on_request(struct evhttp_request *request, void *arg)
     size_t len;
     fault err;
     FILE *out = open_memstream(&text, &len);
-    gkv_status status = out ? page(config->arg, out, &err) : fault_no_memory(&err);
+    gkv_status status = out ? config->write(config->arg, page, out, &err) : fault_no_memory(&err);
     if (out && (ferror(out) | fclose(out)))
         status = fault_no_memory(&err);
     reply(request, status == GKV_OK ? HTTP_OK : HTTP_SERVUNAVAIL,
