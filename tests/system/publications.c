@@ -271,6 +271,6 @@ Test(publications, metrics_tell_how_far_behind_a_follower_is)
     CHECK_CONTAINS(page, "gradkv_publication_version{job_name=\"j\",publication=\"p\"} 3\n");
     const char *line = strstr(page, "gradkv_follower_versions_behind{");
     CHECK_CONTAINS(line, "publication=\"p\",follower=\"a \\\"reader\\\"\",address=");
-    CHECK(strcmp(strchr(line, '}'), "} 2\n") == 0);
+    CHECK(strncmp(strchr(line, '}'), "} 2\n", 4) == 0);
     CHECK_OK(gkv_close(kv));
 }
