@@ -72,6 +72,8 @@ typedef struct connection {
 
 extern PyType_Spec connection_spec;
 
+/* ---- call.c ---- */
+
 bool connection_check_open(const connection *conn);
 bool connection_check_open_aside(const connection *conn); /* even if it is reserved */
 bool check_outside_call(void);                            /* which a signal handler may not be */
@@ -87,9 +89,17 @@ typedef struct call {
 } call;
 
 bool call_begin(call *c, connection *conn);
-bool call_begin_alone(call *c,
-                      connection *conn); /* waits for other threads' calls, and bars more */
-void call_enter_aside(call *c, connection *conn, const _Atomic bool *cancelled); /* unchecked */
+
+/* Waits for other threads' calls, and bars more. */
+bool call_begin_alone(call *c, connection *conn);
+
+/* These begin one without checking the connection. */
+void call_enter(call *c, connection *conn);
+void call_enter_aside(call *c, connection *conn, const _Atomic bool *cancelled);
+
+/* The library's hook, for this thread's call. */
+bool call_is_interrupted(void *arg);
+
 bool call_end(call *c, gkv_status status);
 PyObject *call_end_with_none(call *c, gkv_status status);
 
@@ -138,6 +148,11 @@ PyObject *connection_checkpoint(connection *conn, PyObject *args);
 /* Acts on the letter of a request that has completed. */
 void request_deliver(letter *completion);
 
+/* ---- table.c ---- */
+
+PyObject *connection_scan(connection *conn, PyObject *args);
+PyObject *connection_changes(connection *conn, PyObject *args);
+
 /* ---- publish.c ---- */
 
 PyObject *connection_publish(connection *conn, PyObject *args);
@@ -163,8 +178,6 @@ PyObject *build_ranks(const int *ranks, size_t count);
 PyObject *build_shape(const uint64_t *shape, size_t ndim);
 
 PyObject *connection_gather(connection *conn, PyObject *args);
-PyObject *connection_scan(connection *conn, PyObject *args);
-PyObject *connection_changes(connection *conn, PyObject *args);
 PyObject *connection_keys(connection *conn, PyObject *args);
 PyObject *connection_stat(connection *conn, PyObject *args);
 PyObject *connection_jobs(connection *conn, PyObject *Py_UNUSED(args));
