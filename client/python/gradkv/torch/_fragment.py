@@ -12,7 +12,8 @@ from gradkv.request import Request
 from gradkv.store import Store
 from gradkv.torch._model import ModelKeys
 
-_SAMPLES = 1024
+# Samples are taken in runs, as what they cost is a cache miss for each place.
+_RUNS, _RUN_ELEMS = 128, 8
 
 # A clamp, like any projection, moves a parameter by less than training has. Samples need a margin.
 _LOAD_FACTOR = 2
@@ -28,7 +29,9 @@ class Weight:
         self._at_anchor = True
         self._left: torch.Tensor | None = None  # samples of it as the last step left it
         count = parameter.numel()
-        self._places = torch.arange(0, count, count // _SAMPLES | 1)
+        starts = torch.arange(0, count, (count // (_RUNS * _RUN_ELEMS) | 1) * _RUN_ELEMS)
+        places = (starts[:, None] + torch.arange(_RUN_ELEMS)).flatten()
+        self._places = places[places < count]
 
     def copy(self) -> torch.Tensor:
         """In f32 at least, as the small difference of two rounded values is mostly rounding."""
@@ -41,10 +44,15 @@ class Weight:
         rounded = self.anchor.to(self.parameter.dtype).to(self.anchor.dtype)
         return (rounded - self.parameter.detach().cpu()).contiguous()
 
-    @torch.no_grad()
     def adopt(self, sent: torch.Tensor | None = None) -> None:
         """Gives it the anchor's value, plus whatever it has learnt since it was as `sent`."""
-        self.parameter.copy_(self.anchor if sent is None else self.anchor + (self.copy() - sent))
+        values = self.parameter.detach()
+        if sent is None:
+            values.copy_(self.anchor)
+        elif values.is_cpu and values.dtype == sent.dtype:
+            values.sub_(sent).add_(self.anchor)
+        else:
+            values.copy_(self.copy().sub_(sent).add_(self.anchor))
         self._at_anchor = sent is None
 
     # ---- Changes that the user makes between steps
