@@ -158,14 +158,15 @@ void slot_map_write_off(slot_map *m, const char *server)
     uint8_t gone = slot_map_find(m, server);
     for (uint32_t i = 0; i < m->slot_count; i++) {
         map_slot *s = &m->slots[i];
-        s->backup_lost |= s->backup.server == gone;
+        if (s->backup.server == gone)
+            s->backup_state = BACKUP_OUTDATED;
         if (s->primary.server != gone || slot_has_backup(s))
             continue;
-        s->primary = s->backup.server != NO_SERVER
-                         ? s->backup
-                         : (slot_holder){s->wanted_primary, new_copy_id(m, i)};
+        bool is_new = s->backup.server == NO_SERVER;
+        s->primary = is_new ? (slot_holder){s->wanted_primary, new_copy_id(m, i)} : s->backup;
         s->backup = (slot_holder){NO_SERVER};
-        s->backup_lost = false;
+        s->backup_state = BACKUP_LIVE;
+        s->has_files = false;
     }
 }
 
@@ -195,13 +196,14 @@ void slot_map_tidy(slot_map *m)
 
 /* ---- Bytes ---- */
 
-/* A slot's four servers have 7 bits each, in which NO_SERVER is all ones. */
+/* A slot's four servers have 7 bits each, in which NO_SERVER is all ones. Above them are two bits
+ * for the state of its backup, and one for `has_files`. */
 enum { SERVER_BITS = 7, SERVER_MASK = (1 << SERVER_BITS) - 1 };
 
 static uint32_t pack_slot(const map_slot *s)
 {
     uint8_t all[] = {s->primary.server, s->backup.server, s->wanted_primary, s->wanted_backup};
-    uint32_t word = s->backup_lost;
+    uint32_t word = s->backup_state | (uint32_t)s->has_files << 2;
     for (size_t i = COUNT_OF(all); i-- > 0;)
         word = word << SERVER_BITS | (all[i] & SERVER_MASK);
     return word;
@@ -216,8 +218,9 @@ static bool unpack_slot(uint32_t word, uint32_t server_count, map_slot *s)
         *all[i] = is_none ? NO_SERVER : word & SERVER_MASK;
         sound &= is_none || *all[i] < server_count;
     }
-    s->backup_lost = word & 1;
-    return sound;
+    s->backup_state = word & 3;
+    s->has_files = word >> 2 & 1;
+    return sound && s->backup_state <= BACKUP_OUTDATED;
 }
 
 void put_slot_map(writer *w, const slot_map *m, bool with_copies)

@@ -19,9 +19,17 @@ typedef struct slot_holder {
     uint64_t copy;
 } slot_holder;
 
+/* A backup that cannot take over stays in the map until there is another, and so its files stay. */
+typedef enum backup_state {
+    BACKUP_LIVE,
+    BACKUP_FILED,    /* only its files are left, which are as new as the primary's */
+    BACKUP_OUTDATED, /* the primary has gone on without it */
+} backup_state;
+
 typedef struct map_slot {
     slot_holder primary, backup;
-    bool backup_lost; /* its server has said that only the files are left */
+    backup_state backup_state;
+    bool has_files; /* the primary has made its directory, and may not start without it */
     uint8_t wanted_primary, wanted_backup;
 } map_slot;
 
@@ -60,13 +68,13 @@ void slot_map_tidy(slot_map *m);
 
 static inline bool slot_has_backup(const map_slot *s)
 {
-    return s->backup.server != NO_SERVER && !s->backup_lost;
+    return s->backup.server != NO_SERVER && s->backup_state == BACKUP_LIVE;
 }
 
 static inline bool slot_is_in_place(const map_slot *s)
 {
     return s->primary.server == s->wanted_primary && s->backup.server == s->wanted_backup &&
-           !s->backup_lost;
+           s->backup_state == BACKUP_LIVE;
 }
 
 /* Clients are not told the ids of copies. */

@@ -79,6 +79,7 @@ void welcome_encode(writer *w, const welcome *answer)
         put_text(w, answer->name);
         put_u8(w, answer->hangs_up);
         put_u8(w, answer->is_cut_off);
+        put_u64(w, answer->peer_timeout_us);
         put_u32(w, answer->map_bytes);
         put_bytes(w, answer->map, answer->map_bytes);
     }
@@ -166,6 +167,7 @@ static void get_cluster_fields(reader *r, welcome *out)
     text_copy(out->name, sizeof out->name, get_text(r, sizeof out->name - 1));
     out->hangs_up = get_u8(r);
     out->is_cut_off = get_u8(r);
+    out->peer_timeout_us = get_u64(r);
     reader map = get_record(r);
     r->failed |= map.len > sizeof out->map;
     if (!r->failed && map.len > 0) {

@@ -87,8 +87,9 @@ typedef struct welcome {
 
     /* From a daemon that is in a cluster. */
     char name[SERVER_NAME_BYTES];
-    bool hangs_up;      /* this is all of its answer */
-    bool is_cut_off;    /* from the registry, so the map may be old */
+    bool hangs_up;   /* this is all of its answer */
+    bool is_cut_off; /* from the registry, so the map may be old */
+    uint64_t peer_timeout_us;
     uint32_t map_bytes; /* 0 if the job has none */
     uint8_t map[MOST_SERVER_NAMES_BYTES + 6 * MOST_MAP_SERVERS + 4 * MOST_MAP_SLOTS + 32];
 } welcome;

@@ -66,10 +66,10 @@ static void publish_report(copy *c)
     pthread_mutex_lock(&c->lock);
     copy_report *r = &c->report;
     bool is_news = r->standing.role != now->role || r->standing.backing != now->backing ||
-                   r->backup_id != c->backup_id;
+                   r->backup_id != c->backup_id || r->has_files != (c->store != NULL);
     r->standing.sent_bytes = now->sent_bytes;
     if (is_news)
-        *r = (copy_report){*now, c->backup_id};
+        *r = (copy_report){*now, c->backup_id, .has_files = c->store != NULL};
     pthread_mutex_unlock(&c->lock);
     if (is_news)
         c->config.changed(c->config.arg);
@@ -249,7 +249,9 @@ static gkv_status prepare(copy *c, fault *err)
 static gkv_status wind_up(copy *c, fault *err)
 {
     fault why = {GKV_E_LOST, "a server is shutting down, and no other could take its slots"};
-    bool saves_slot = c->saves && standing_of(c)->role == ROLE_PRIMARY;
+    /* An orphan may have written itself into the map, and not have heard so. */
+    bool saves_slot =
+        c->saves && (standing_of(c)->role == ROLE_PRIMARY || standing_of(c)->role == ROLE_ORPHANED);
     if (c->replica) {
         replica_stop(c->replica, &why, saves_slot);
         loop_run_tasks(&c->loop);
@@ -269,6 +271,8 @@ static void *run(void *arg)
     copy *c = arg;
     fault trouble = {GKV_OK}, failure = {GKV_OK};
     c->ends = prepare(c, &trouble) != GKV_OK;
+    if (!c->ends)
+        publish_report(c);
     while (!c->ends) {
         keep_time(c);
         loop_turn(&c->loop);

@@ -27,6 +27,7 @@ typedef struct copy_report {
     uint64_t backup_id; /* of the last that it was given */
     bool has_ended;     /* it only waits to be freed */
     fault failure;      /* to save the slot */
+    bool has_files;     /* it has made its directory */
 } copy_report;
 
 gkv_status copy_start(copy **out, const copy_config *config, fault *err);
@@ -49,7 +50,7 @@ typedef enum copy_order {
     ORDER_GO_ALONE,
     ORDER_PROMOTE,
     ORDER_DISCARD, /* it ends */
-    ORDER_SAVE,    /* it ends, and if it is a primary leaves the slot in its directory */
+    ORDER_SAVE,    /* it ends, and if it may be the primary leaves the slot in its directory */
     COPY_ORDER_COUNT,
 } copy_order;
 

@@ -1,5 +1,6 @@
 /* Each copy has a data directory of its own, in the daemon's: slots/HASH/BIRTH.SLOT.COPY, where the
- * hash is of the job's name. So a daemon never takes old files for those that the map names. */
+ * hash is of the job's name. So a daemon never takes old files for those that the map names.
+ * Beside them, the name of an empty one, .BIRTH.EPOCH, tells how new a map they go with. */
 #include "server/cluster/node.h"
 
 #include "base/hash.h"
@@ -45,6 +46,46 @@ gkv_status check_no_remains(const cluster_node *n, const char *job, fault *err)
                : GKV_OK;
 }
 
+/* 0 if the name is no note about that birth. */
+static uint64_t epoch_in(const char *name, uint64_t birth)
+{
+    char *rest;
+    if (*name != '.' || strtoull(name + 1, &rest, 16) != birth || *rest != '.')
+        return 0;
+    return strtoull(rest + 1, NULL, 10);
+}
+
+typedef struct epoch_search {
+    uint64_t birth, newest;
+} epoch_search;
+
+static gkv_status search_entry(void *arg, const char *directory, const char *name, fault *err)
+{
+    (void)directory, (void)err;
+    epoch_search *s = arg;
+    s->newest = max_u64(s->newest, epoch_in(name, s->birth));
+    return GKV_OK;
+}
+
+uint64_t noted_epoch(const cluster_node *n, const char *job, uint64_t birth)
+{
+    epoch_search s = {birth};
+    if (n->config.data_dir)
+        each_entry(job_directory(n, job).text, search_entry, &s, &(fault){0});
+    return s.newest;
+}
+
+static gkv_status note_epoch(const cluster_node *n, const known_job *j, fault *err)
+{
+    const slot_map *m = &j->map;
+    path own = job_directory(n, j->name);
+    bool exists;
+    TRY(path_exists(own, &exists, err));
+    if (!exists || m->dropped || noted_epoch(n, j->name, m->birth) >= m->epoch)
+        return GKV_OK;
+    return make_directory(path_join(own.text, ".%016" PRIx64 ".%" PRIu64, m->birth, m->epoch), err);
+}
+
 typedef struct sweep {
     cluster_node *node;
     const known_job *job;
@@ -60,6 +101,9 @@ static bool is_named(const slot_map *m, uint64_t index, uint64_t id)
 static gkv_status sweep_entry(void *arg, const char *directory, const char *name, fault *err)
 {
     const sweep *s = arg;
+    uint64_t epoch = epoch_in(name, s->job->map.birth);
+    if (epoch && (epoch < s->job->map.epoch || s->job->map.dropped))
+        return remove_tree(path_join(directory, "%s", name).text, err);
     char *rest;
     uint64_t birth = strtoull(name, &rest, 16);
     uint64_t index = *rest == '.' ? strtoull(rest + 1, &rest, 10) : 0;
@@ -75,7 +119,10 @@ static gkv_status sweep_entry(void *arg, const char *directory, const char *name
 void sweep_directories(cluster_node *n, const known_job *j)
 {
     fault why;
-    if (n->config.data_dir &&
-        each_entry(job_directory(n, j->name).text, sweep_entry, &(sweep){n, j}, &why) != GKV_OK)
+    if (!n->config.data_dir)
+        return;
+    gkv_status status = note_epoch(n, j, &why); /* a full disk needs the sweep all the more */
+    if (each_entry(job_directory(n, j->name).text, sweep_entry, &(sweep){n, j}, &why) != GKV_OK ||
+        status != GKV_OK)
         log_warn(n->log, "job '%s': %s", j->name, why.message);
 }

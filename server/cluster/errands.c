@@ -11,6 +11,9 @@
 
 #define MOST_TRIES 50 /* at a map that others are changing too */
 
+/* Fewer than a registry can list, as several daemons may make one at once. */
+#define MOST_MAPS 4000
+
 /* With the lock. */
 static welcome answer_about(const cluster_node *n, const char *job, bool hangs_up)
 {
@@ -21,6 +24,7 @@ static welcome answer_about(const cluster_node *n, const char *job, bool hangs_u
     answer.ring_bytes = hangs_up ? 0 : answer.ring_bytes;
     answer.hangs_up = hangs_up;
     answer.is_cut_off = n->cut_off.status != GKV_OK || n->reads == 0;
+    answer.peer_timeout_us = n->config.peer_timeout_us;
     text_copy(answer.name, sizeof answer.name, n->config.name);
     if (j && j->is_sound && !j->map.dropped) {
         writer w = WRITER_ON(answer.map);
@@ -101,17 +105,34 @@ static gkv_status change_map(cluster_node *n, const errand *e, slot_map *m, faul
     return GKV_OK;
 }
 
+/* A dropped job keeps its key, from which a server that was down learns to delete its files. */
+static gkv_status check_room(const cluster_node *n, fault *err)
+{
+    size_t count = 0;
+    LIST_EACH (known_job, j, &n->jobs, link)
+        count++;
+    if (count < MOST_MAPS)
+        return GKV_OK;
+    return fault_set(err, GKV_E_MEMORY,
+                     "the cluster has its limit of %d maps: use the name of a dropped job, or "
+                     "delete such jobs' keys under /gradkv/ in etcd",
+                     MOST_MAPS);
+}
+
 /* Only the steward changes the list of jobs, so it reads that without the lock. */
 static gkv_status try_errand(cluster_node *n, const errand *e, fault *err)
 {
     const known_job *j = node_find_job(n, e->job);
     bool has_map = j && !j->map.dropped;
-    if (j && !j->is_sound)
-        return fault_set(err, GKV_E_UNSUPPORTED, "%s cannot read its map", n->config.name);
+    bool only_asks = e->kind < ERRAND_CREATE || (e->kind == ERRAND_CREATE && has_map);
+    if (j && j->flaw.status != GKV_OK && !(j->is_sound && only_asks))
+        return (*err = j->flaw).status;
     if (!j)
         TRY(check_no_remains(n, e->job, err));
-    if (e->kind < ERRAND_CREATE || (e->kind == ERRAND_CREATE && has_map))
+    if (only_asks)
         return GKV_OK;
+    if (!j && e->kind == ERRAND_CREATE)
+        TRY(check_room(n, err));
     if (e->kind != ERRAND_CREATE && (!has_map || (e->birth && e->birth != j->map.birth)))
         return fault_set(err, GKV_E_NOT_FOUND, "it has neither replicas nor spare slots");
     slot_map m = has_map ? j->map : (slot_map){0};
@@ -165,12 +186,16 @@ static gkv_status check_rights(const arrival *caller, fault *err)
     if (rights->role < needed[e->kind])
         return fault_set(err, GKV_E_DENIED, "credential '%s' %s", rights->name,
                          needed[e->kind] == GRANT_ADMIN ? "is not an admin's" : "may only read");
+    /* A backup believes its primary, and shares the process with every job. */
+    if (e->kind == ERRAND_BACKUP && strcmp(rights->jobs, "*") != 0)
+        return fault_set(err, GKV_E_DENIED, "credential '%s' is not an admin's for all jobs, '*'",
+                         rights->name);
     return GKV_OK;
 }
 
 /* Each of these has the lock. GKV_E_PENDING says that it has passed the caller on. */
 
-static gkv_status pass_to_primary(cluster_node *n, arrival *caller)
+static gkv_status pass_to_primary(cluster_node *n, arrival *caller, fault *err)
 {
     const errand *e = &caller->greeting.errand;
     tenant *newest = NULL;
@@ -180,8 +205,12 @@ static gkv_status pass_to_primary(cluster_node *n, arrival *caller)
     /* One that waits for the registry may have been replaced. */
     if (!newest ||
         (n->cut_off.status != GKV_OK && newest->report.standing.backing == BACKING_LOST)) {
+        const known_job *j = node_find_job(n, e->job);
         n->is_stirred = true;
-        return GKV_OK;
+        bool is_known =
+            j && j->is_listed && j->map.birth == e->birth && e->slot < j->map.slot_count;
+        return is_known && n->cut_off.status == GKV_OK ? slots_check_files(n, j, e->slot, err)
+                                                       : GKV_OK;
     }
     welcome answer = answer_about(n, e->job, false);
     copy_serve(newest->copy, caller, &answer);
@@ -224,7 +253,7 @@ static gkv_status pass_on(cluster_node *n, arrival *caller, fault *err)
     if (is_inquiry(e))
         return GKV_OK;
     if (e->kind == ERRAND_SLOT)
-        return pass_to_primary(n, caller);
+        return pass_to_primary(n, caller, err);
     if (n->has_left || (n->is_leaving && (e->kind == ERRAND_BACKUP || e->kind == ERRAND_INTRODUCE)))
         return fault_set(err, GKV_E_LOST, "%s is shutting down", n->config.name);
     if (e->kind == ERRAND_BACKUP)
@@ -232,30 +261,33 @@ static gkv_status pass_on(cluster_node *n, arrival *caller, fault *err)
     return *e->job ? pass_to_steward(n, caller, err) : GKV_OK;
 }
 
-static gkv_status check_no_plain_job(const cluster_node *n, const errand *e, fault *err)
+/* Until the registry has been read, a job that the lanes have is the only one known to have no map.
+ */
+static bool meets_plain_job(cluster_node *n, const errand *e)
 {
     const cluster_config *config = &n->config;
-    if (e->kind != ERRAND_INTRODUCE || !*e->job || !config->has_plain_job ||
-        !config->has_plain_job(config->arg, e->job))
-        return GKV_OK;
-    return fault_set(
-        err, GKV_E_EXISTS,
-        "job '%s' was made without replicas or spare slots: dump it, drop it, and load "
-        "it with them",
-        e->job);
+    pthread_mutex_lock(&n->lock);
+    bool matters = e->kind == ERRAND_INTRODUCE || (e->kind == ERRAND_LOCATE && n->reads == 0);
+    pthread_mutex_unlock(&n->lock);
+    return matters && *e->job && config->has_plain_job &&
+           config->has_plain_job(config->arg, e->job);
 }
 
 void cluster_receive(cluster_node *n, arrival *caller)
 {
+    const errand *e = &caller->greeting.errand;
     fault why;
     gkv_status status = check_rights(caller, &why);
-    if (status == GKV_OK)
-        status = check_no_plain_job(n, &caller->greeting.errand, &why);
-    if (status == GKV_OK) {
+    if (status == GKV_OK && !meets_plain_job(n, e)) {
         pthread_mutex_lock(&n->lock);
         status = pass_on(n, caller, &why);
         pthread_cond_signal(&n->stirred);
         pthread_mutex_unlock(&n->lock);
+    } else if (status == GKV_OK && e->kind == ERRAND_INTRODUCE) {
+        status = fault_set(&why, GKV_E_EXISTS,
+                           "job '%s' was made without replicas or spare slots: dump it, drop it, "
+                           "and load it with them",
+                           e->job);
     }
     if (status != GKV_E_PENDING)
         conclude(n, caller, status, &why);

@@ -41,7 +41,7 @@ static void note_hindrance(const cluster_node *n, const slot_map *m, uint32_t in
     const map_slot *s = &m->slots[index];
     uint8_t wanted[] = {s->wanted_primary, s->wanted_backup};
     for (size_t i = 0; i < COUNT_OF(wanted) && !*out->trouble; i++) {
-        if (wanted[i] == NO_SERVER || wanted[i] == s->backup.server)
+        if (wanted[i] == NO_SERVER || (wanted[i] == s->backup.server && slot_has_backup(s)))
             continue;
         const char *name = m->servers[wanted[i]].name, *why = peer_trouble(n, name);
         if (why)
@@ -56,6 +56,10 @@ void survey_job(writer *w, const cluster_node *n, const errand *e)
     job_survey out = {0};
     if (n->cut_off.status != GKV_OK)
         text_append(out.trouble, sizeof out.trouble, "cannot reach etcd: %s", n->cut_off.message);
+    else if (j && j->flaw.status != GKV_OK)
+        text_copy(out.trouble, sizeof out.trouble, j->flaw.message);
+    else if (j && j->lack.status != GKV_OK)
+        text_copy(out.trouble, sizeof out.trouble, j->lack.message);
     else if (j && clock_now_us() < j->start_after_us)
         text_copy(out.trouble, sizeof out.trouble, j->start_failure.message);
     LIST_EACH (tenant, t, &n->tenants, link) {

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-void node_stir(void *node)
+static void node_stir(void *node)
 {
     cluster_node *n = node;
     pthread_mutex_lock(&n->lock);

@@ -13,12 +13,13 @@ typedef struct known_job {
     char name[GKV_MAX_JOB_BYTES + 1];
     uint64_t revision;
     uint64_t read_number;
-    bool is_sound;
-    bool is_listed; /* sound, by the last read. A map that has vanished is kept while there are
-                       copies. */
+    fault flaw;     /* of what the registry has, which is then not in `map` */
+    bool is_sound;  /* `map` is one. It stays if the registry's vanishes or goes back. */
+    bool is_listed; /* the last read gave `map` */
     bool needs_sweep;
     uint64_t start_after_us; /* since a copy could not be started */
     fault start_failure;
+    fault lack; /* of a slot's files */
     slot_map map;
 } known_job;
 
@@ -70,9 +71,8 @@ struct cluster_node {
     bool hurries; /* a copy waits for the map to change */
 };
 
-/* ---- node.c. With the lock, but for the first. ---- */
+/* ---- node.c. With the lock. ---- */
 
-void node_stir(void *node);
 known_job *node_find_job(const cluster_node *n, const char *name);
 tenant *node_find_copy(const cluster_node *n, const known_job *j, uint64_t id);
 
@@ -91,8 +91,11 @@ bool copy_has_files(const cluster_node *n, const tenant *h);
 /* Fails if it has files of a job that the registry does not know. Without the lock. */
 gkv_status check_no_remains(const cluster_node *n, const char *job, fault *err);
 
-/* Removes the directories of the copies that are neither in the map nor in memory. Without the
- * lock. */
+/* The newest that a sweep has noted for a map of that birth, or 0. */
+uint64_t noted_epoch(const cluster_node *n, const char *job, uint64_t birth);
+
+/* Notes the map's epoch, and removes the directories of the copies that are neither in the map nor
+ * in memory. Without the lock. */
 void sweep_directories(cluster_node *n, const known_job *j);
 
 /* ---- peers.c, for the steward ---- */
@@ -120,6 +123,9 @@ bool slots_edit(cluster_node *n, const known_job *j, slot_map *m);
 /* Gives the copies the orders that follow from the job's map. `written` says that slots_edit() has
  * just made it. */
 void slots_act(cluster_node *n, known_job *j, bool written);
+
+/* Fails if this daemon would start the slot, but for its files. For any thread. */
+gkv_status slots_check_files(const cluster_node *n, const known_job *j, uint32_t index, fault *err);
 
 /* Whether a daemon that is leaving still has something to hand over. */
 bool slots_are_leaving(const cluster_node *n);

@@ -4,7 +4,8 @@
  * - A primary puts a backup into the map only once that has all that was answered.
  * - If their link ends, it answers nothing until it has written the backup out of the map.
  * - Only that backup can write itself in as the primary, once the link has ended.
- * - A daemon that has lost the primary's memory starts from its files only if there is no backup.
+ * - A daemon that has lost the primary's memory starts from its files only if there is no backup,
+ *   and never without them.
  *
  * A write that timed out may still land. So each step that relies on a map's silence first writes
  * that map again, even unchanged. */
@@ -13,8 +14,6 @@
 #include "base/clock.h"
 
 #define RESTART_PAUSE_US 5000000
-
-static const slot_holder nobody = {NO_SERVER};
 
 static bool is_of(const tenant *t, const known_job *j)
 {
@@ -40,36 +39,46 @@ static bool wants_to_go_alone(const cluster_node *n, const tenant *t)
            (!t->yielded_us || n->now_us - t->yielded_us >= n->config.peer_timeout_us);
 }
 
-static void drop_backup(map_slot *s)
+/* ---- Editing the map ---- */
+
+/* Under replicas=1 a backup is only the way to move. */
+static void outdate_backup(const slot_map *m, map_slot *s)
 {
-    s->backup = nobody;
-    s->backup_lost = false;
+    if (m->replicas == 1)
+        s->backup = (slot_holder){NO_SERVER};
+    s->backup_state = s->backup.server == NO_SERVER ? BACKUP_LIVE : BACKUP_OUTDATED;
 }
 
-/* ---- Editing the map ---- */
+static void promote_backup(const slot_map *m, map_slot *s)
+{
+    slot_holder former = s->primary;
+    s->primary = s->backup;
+    s->backup = former;
+    outdate_backup(m, s);
+}
 
 static bool edit_for_copy(const cluster_node *n, const tenant *t, slot_map *m)
 {
     map_slot *s = &m->slots[t->slot];
     if (t->report.standing.role == ROLE_ORPHANED && s->primary.copy != t->id) {
-        if (s->backup.copy == t->id && slot_has_backup(s)) {
-            s->primary = s->backup;
-            drop_backup(s);
-        }
+        if (s->backup.copy == t->id && slot_has_backup(s))
+            promote_backup(m, s);
         return true;
     }
     if (s->primary.copy != t->id)
         return false;
     if (wants_to_go_alone(n, t)) {
-        drop_backup(s);
+        outdate_backup(m, s);
         return true;
     }
+    if (t->report.has_files && !s->has_files)
+        return s->has_files = true;
     uint8_t server = slot_map_find(m, t->backup_name);
     if (!has_backing(t, BACKING_WHOLE) || t->sends_away || s->backup.copy == t->backup_id ||
         server == NO_SERVER)
         return false;
     s->backup = (slot_holder){server, t->backup_id};
-    s->backup_lost = false;
+    s->backup_state = BACKUP_LIVE;
     return true;
 }
 
@@ -80,26 +89,54 @@ static tenant name_copy(const known_job *j, uint32_t index, slot_holder holder)
     return like;
 }
 
-static bool is_due_to_start(const cluster_node *n, const known_job *j, const map_slot *s,
-                            uint8_t self)
+static bool lacks_primary(const cluster_node *n, const known_job *j, const map_slot *s)
 {
-    return s->primary.server == self && !slot_has_backup(s) && !n->is_leaving &&
-           !node_find_copy(n, j, s->primary.copy) && n->now_us >= j->start_after_us;
+    return s->primary.server == slot_map_find(&j->map, n->config.name) && !slot_has_backup(s) &&
+           !node_find_copy(n, j, s->primary.copy);
+}
+
+static bool is_due_to_start(const cluster_node *n, const known_job *j, const map_slot *s)
+{
+    return lacks_primary(n, j, s) && !n->is_leaving && n->now_us >= j->start_after_us;
+}
+
+static bool lacks_files(const cluster_node *n, const known_job *j, const map_slot *s,
+                        uint32_t index)
+{
+    tenant primary = name_copy(j, index, s->primary);
+    return s->has_files && !copy_has_files(n, &primary);
+}
+
+/* An outdated backup would take the slot back in silence, so that is left to the operator. */
+gkv_status slots_check_files(const cluster_node *n, const known_job *j, uint32_t index, fault *err)
+{
+    const map_slot *s = &j->map.slots[index];
+    if (j->map.dropped || !lacks_primary(n, j, s) || s->backup_state == BACKUP_FILED ||
+        !lacks_files(n, j, s, index))
+        return GKV_OK;
+    return fault_set(err, GKV_E_DATA,
+                     "%s lacks the files of slot %u: start it with the --data-dir that it had, or "
+                     "if that is lost, stop it and run 'gradkv servers remove %s --gone'",
+                     n->config.name, index, n->config.name);
 }
 
 /* For copies that the map has on this daemon, and that it does not have in memory. */
-static bool edit_for_absentees(const cluster_node *n, const known_job *j, map_slot *s,
+static bool edit_for_absentees(const cluster_node *n, const known_job *j, slot_map *m,
                                uint32_t index, uint8_t self)
 {
-    bool changed = false;
-    if (s->backup.server == self && !s->backup_lost && !node_find_copy(n, j, s->backup.copy))
-        changed = s->backup_lost = true;
-    if (!is_due_to_start(n, j, s, self))
-        return changed;
-    tenant lost = name_copy(j, index, s->primary);
-    if (s->backup.server != NO_SERVER && !copy_has_files(n, &lost))
-        s->primary = s->backup;
-    drop_backup(s);
+    map_slot *s = &m->slots[index];
+    if (s->backup.server == self && slot_has_backup(s) && !node_find_copy(n, j, s->backup.copy)) {
+        s->backup_state = BACKUP_FILED;
+        return true;
+    }
+    if (!is_due_to_start(n, j, s))
+        return false;
+    if (!lacks_files(n, j, s, index))
+        outdate_backup(m, s);
+    else if (s->backup_state == BACKUP_FILED)
+        promote_backup(m, s);
+    else
+        return false;
     return true;
 }
 
@@ -111,7 +148,7 @@ bool slots_edit(cluster_node *n, const known_job *j, slot_map *m)
         if (is_of(t, j) && fits_map(t, m))
             changed |= edit_for_copy(n, t, m);
     for (uint32_t i = 0; self != NO_SERVER && !m->dropped && i < m->slot_count; i++)
-        changed |= edit_for_absentees(n, j, &m->slots[i], i, self);
+        changed |= edit_for_absentees(n, j, m, i, self);
     return changed;
 }
 
@@ -240,13 +277,20 @@ void slots_note_failed_start(cluster_node *n, known_job *j, uint32_t index, cons
 void slots_act(cluster_node *n, known_job *j, bool written)
 {
     const slot_map *m = &j->map;
-    uint8_t self = slot_map_find(m, n->config.name);
     LIST_EACH (tenant, t, &n->tenants, link)
         if (is_of(t, j))
             act_for_copy(n, t, m, written);
-    for (uint32_t i = 0; written && self != NO_SERVER && !m->dropped && i < m->slot_count; i++)
-        if (is_due_to_start(n, j, &m->slots[i], self))
+    fault lack = {GKV_OK};
+    for (uint32_t i = 0; !m->dropped && i < m->slot_count; i++) {
+        const map_slot *s = &m->slots[i];
+        if (written && is_due_to_start(n, j, s) && !lacks_files(n, j, s, i))
             start_primary(n, j, i);
+        else if (lack.status == GKV_OK)
+            slots_check_files(n, j, i, &lack);
+    }
+    if (lack.status != GKV_OK && j->lack.status == GKV_OK)
+        log_error(n->log, "job '%s': %s", j->name, lack.message);
+    j->lack = lack;
 }
 
 bool slots_are_leaving(const cluster_node *n)

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "base/thread.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #define IDLE_PERIOD_US 400000
@@ -13,6 +14,23 @@
 #define LEAST_PAUSE_US 2000 /* since clients that look for a slot stir it */
 
 /* ---- The registry ---- */
+
+/* An older map names copies that are gone, and would have the present ones discarded. */
+static gkv_status adopt_map(const cluster_node *n, known_job *j, reader value, fault *err)
+{
+    slot_map m = {0};
+    TRY(get_slot_map(&value, &m, err));
+    uint64_t seen = j->map.birth == m.birth ? j->map.epoch : noted_epoch(n, j->name, m.birth);
+    if (m.epoch < seen)
+        return fault_set(err, GKV_E_DATA,
+                         "etcd has gone back to its map of epoch %" PRIu64 ", and %s has had that "
+                         "of epoch %" PRIu64 ": put etcd's newest data back, or dump the job from "
+                         "servers that still run",
+                         m.epoch, n->config.name, seen);
+    j->map = m;
+    j->is_sound = j->needs_sweep = true;
+    return GKV_OK;
+}
 
 static void take_map(void *arg, const char *name, reader value, uint64_t revision)
 {
@@ -24,14 +42,9 @@ static void take_map(void *arg, const char *name, reader value, uint64_t revisio
         list_append(&n->jobs, &j->link);
     }
     if (j && j->revision != revision) {
-        fault why;
         j->revision = revision;
-        j->needs_sweep = true;
-        j->is_sound = get_slot_map(&value, &j->map, &why) == GKV_OK;
-        if (!j->is_sound) {
-            j->map = (slot_map){0};
-            log_error(n->log, "job '%s': %s", name, why.message);
-        }
+        if ((j->flaw.status = adopt_map(n, j, value, &j->flaw)) != GKV_OK)
+            log_error(n->log, "job '%s': %s", name, j->flaw.message);
     }
     if (j)
         j->read_number = n->reads + 1;
@@ -54,7 +67,7 @@ static void note_listed(cluster_node *n)
         if (!is_there && j->is_listed && has_copy_of(n, j))
             log_error(n->log, "etcd has lost the map of job '%s', whose slots cannot move",
                       j->name);
-        j->is_listed = is_there && j->is_sound;
+        j->is_listed = is_there && j->flaw.status == GKV_OK;
         if (!is_there && !has_copy_of(n, j)) {
             list_remove(&j->link);
             free(j);

@@ -111,7 +111,7 @@ def parse_map(value):
     slots = []
     for (word,) in (take("<I16x") for _ in range(slot_count)):
         primary, backup, *wanted = (names.get(word >> 7 * i & 127) for i in range(4))
-        backup = None if word >> 28 else backup
+        backup = None if word >> 28 & 3 else backup
         slots.append(Slot(primary, backup, [primary, backup] == wanted))
     return slots
 
@@ -138,13 +138,23 @@ class Cluster(Job):
             if daemon.process:
                 print(f"---- {daemon}\n{daemon.log}")  # which pytest shows if the test fails
 
-    def _read_slots(self, _=None):
-        key = base64.b64encode(f"/gradkv/{self.name}/{self.name}".encode()).decode()
+    def _ask_etcd(self, method, **fields):
+        fields["key"] = f"/gradkv/{self.name}/{self.name}".encode()
+        request = {name: base64.b64encode(value).decode() for name, value in fields.items()}
         etcd = http.client.HTTPConnection(self.etcd.urls.removeprefix("http://"))
         with contextlib.closing(etcd):
-            etcd.request("POST", "/v3/kv/range", json.dumps({"key": key}))
-            found = json.load(etcd.getresponse()).get("kvs")
-        return parse_map(base64.b64decode(found[0]["value"])) if found else []
+            etcd.request("POST", f"/v3/kv/{method}", json.dumps(request))
+            return json.load(etcd.getresponse())
+
+    def read_map(self):
+        found = self._ask_etcd("range").get("kvs")
+        return base64.b64decode(found[0]["value"]) if found else None
+
+    def write_map(self, value):
+        self._ask_etcd("put", value=value)
+
+    def _read_slots(self, _=None):
+        return parse_map(value) if (value := self.read_map()) else []
 
     def slots(self):
         host = self.etcd.members[0].host

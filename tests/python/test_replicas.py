@@ -105,7 +105,7 @@ def test_the_server_of_the_roster_is_killed_and_comes_back(cluster, servers, wor
 
 def test_a_frozen_server_is_replaced_and_does_no_harm_when_it_wakes(cluster, servers):
     job = cluster(peer_timeout="2s").start()
-    with training(job, EVERYTHING, timeout=2) as run:
+    with training(job, EVERYTHING, timeout=4) as run:
         victim = job.primary_of(0)
         victim.freeze()
         run.until(lambda: job.is_redundant_without(victim))
@@ -295,6 +295,45 @@ def test_a_cluster_that_crashes_goes_back_to_its_checkpoint(cluster, disks_lost)
     assert_same(count, count_after(steps))
 
 
+def stop_in_turn(job):
+    """Returns the daemon that ends up with every slot."""
+    *others, last = job.daemons
+    for daemon in others:
+        daemon.stop()
+        until(lambda d=daemon: d is others[-1] or job.is_redundant_without(d))
+    assert {slot.primary for slot in job.slots()} == {last.address}
+    last.stop()
+    return last
+
+
+def test_a_server_with_the_wrong_directory_is_refused_and_destroys_nothing(cluster):
+    job = cluster().start()
+    steps = train(job)
+    last = stop_in_turn(job)
+    last.flags["data_dir"] = job.folder / "not-mounted"
+    with pytest.raises(gradkv.DataError, match=f"{last} lacks the files of slot 0: start it with"):
+        job.start().open()
+    assert "lacks the files" in cli("servers", job=job).stdout
+    last.stop()
+    last.flags["data_dir"] = last.data_dir
+    last.start()
+    assert_same(stored(job), count_after(steps))
+
+
+def test_former_holders_keep_their_files_until_there_are_two_others(cluster):
+    job = cluster().start()
+    steps = train(job, [counting, checkpoints])
+    last = stop_in_turn(job)
+    shutil.rmtree(last.data_dir)
+    with pytest.raises(gradkv.DataError, match=f"gradkv servers remove {last} --gone"):
+        job.start().open()
+    last.stop()
+    cli("servers", "remove", last, "--gone", "--force", job=job)
+    state, count = resume(job)
+    assert state == b"%d" % steps
+    assert_same(count, count_after(steps))
+
+
 def test_a_job_that_is_dropped_leaves_no_files_and_is_made_anew(cluster):
     job = cluster().start()
     train(job, [counting, checkpoints])
@@ -363,6 +402,45 @@ def test_a_job_whose_map_etcd_has_lost_trains_on_and_is_not_made_anew(cluster, e
     assert_same(resume(job)[1], count_after(steps))
 
 
+def test_an_older_map_from_a_backup_of_etcd_is_not_followed(cluster):
+    job = cluster().start()
+    steps = train(job)
+    older = job.read_map()
+    for daemon in job.daemons:
+        daemon.stop()
+        daemon.start()
+        until(job.is_settled)
+    newest = job.read_map()
+    job.write_map(older)
+    until(lambda: all("etcd has gone back" in daemon.log for daemon in job.daemons))
+    assert_same(stored(job), count_after(steps))
+    for daemon in job.daemons:
+        daemon.stop()
+    with pytest.raises(gradkv.DataError, match="put etcd's newest data back"):
+        job.start().open()
+    assert job.read_map() == older
+    job.write_map(newest)
+    assert_same(job.run(2, lambda kv: kv.pull("count"))[0], count_after(steps))
+
+
+def test_a_job_without_a_map_opens_on_a_server_that_has_never_reached_etcd(cluster, etcd):
+    job = cluster(2, etcd=etcd()).start()
+    job.options["replicas"] = None
+    job.run(1, lambda kv: kv.init("w", data(0, LENGTH)))
+    job.etcd.close()
+    job.daemons[0].stop()
+    job.daemons[0].start()
+    assert_same(job.run(1, lambda kv: kv.pull("w"))[0], data(0, LENGTH))
+
+
+def test_a_timeout_that_a_takeover_would_outlast_is_warned_of(cluster):
+    job = cluster(2, peer_timeout="20s").start()
+    for timeout, is_short in (39, True), (40, False):
+        with Training(job, [counting], steps=0, timeout=timeout) as run:
+            run.finish()
+            assert ("twice the servers' --peer-timeout" in run.warnings) == is_short
+
+
 # ---- Backups that cannot be made ----
 
 
@@ -403,23 +481,23 @@ def test_a_backup_whose_disk_fails_is_made_again_and_fails_no_checkpoint(cluster
     assert_same(resume(job)[1], count_after(steps))
 
 
-def write_key(path, name, role):
+def write_key(path, name, rights):
     path.touch(0o600)
-    path.write_text(" ".join([*cli("keygen", name).stdout.split()[:2], role, "*\n"]))
+    path.write_text(" ".join([*cli("keygen", name).stdout.split()[:2], rights]) + "\n")
     return path
 
 
-@pytest.mark.parametrize("peer_role", ["admin", "write"])
-def test_daemons_with_keys_take_a_backup_only_from_an_admin(cluster, tmp_path, peer_role):
-    team = write_key(tmp_path / "team", "team", "write")
-    peer = write_key(tmp_path / "peer", "peer", peer_role)
+@pytest.mark.parametrize("rights", ["admin *", "admin [!-]*", "write *"])
+def test_daemons_with_keys_take_a_backup_only_from_an_admin(cluster, tmp_path, rights):
+    team = write_key(tmp_path / "team", "team", "write *")
+    peer = write_key(tmp_path / "peer", "peer", rights)
     keys = tmp_path / "keys"
     keys.touch(0o600)
     keys.write_text(team.read_text() + peer.read_text())
     job = cluster(keys=keys, peer_key=peer).start()
     with Training(job, [counting], key_file=team) as run:
         run.go_on()
-        if peer_role == "admin":
+        if rights == "admin *":
             run.until(job.is_settled)
             replace(run, job, job.daemons[0], job.daemons[0].kill)
         else:

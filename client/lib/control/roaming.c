@@ -343,6 +343,12 @@ gkv_status connect_slots(gkv *kv, const welcome *answer, uint64_t deadline_us, a
                          "job '%s' was made with replicas=1: dump it, drop it, and load it with "
                          "replicas=2",
                          kv->settings.job);
+    if (told.replicas > 1 && kv->settings.timeout_us < 2 * answer->peer_timeout_us)
+        log_warn(&kv->log,
+                 "timeout=%s is less than twice the servers' --peer-timeout of %s, so a server "
+                 "that falls silent may end the run before its backups take over",
+                 text_duration(kv->settings.timeout_us).text,
+                 text_duration(answer->peer_timeout_us).text);
     for (uint32_t i = 0; i < told.slot_count; i++)
         TRY(connect_slot(r, i, deadline_us, own, err));
     log_info(&kv->log, "job '%s' has %u slots on %u servers, with replicas=%u", kv->settings.job,

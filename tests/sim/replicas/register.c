@@ -61,7 +61,7 @@ static void say_map(const slot_map *m)
         sim_say("MAP %u: slot %u is on %s, backup %s%s", (unsigned)m->epoch, i,
                 m->servers[s->primary.server].name,
                 s->backup.server == NO_SERVER ? "none" : m->servers[s->backup.server].name,
-                s->backup_lost ? " (lost)" : "");
+                (const char *[]){"", " (filed)", " (outdated)"}[s->backup_state]);
     }
 }
 
