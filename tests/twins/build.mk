@@ -6,7 +6,8 @@ $(BUILD)/tests/unit: $(TWINS)
 
 # Without the rest of common/, which needs libraries that a cross compiler lacks.
 $(BUILD)/tests/twins: $(call objects,tests/twins/main.c) $(TWINS) $(VECTOR_OBJECTS) \
-		$(call objects,$(filter-out %/lossless.c,$(wildcard common/math/*.c common/codec/*.c)))
+		$(call objects,$(filter-out %/lossless.c %/delta.c, \
+		$(wildcard common/math/*.c common/codec/*.c)))
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -lm
 
