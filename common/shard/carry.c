@@ -175,6 +175,8 @@ static void carry_peer(const shard_carrier *s, peer *p)
         p->run = j->roster.run;
     CARRY(c, p->seated);
     CARRY(c, p->rank);
+    c->failed |=
+        (p->seated && p->rank >= GKV_MAX_RANKS) || (p->run && (!p->job || p->rank >= p->run->size));
     CARRY(c, p->dismissed);
     CARRY(c, p->write.alone);
     carry_fault(c, &p->backlog.ending);

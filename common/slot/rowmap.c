@@ -414,6 +414,30 @@ static bool add_segment(rowmap *m)
     return m->segments[m->segment_count] && ++m->segment_count;
 }
 
+static bool is_link(const rowmap *m, uint32_t cell)
+{
+    return cell == NO_CELL || cell < m->rows.cells;
+}
+
+/* Whether nothing in it points outside it. */
+static bool is_within_bounds(const rowmap *m)
+{
+    const row_slabs *s = &m->rows;
+    bool ok = s->cells <= (uint64_t)s->slab_count << s->slab_shift && s->cells != NO_CELL &&
+              s->count <= s->cells && m->unordered <= s->cells &&
+              m->segment_count >= segments_for(m, s->slab_count) &&
+              m->buckets <= max_u64(s->cells, 1) && (m->mask & (m->mask + 1)) == 0 &&
+              m->buckets > m->mask / 2 && m->buckets - 1 <= m->mask && is_link(m, s->oldest) &&
+              is_link(m, s->newest) && is_link(m, m->first_free) &&
+              (m->first_free == NO_CELL) == (s->count == s->cells);
+    for (uint64_t i = 0; ok && i < m->segment_count * SEGMENT_CELLS; i++)
+        ok = is_link(m, *bucket_at(m, i));
+    for (uint32_t cell = 0; ok && cell < s->cells; cell++)
+        ok = is_link(m, entry_at(m, cell)->chain) && is_link(m, row_at(s, cell)->older) &&
+             is_link(m, row_at(s, cell)->newer);
+    return ok;
+}
+
 /* Every row keeps its cell, and so its place in a scan. */
 void rowmap_carry(carrier *c, rowmap *m)
 {
@@ -438,4 +462,5 @@ void rowmap_carry(carrier *c, rowmap *m)
     for (size_t i = 0; i < segments && carrier_is_well(c); i++)
         if (!(c->failed = c->reads && !add_segment(m)))
             carry_memory(c, m->segments[i], sizeof(segment), NULL);
+    c->failed |= c->reads && carrier_is_well(c) && !is_within_bounds(m);
 }

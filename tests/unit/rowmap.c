@@ -2,6 +2,7 @@
 
 #include "math/random.h"
 #include "tests/support/support.h"
+#include "wire/carrier.h"
 
 TestSuite(rowmap, .timeout = 60);
 
@@ -48,4 +49,43 @@ Test(rowmap, a_row_of_any_width_costs_at_most_32_bytes_more)
         rowmap_init(&m, width, true);
         cr_assert_leq(rowmap_bytes(&m, MIB) / MIB, width * sizeof(float) + 31, "width %u", width);
     }
+}
+
+static bool is_accepted_when_carried(rowmap *m)
+{
+    pool *memory = pool_new();
+    writer text = {0};
+    frame_queue blobs = {0};
+    rowmap_carry(&(carrier){.out = &text, .blobs = &blobs, .pool = memory}, m);
+    carrier receiver = {true, .in = {text.data, text.len}, &blobs, memory};
+    rowmap copy;
+    rowmap_init(&copy, 1, true);
+    rowmap_carry(&receiver, &copy);
+    rowmap_fini(&copy);
+    frame_queue_clear(&blobs);
+    writer_fini(&text);
+    pool_free(memory);
+    return carrier_is_well(&receiver);
+}
+
+Test(rowmap, one_that_points_outside_itself_is_not_carried)
+{
+    rowmap m;
+    rowmap_init(&m, 1, true);
+    for (uint64_t id = 0; id < 100; id++)
+        add(&m, id);
+    CHECK(rowmap_remove(&m, 7) && is_accepted_when_carried(&m));
+    uint32_t *fields[] = {&m.rows.cells, &m.rows.count, &m.rows.oldest, &m.first_free,
+                          &m.unordered};
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        *fields[i] += 1000000;
+        CHECK(!is_accepted_when_carried(&m));
+        *fields[i] -= 1000000;
+    }
+    m.mask++;
+    CHECK(!is_accepted_when_carried(&m));
+    m.mask--;
+    row_at(&m.rows, 50)->newer = 100;
+    CHECK(!is_accepted_when_carried(&m));
+    rowmap_fini(&m);
 }
