@@ -19,9 +19,9 @@ static gkv_status refuse(const budget *b, uint64_t bytes, uint64_t taken_bytes, 
                      text_size(taken_bytes).text);
 }
 
-gkv_status budget_reserve(budget *b, uint64_t bytes, fault *err)
+static gkv_status reserve(budget *b, uint64_t bytes, fault *err)
 {
-    for (budget *level = b; level && bytes > 0; level = level->parent) {
+    for (budget *level = b; level; level = level->parent) {
         if (take(level, bytes))
             continue;
         for (budget *taken = b; taken != level; taken = taken->parent)
@@ -29,6 +29,38 @@ gkv_status budget_reserve(budget *b, uint64_t bytes, fault *err)
         return refuse(level, bytes, level->used_bytes, err);
     }
     return GKV_OK;
+}
+
+gkv_status budget_decide(budget *b, budget_claim claim, uint64_t bytes, fault *err)
+{
+    if (claim == CLAIM_RESERVATION)
+        return reserve(b, bytes, err);
+    for (const budget *level = b; level; level = level->parent) {
+        uint64_t taken = level->used_bytes + level->borrowed_bytes +
+                         (claim == CLAIM_CACHE ? level->cached_bytes : 0);
+        if (taken > level->limit_bytes || bytes > level->limit_bytes - taken)
+            return refuse(level, bytes, taken, err);
+    }
+    budget_grant(b, claim, bytes);
+    return GKV_OK;
+}
+
+void budget_grant(budget *b, budget_claim claim, uint64_t bytes)
+{
+    for (; b && bytes > 0; b = b->parent)
+        *(claim == CLAIM_RESERVATION ? &b->used_bytes
+          : claim == CLAIM_LOAN      ? &b->borrowed_bytes
+                                     : &b->cached_bytes) += bytes;
+}
+
+static gkv_status ask(budget *b, budget_claim claim, uint64_t bytes, fault *err)
+{
+    return (b && b->judge ? b->judge : budget_decide)(b, claim, bytes, err);
+}
+
+gkv_status budget_reserve(budget *b, uint64_t bytes, fault *err)
+{
+    return bytes > 0 ? ask(b, CLAIM_RESERVATION, bytes, err) : GKV_OK;
 }
 
 void budget_release(budget *b, uint64_t bytes)
@@ -39,25 +71,12 @@ void budget_release(budget *b, uint64_t bytes)
 
 void budget_force(budget *b, uint64_t bytes)
 {
-    for (; b; b = b->parent)
-        b->used_bytes += bytes;
+    budget_grant(b, CLAIM_RESERVATION, bytes);
 }
 
 gkv_status budget_borrow(budget *b, uint64_t bytes, fault *err)
 {
-    for (const budget *level = b; level; level = level->parent) {
-        uint64_t taken = level->used_bytes + level->borrowed_bytes;
-        if (taken > level->limit_bytes || bytes > level->limit_bytes - taken)
-            return refuse(level, bytes, taken, err);
-    }
-    budget_force_loan(b, bytes);
-    return GKV_OK;
-}
-
-void budget_force_loan(budget *b, uint64_t bytes)
-{
-    for (; b; b = b->parent)
-        b->borrowed_bytes += bytes;
+    return ask(b, CLAIM_LOAN, bytes, err);
 }
 
 void budget_repay(budget *b, uint64_t bytes)
@@ -66,29 +85,16 @@ void budget_repay(budget *b, uint64_t bytes)
         b->borrowed_bytes -= bytes;
 }
 
-bool budget_is_overdrawn(const budget *b)
+bool budget_is_overdrawn(budget *b)
 {
-    for (; b; b = b->parent)
-        if (b->used_bytes + b->borrowed_bytes > b->limit_bytes)
-            return true;
-    return false;
-}
-
-static bool has_free(const budget *b, uint64_t bytes)
-{
-    for (; b; b = b->parent)
-        if (b->used_bytes + b->borrowed_bytes + b->cached_bytes + bytes > b->limit_bytes)
-            return false;
-    return true;
+    fault ignored;
+    return budget_borrow(b, 0, &ignored) != GKV_OK;
 }
 
 bool budget_cache(budget *b, uint64_t bytes)
 {
-    if (!has_free(b, bytes))
-        return false;
-    for (; b; b = b->parent)
-        b->cached_bytes += bytes;
-    return true;
+    fault ignored;
+    return ask(b, CLAIM_CACHE, bytes, &ignored) == GKV_OK;
 }
 
 void budget_uncache(budget *b, uint64_t bytes)
@@ -97,7 +103,7 @@ void budget_uncache(budget *b, uint64_t bytes)
         b->cached_bytes -= bytes;
 }
 
-bool budget_is_crowded(const budget *b)
+bool budget_is_crowded(budget *b)
 {
-    return !has_free(b, 0);
+    return !budget_cache(b, 0);
 }

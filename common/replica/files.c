@@ -18,6 +18,7 @@ static disk_request *request_new(replica *r, disk_task kind, const char *name, u
     }
     e->queue = &r->files;
     e->kind = kind;
+    e->progress_us = r->now_us - r->mirror.clock_offset_us;
     e->fetch = (fetch){.first = offset, .count = PIECE_BYTES};
     put_bytes(&e->ids, name, strlen(name) + 1);
     return e;

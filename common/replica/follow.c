@@ -1,7 +1,12 @@
 /* A backup's side of the link: it takes the seed, and plays the log. */
 #include "replica/state.h"
 
-static void break_copy(replica *r, const fault *why)
+#include "slot/account.h"
+
+/* Of the records that come ahead of one event, beyond twice what the slot has reserved. */
+#define MOST_HINT_BYTES (256 * MIB)
+
+void break_copy(replica *r, const fault *why)
 {
     if (r->standing.role == ROLE_BROKEN)
         return;
@@ -11,7 +16,6 @@ static void break_copy(replica *r, const fault *why)
     replica_stir(r);
 }
 
-/* As when one of the two has refused something for want of memory, or its disk has failed. */
 static void diverge(replica *r, const char *over)
 {
     fault why;
@@ -24,6 +28,20 @@ void progress_due(replica *r)
     r->tether.owes_progress = true;
     if (r->tether.connected)
         r->tether.wake(r->tether.wake_arg);
+}
+
+static void note_troubles(replica *r, uint32_t disk_trouble)
+{
+    tether *t = &r->tether;
+    uint32_t troubles = disk_trouble | (t->progress & HAS_SEED ? verdicts_shortages(r) : 0);
+    if (troubles != t->troubles)
+        progress_due(r);
+    t->troubles = troubles;
+}
+
+void follow_tick(replica *r, uint64_t own_now_us)
+{
+    note_troubles(r, errands_stall(r, own_now_us) ? DISK_STALLS : 0);
 }
 
 /* ---- Sums ---- */
@@ -70,14 +88,25 @@ static void play_hint(replica *r, carrier *c, log_kind kind)
 
 /* ---- Events ---- */
 
+/* The shard relies on what a connection checks. */
+static bool is_sound(const frame *f)
+{
+    uint8_t header[FRAME_HEADER_BYTES];
+    frame decoded;
+    fault ignored;
+    frame_encode(f, header);
+    return frame_decode(header, &decoded, &ignored) == GKV_OK;
+}
+
 static void play_input(replica *r, carrier *c, session *s)
 {
-    frame f;
+    frame f = {0};
     slice payload = {0};
     carry_frame(c, &f);
     bool is_debt = r->input.lacks_values = carry_number(c, false);
     if (!is_debt)
         carry_slice(c, &payload);
+    c->failed |= !is_sound(&f) || (is_debt ? !may_become_debt(&f) : payload.len != f.len_bytes);
     if (carrier_is_well(c))
         session_take_input(s, &f, &payload, &(fault){0}); /* after a failure comes its closing */
     slice_drop(&payload);
@@ -127,7 +156,6 @@ static void play_session_event(replica *r, carrier *c, log_kind kind)
 
 static void play_own_event(replica *r, log_kind kind, uint64_t value)
 {
-    disk_errand *e = kind == LOG_DISK ? errand_find(r, value) : NULL;
     if (kind == LOG_TICK)
         shard_tick(r->shard, r->now_us);
     else if (kind == LOG_FORGIVE)
@@ -136,10 +164,8 @@ static void play_own_event(replica *r, log_kind kind, uint64_t value)
         shard_work(r->shard, r->now_us);
     else if (kind == LOG_MARK)
         r->tether.progress |= HAS_MARK;
-    else if (e && e->done)
-        errand_hand_back(r, e);
     else
-        diverge(r, "the disk");
+        diverge(r, "the log");
     r->tether.owes_progress |= kind == LOG_MARK;
 }
 
@@ -147,21 +173,32 @@ static void play_record(replica *r, carrier *c)
 {
     log_kind kind = (log_kind)carry_number(c, 0);
     r->now_us = carry_number(c, 0);
-    if (kind == LOG_RANGE || kind == LOG_SUM) {
-        play_hint(r, c, kind);
+    if (kind <= LOG_SUM) {
+        if (kind == LOG_REFUSAL)
+            verdicts_take_refusal(r, c);
+        else
+            play_hint(r, c, kind);
+        c->failed |= r->tether.sums.bytes + r->tether.refusals.len >
+                     MOST_HINT_BYTES + 2 * r->budget.used_bytes;
         return;
     }
+    r->claims = 0;
     if (kind == LOG_CONNECT) {
         session like = {0};
         session_carry_visitor(c, &like);
         c->failed |= !carrier_is_well(c) || !session_new(r, &like);
     } else if (kind >= LOG_INPUT && kind <= LOG_CLOSE) {
         play_session_event(r, c, kind);
+    } else if (kind == LOG_DISK) {
+        if (!errands_play(r, c))
+            diverge(r, "the disk");
     } else {
         play_own_event(r, kind, carry_number(c, 0));
     }
     if (r->tether.sums.first)
         diverge(r, "a round");
+    if (r->tether.refusals.len > 0)
+        diverge(r, "memory");
 }
 
 static gkv_status check_carried(const carrier *c, const char *what, fault *err)
@@ -176,6 +213,7 @@ static gkv_status play_log(replica *r, reader text, fault *err)
     carrier c = {true, .in = text, &r->tether.frames, r->pool};
     while (c.in.len > 0 && carrier_is_well(&c) && r->standing.role != ROLE_BROKEN)
         play_record(r, &c);
+    note_troubles(r, r->tether.troubles & DISK_STALLS);
     if (r->tether.owes_progress || !list_empty(&r->changed))
         progress_due(r);
     return check_carried(&c, "log", err);
@@ -189,9 +227,18 @@ static gkv_status expect_seed(replica *r, const frame *f, fault *err)
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "the primary's gradkvd replicates in format %u, and the backup's in %d",
                          (unsigned)f->version, REPLICATION_FORMAT);
-    if (budget_reserve(&r->budget, f->offset, err) != GKV_OK)
-        return fault_prefix(err, "the backup");
-    r->tether.reserved_bytes += f->offset;
+    /* The seed is larger than what is stored if much is under way. */
+    uint64_t bytes = max_u64(f->offset, f->batch - min_u64(f->batch, ALLOWANCE_BYTES));
+    TRY(budget_reserve(&r->budget, bytes, err));
+    r->tether.reserved_bytes += bytes;
+    r->tether.room_bytes = f->batch;
+    return GKV_OK;
+}
+
+static gkv_status check_room(const tether *t, size_t bytes, fault *err)
+{
+    if (t->frames.bytes + t->text.len + bytes > t->room_bytes)
+        return fault_protocol(err, "more of a seed or log than its primary may send ahead");
     return GKV_OK;
 }
 
@@ -200,6 +247,7 @@ static gkv_status take_seed(replica *r, const frame *f, reader text, fault *err)
     tether *t = &r->tether;
     if (f->flags & FLAG_FIRST)
         return expect_seed(r, f, err);
+    TRY(check_room(t, text.len, err));
     put_bytes(&t->text, text.data, text.len);
     if (!(f->flags & FLAG_LAST))
         return GKV_OK;
@@ -208,6 +256,7 @@ static gkv_status take_seed(replica *r, const frame *f, reader text, fault *err)
     carry_replica(&c, r);
     budget_release(&r->budget, t->reserved_bytes);
     t->reserved_bytes = 0;
+    t->room_bytes = FULL_BLOB_BYTES + FRAME_HEADER_BYTES + FRAME_MAX_PAYLOAD_BYTES;
     writer_fini(&t->text);
     t->progress |= HAS_SEED;
     progress_due(r);
@@ -216,6 +265,7 @@ static gkv_status take_seed(replica *r, const frame *f, reader text, fault *err)
 
 static gkv_status take_blob(replica *r, const frame *f, slice *payload, fault *err)
 {
+    TRY(check_room(&r->tether, FRAME_HEADER_BYTES + payload->len, err));
     slice kept = *payload;
     if (kept.owner)
         *payload = (slice){0};
@@ -252,7 +302,7 @@ static gkv_status receive(void *self, const frame *f, slice *payload, uint64_t n
     uint64_t before_us = r->now_us;
     gkv_status status = take_frame(r, f, payload, err);
     if (r->now_us != before_us)
-        r->clock_offset_us = r->now_us - now_us;
+        r->mirror.clock_offset_us = r->now_us - now_us;
     if (status != GKV_OK && !(f->type == FRAME_FAIL && f->flags & FLAG_UNSIGNED))
         break_copy(r, err);
     return status;
@@ -294,7 +344,8 @@ static gkv_status next(void *self, frame *f, slice *payload, uint64_t now_us, fa
     writer news = WRITER_ON(room);
     put_progress(r, &news);
     bool ok = !news.failed && slice_copy(r->pool, news.data, news.len, payload);
-    *f = (frame){FRAME_PROGRESS, .len_bytes = (uint32_t)payload->len, .flags = t->progress};
+    *f = (frame){FRAME_PROGRESS, .len_bytes = (uint32_t)payload->len,
+                 .flags = t->progress | t->troubles};
     writer_fini(&news);
     return ok ? GKV_OK : fault_no_memory(err);
 }

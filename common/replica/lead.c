@@ -35,6 +35,7 @@ static void flush_log(replica *r)
     if (text->len > 0)
         queue_text(r, (frame){FRAME_LOG}, text->data, text->len);
     text->len = 0;
+    r->tether.blob_bytes = 0;
 }
 
 bool log_begin(replica *r, log_kind kind, carrier *c)
@@ -43,6 +44,9 @@ bool log_begin(replica *r, log_kind kind, carrier *c)
     if (r->standing.role != ROLE_PRIMARY || !t->seeded || !t->connected ||
         t->ending.status != GKV_OK)
         return false;
+    if (kind > LOG_SUM)
+        r->claims = 0;
+    t->queued_bytes = t->frames.bytes;
     *c = (carrier){.out = &t->text, .blobs = &t->frames, .pool = r->pool};
     carry_number(c, kind);
     carry_number(c, r->now_us);
@@ -51,11 +55,13 @@ bool log_begin(replica *r, log_kind kind, carrier *c)
 
 void log_end(replica *r, const carrier *c)
 {
+    tether *t = &r->tether;
+    t->blob_bytes += t->frames.bytes - t->queued_bytes;
     if (!carrier_is_well(c))
         cut_for_memory(r);
-    else if (r->tether.text.len >= FULL_LOG_BYTES)
+    else if (t->text.len >= FULL_LOG_BYTES || t->blob_bytes >= FULL_BLOB_BYTES)
         flush_log(r);
-    r->tether.wake(r->tether.wake_arg);
+    t->wake(t->wake_arg);
 }
 
 void log_event(replica *r, log_kind kind, uint64_t value)
@@ -97,10 +103,6 @@ void seed_if_due(replica *r)
     sessions_end_views(r);
     if (r->files.request || !shard_can_be_carried(r->shard))
         return;
-    queue_text(r,
-               (frame){FRAME_SEED, .flags = FLAG_FIRST, .offset = r->budget.used_bytes,
-                       .version = REPLICATION_FORMAT},
-               NULL, 0);
     writer text = {0};
     carrier c = {.out = &text, .blobs = &t->frames, .pool = r->pool};
     carry_replica(&c, r);
@@ -113,7 +115,12 @@ void seed_if_due(replica *r)
     }
     writer_fini(&text);
     t->seeded = true;
+    r->claims = 0;
     t->seed_bytes = t->frames.bytes;
+    tether_send_urgent(r,
+                       &(frame){FRAME_SEED, .flags = FLAG_FIRST, .offset = r->budget.used_bytes,
+                                .version = REPLICATION_FORMAT, .batch = t->seed_bytes},
+                       &(writer){0});
     files_begin(r);
     t->wake(t->wake_arg);
 }
@@ -139,7 +146,8 @@ static void take_session_progress(replica *r, reader *news)
 static void take_milestones(replica *r, uint32_t progress)
 {
     tether *t = &r->tether;
-    t->progress |= progress;
+    t->progress |= progress & (HAS_SEED | HAS_FILES | HAS_MARK);
+    t->troubles = progress & (IS_OVERDRAWN | IS_CROWDED | DISK_STALLS);
     if (!t->holds && t->progress & HAS_SEED && t->progress & HAS_FILES) {
         t->holds = true;
         log_event(r, LOG_MARK, 0);

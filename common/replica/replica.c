@@ -74,7 +74,8 @@ replica *replica_new(const replica_config *config, bool is_primary, uint64_t clo
     r->config = *config;
     r->standing.role = is_primary ? ROLE_PRIMARY : ROLE_FOLLOWING;
     r->log = is_primary ? *config->log : (logger){0};
-    r->budget = (budget){.limit_bytes = UINT64_MAX, .label = "", .parent = config->budget};
+    r->budget =
+        (budget){.limit_bytes = UINT64_MAX, .label = "", .parent = config->budget, verdicts_judge};
     r->mirror = (mirror){summing, agree_on_range, take_sum, give_sum};
     list_init(&r->sessions);
     list_init(&r->eager);
@@ -169,8 +170,11 @@ void replica_tick(replica *r, uint64_t now_us)
     }
     if (leads(r) && !r->stopped) {
         sessions_mind_absence(r);
+        errands_mind_backup(r, now_us);
         primary_settle(r);
     }
+    if (r->standing.role == ROLE_FOLLOWING && !r->stopped)
+        follow_tick(r, now_us);
 }
 
 void replica_forgive(replica *r, uint64_t pause_us, uint64_t now_us)
@@ -181,6 +185,7 @@ void replica_forgive(replica *r, uint64_t pause_us, uint64_t now_us)
     }
     LIST_EACH (session, s, &r->sessions, link)
         postpone(&s->absent_since_us, pause_us, r->now_us);
+    postpone(&r->tether.excused_us, pause_us, r->now_us);
 }
 
 bool replica_work(replica *r, uint64_t now_us)
@@ -223,6 +228,7 @@ void tether_clear(tether *t)
     frame_queue_clear(&t->frames);
     frame_queue_clear(&t->sums);
     writer_fini(&t->text);
+    writer_fini(&t->refusals);
     writer_fini(&t->disk_news);
     *t = (tether){0};
 }

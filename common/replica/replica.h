@@ -43,6 +43,10 @@ typedef struct replica_config {
     disk disk;               /* its requests come back through replica_disk_done() */
     void (*stir)(void *arg); /* its standing has changed, or replica_work() has work */
     void *arg;
+
+    /* A backup is given up when its disk has done nothing for so long, and then has kept the
+     * primary waiting for as long again. */
+    uint64_t disk_patience_us;
 } replica_config;
 
 /* An empty backup, or an empty primary. NULL when out of memory. */

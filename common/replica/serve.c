@@ -83,12 +83,6 @@ static void take_outputs(session *s)
         session_release(s);
 }
 
-static void make_eager(session *s)
-{
-    if (list_empty(&s->in_eager))
-        list_append(&s->replica->eager, &s->in_eager);
-}
-
 /* True once nothing is owed any more. */
 static bool finish_collecting(replica *r)
 {
@@ -99,7 +93,7 @@ static bool finish_collecting(replica *r)
         shard_default(r->shard, &(fault){GKV_E_LOST, "a server was lost in the middle of a round, "
                                                      "and so was a rank that had pushed to it"});
     LIST_EACH (session, s, &r->sessions, link) {
-        make_eager(s);
+        session_make_eager(s);
         if (s->ending.status != GKV_OK)
             end_session(s, &s->ending);
     }
@@ -107,23 +101,11 @@ static bool finish_collecting(replica *r)
     return true;
 }
 
-static void hand_back_errands(replica *r)
-{
-    bool is_alone = !r->tether.seeded;
-    LIST_EACH (disk_errand, e, &r->disk_errands, link) {
-        if (!e->done || !(e->done_there || is_alone))
-            continue;
-        uint64_t number = e->number;
-        errand_hand_back(r, e);
-        log_event(r, LOG_DISK, number);
-    }
-}
-
 void primary_settle(replica *r)
 {
     if (r->standing.role != ROLE_PRIMARY || (r->collecting && !finish_collecting(r)))
         return;
-    hand_back_errands(r);
+    errands_settle(r);
     for (session *s; (s = LIST_POP(&r->eager, session, in_eager));)
         take_outputs(s);
     seed_if_due(r);
@@ -234,7 +216,7 @@ static gkv_status receive(void *self, const frame *f, slice *payload, uint64_t n
     gkv_status status = take_frame(s, f, payload, err);
     if (status != GKV_OK)
         s->ending = *err;
-    make_eager(s);
+    session_make_eager(s);
     primary_settle(r);
     return status;
 }
@@ -288,7 +270,7 @@ static void give_output(session *s, frame *f, slice *payload)
     s->unsent_bytes -= FRAME_HEADER_BYTES + o->payload.len;
     s->sent_outputs++;
     if (was_full && s->unsent_bytes < MOST_UNSENT_BYTES && !s->replica->stopped) {
-        make_eager(s);
+        session_make_eager(s);
         primary_settle(s->replica);
     }
 }

@@ -6,9 +6,9 @@
 
 #define DIGESTED_BYTES (4 * KIB)
 
-static void note_eager(void *arg)
+void session_make_eager(void *self)
 {
-    session *s = arg;
+    session *s = self;
     if (list_empty(&s->in_eager))
         list_append(&s->replica->eager, &s->in_eager);
 }
@@ -25,7 +25,7 @@ session *session_new(replica *r, const session *like)
     list_init(&s->in_eager);
     list_init(&s->in_changed);
     hello greeting = {WIRE_VERSION, .timeout_us = s->timeout_us, s->who};
-    visitor client = {&greeting, &s->rights, s->address, .wake = note_eager, s};
+    visitor client = {&greeting, &s->rights, s->address, .wake = session_make_eager, s};
     if (!shard_connect(r->shard, &client, &s->shard_end)) {
         map_remove(&r->by_id, s->id);
         free(s);

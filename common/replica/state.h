@@ -8,6 +8,7 @@
 /* The records of the log. Those up to LOG_SUM come ahead of the event in which they are used. */
 typedef enum log_kind {
     LOG_RANGE = 1,
+    LOG_REFUSAL, /* by the budget */
     LOG_SUM,
     LOG_CONNECT,
     LOG_INPUT,
@@ -24,8 +25,12 @@ typedef enum log_kind {
 /* Grows whenever a shard may answer the same events otherwise, or is carried otherwise. */
 #define REPLICATION_FORMAT 1
 
-/* The flags of a PROGRESS. */
+/* The flags of a PROGRESS: what the backup has for good, and what troubles it at present. */
 enum { HAS_SEED = 1 << 0, HAS_FILES = 1 << 1, HAS_MARK = 1 << 2 };
+enum { IS_OVERDRAWN = 1 << 3, IS_CROWDED = 1 << 4, DISK_STALLS = 1 << 5 };
+
+/* Once so much of blobs has gone, the text of the log follows that refers to them. */
+#define FULL_BLOB_BYTES (4 * MIB)
 
 /* The directory, on its way to a new backup. */
 typedef struct file_transfer {
@@ -46,19 +51,25 @@ typedef struct tether {
     frame_queue
         frames;  /* at the primary those to send, and at the backup the blobs that have come */
     writer text; /* of the log, or of the seed */
-    uint32_t progress; /* HAS_ flags */
+    uint32_t progress, troubles; /* the backup's flags */
 
     /* A primary's. */
     bool seeded; /* the seed has been taken, and events are logged */
     bool holds;  /* answers wait for the backup */
     uint64_t seed_bytes;
-    uint64_t lost_us; /* when the link ended */
+    uint64_t blob_bytes;   /* that `text` refers to */
+    uint64_t queued_bytes; /* of `frames`, when the record in hand began */
+    uint64_t excused_us;   /* when the backup's disk was last not to blame for a wait */
+    uint64_t lost_us;      /* when the link ended */
 
     /* A backup's. */
     frame_queue sums; /* LOG_RANGE and LOG_SUM records */
+    writer refusals;  /* LOG_REFUSAL records */
+    size_t refusal_at;
     writer disk_news; /* numbers of the requests that it has done */
     bool owes_progress;
     uint64_t reserved_bytes; /* for the seed */
+    uint64_t room_bytes;     /* for blobs and text that have come and cannot be read yet */
 } tether;
 
 struct replica {
@@ -66,13 +77,13 @@ struct replica {
     replica_standing standing;
     logger log; /* the shard's, which is silent in a backup */
     budget budget;
+    uint64_t claims; /* on the budget, in the event in hand */
     shard *shard;
     pool *pool;
     mirror mirror;
     bool stopped;
 
-    /* The shard goes by its first primary's clock. */
-    uint64_t now_us, clock_offset_us;
+    uint64_t now_us; /* by the shard's clock, which is its first primary's */
 
     list sessions;
     map by_id;
@@ -100,13 +111,14 @@ static inline void replica_stir(const replica *r)
 
 static inline void replica_set_time(replica *r, uint64_t own_now_us)
 {
-    r->now_us = max_u64(r->now_us, own_now_us + r->clock_offset_us);
+    r->now_us = max_u64(r->now_us, own_now_us + r->mirror.clock_offset_us);
 }
 
 /* ---- session.c ---- */
 
 /* It has no connection yet. NULL when out of memory. */
 session *session_new(replica *r, const session *like);
+void session_make_eager(void *self); /* the shard may have an output for it */
 void session_carry_visitor(carrier *c, session *s);
 void session_carry_state(carrier *c, session *s);
 
@@ -153,6 +165,14 @@ void seed_if_due(replica *r);
 void follow_range(replica *r, uint64_t key, uint64_t at, size_t *len);
 void follow_sum(replica *r, void *values, size_t bytes);
 void progress_due(replica *r);
+void follow_tick(replica *r, uint64_t own_now_us);
+void break_copy(replica *r, const fault *why);
+
+/* ---- verdicts.c ---- */
+
+gkv_status verdicts_judge(budget *b, budget_claim claim, uint64_t bytes, fault *err);
+void verdicts_take_refusal(replica *r, carrier *c);
+uint32_t verdicts_shortages(const replica *r); /* of its daemon, as flags of a PROGRESS */
 
 /* ---- replica.c ---- */
 
@@ -167,6 +187,13 @@ void errands_take(void *arg, disk_request *e); /* the shard's disk */
 void errands_send(replica *r);
 disk_errand *errand_find(const replica *r, uint64_t number);
 void errand_hand_back(replica *r, disk_errand *e);
+
+/* Each hands back what both disks have done: in a primary, and as its log says. */
+void errands_settle(replica *r);
+bool errands_play(replica *r, carrier *c); /* false if this disk has not done it */
+
+bool errands_stall(const replica *r, uint64_t own_now_us); /* a backup's */
+void errands_mind_backup(replica *r, uint64_t own_now_us);
 
 /* ---- files.c ---- */
 

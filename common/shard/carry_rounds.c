@@ -156,31 +156,10 @@ void carry_rounds(const shard_carrier *s)
 
 /* ---- Waiters ---- */
 
-static void carry_declaration(carrier *c, part_info *info)
-{
-    CARRY(c, info->first);
-    CARRY(c, info->len);
-    CARRY(c, info->version);
-    CARRY(c, info->birth);
-    CARRY(c, info->torn);
-    carry_spec(c, &info->spec);
-    CARRY(c, info->declared.mask);
-    for (int i = 0; i < HYPER_COUNT; i++)
-        CARRY_REAL(c, info->declared.values[i]);
-    CARRY(c, info->declared.bounds);
-    CARRY(c, info->declared.max_rows);
-    CARRY(c, info->steps);
-    CARRY(c, info->arrays);
-    CARRY(c, info->loose);
-    CARRY(c, info->adopted);
-    CARRY(c, info->exact);
-    CARRY(c, info->batch);
-}
-
 static void carry_errand(carrier *c, waiter *w)
 {
     if (w->kind == WAIT_DECLARE || w->kind == WAIT_CREATE) {
-        carry_declaration(c, &w->declared);
+        carry_part_info(c, &w->declared);
     } else if (w->kind == WAIT_SET) {
         CARRY(c, w->set.value.len);
         CARRY(c, w->set.value.dtype);

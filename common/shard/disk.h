@@ -69,7 +69,7 @@ typedef struct disk_request {
     edition_task filing;
     writer ids, data;
     fault error;
-    _Atomic uint64_t progress_us; /* when the disk last got on with it */
+    _Atomic uint64_t progress_us; /* when the disk last got on with it, by this machine's clock */
     disk_errand errand;
 
     /* The shard's. */

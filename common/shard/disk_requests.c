@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "shard/chore.h"
+#include "shard/mirror.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -50,11 +51,16 @@ gkv_status disk_request_for(const message *m, disk_task kind, generation g, disk
     return GKV_OK;
 }
 
+static uint64_t disk_now_us(const shard *s)
+{
+    return s->now_us - (s->config.mirror ? s->config.mirror->clock_offset_us : 0);
+}
+
 void disk_request_send(disk_request *e, void (*done)(disk_request *e))
 {
     job *j = e->owner;
     e->done = done;
-    e->progress_us = j->shard->now_us;
+    e->progress_us = disk_now_us(j->shard);
     if (e->asker)
         e->asker->disk_requests++;
     j->users++;
@@ -95,8 +101,9 @@ void shard_disk_done(disk_request *e, uint64_t now_us)
 /* Of each queue, the oldest request is the one that the disk has. */
 uint64_t disk_idle_us(const peer *p)
 {
+    uint64_t now_us = disk_now_us(p->shard);
     LIST_EACH (disk_request, e, &p->job->checkpoints.requests, in_job)
         if (p->subscription ? e->queue == &p->job->shelf : e->queue == p->job || e->queue == p)
-            return p->shard->now_us - min_u64(e->progress_us, p->shard->now_us);
+            return now_us - min_u64(e->progress_us, now_us);
     return UINT64_MAX;
 }

@@ -192,7 +192,8 @@ void edition_release(edition *e)
     account *memory = &e->press->memory;
     fault no_room;
     account_release(memory, MEMORY_STORED, e->memory_bytes);
-    if (e->pins > 0 && budget_borrow(memory->budget, e->memory_bytes, &no_room) == GKV_OK)
+    if (e->pins > 0 && !e->revoked &&
+        budget_borrow(memory->budget, e->memory_bytes, &no_room) == GKV_OK)
         list_append(&e->press->retired, &e->link);
     else
         empty(e);

@@ -136,20 +136,33 @@ void subscribers_dismiss(job *j, const fault *why)
 
 /* ---- To another process ---- */
 
+/* The places where a pin may find its edition: 1 and 2, and then among the retired. */
+static edition *edition_at(const publication *p, uint64_t place)
+{
+    if (place <= 2)
+        return place == 1 ? p->current : p->draft;
+    LIST_EACH (edition, e, &p->job->shelf.press.retired, link)
+        if (place-- == 3)
+            return e;
+    return NULL;
+}
+
+static uint64_t place_of(const publication *p, const edition *e)
+{
+    for (uint64_t place = 1; e && (place <= 2 || edition_at(p, place)); place++)
+        if (edition_at(p, place) == e)
+            return place;
+    return 0;
+}
+
+/* One that has been revoked is in no place, and has nothing to share. */
 static void carry_pin(carrier *c, publication *p, edition **pinned)
 {
-    enum { OF_ITS_OWN, CURRENT, DRAFT };
-    uint64_t which = !*pinned                ? OF_ITS_OWN
-                     : *pinned == p->current ? CURRENT
-                     : *pinned == p->draft   ? DRAFT
-                                             : OF_ITS_OWN;
-    which = carry_number(c, which);
-    edition *e = which == OF_ITS_OWN ? edition_carry(c, &p->job->shelf.press, *pinned)
-                 : which == CURRENT  ? p->current
-                                     : p->draft;
+    uint64_t place = carry_number(c, place_of(p, *pinned));
+    edition *e = place ? edition_at(p, place) : edition_carry(c, &p->job->shelf.press, *pinned);
     if (c->reads)
         *pinned = edition_pin(e);
-    if (c->reads && which == OF_ITS_OWN)
+    if (c->reads && !place)
         edition_release(e);
 }
 

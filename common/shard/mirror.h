@@ -24,6 +24,8 @@ typedef struct mirror {
     /* In a backup, this gives the range's sum and returns true. */
     bool (*take_sum)(struct mirror *m, void *values, size_t bytes);
     void (*give_sum)(struct mirror *m, const void *values, size_t bytes);
+
+    uint64_t clock_offset_us; /* by which the shard's clock is ahead of this machine's; it wraps */
 } mirror;
 
 /* The caller then frees the debt. */

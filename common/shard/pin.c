@@ -242,12 +242,13 @@ static void carry_pin(const shard_carrier *s, peer *to, pin *n)
     carry_pinned_frames(c, n);
     part *p = map_get(&s->job->parts, n->asked.key);
     bool shares = carry_number(c, p && shares_pages(n, p));
-    if (!c->reads)
-        return;
+    list_remove(&n->in_owner); /* at the sender too, so that they give way in the same order */
     if (shares && p)
         list_append(&p->pins, &n->in_owner);
     else if (to->observer)
         list_append(&to->shard->pinning, &n->in_owner);
+    if (!c->reads)
+        return;
     if (n->state == PIN_STREAMING)
         list_append(&to->pins.streaming, &n->in_stream);
     c->failed |= n->asked.flags & FLAG_PIN && !map_put(&to->pins.by_id, n->id, n);

@@ -172,7 +172,15 @@ void carry_shelf(const shard_carrier *s)
 {
     shelf *own = &s->job->shelf;
     own->press.memory.forced = true;
+    CARRY_EACH (s->c, edition, e, &own->press.retired, link) {
+        e = edition_carry(s->c, &own->press, e);
+        if (s->c->reads)
+            edition_release(edition_pin(e)); /* pinned until its readers have come */
+    }
     CARRY_EACH (s->c, publication, p, &own->all, link)
         carry_publication(s, p);
+    LIST_EACH (edition, e, &own->press.retired, link)
+        if (s->c->reads)
+            edition_unpin(e);
     own->press.memory.forced = false;
 }

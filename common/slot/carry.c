@@ -8,7 +8,7 @@ void carry_account(carrier *c, account *a)
     CARRY(c, a->working_bytes);
     CARRY(c, a->kept_bytes);
     if (c->reads && a->borrows)
-        budget_force_loan(a->budget, a->kept_bytes);
+        budget_grant(a->budget, CLAIM_LOAN, a->kept_bytes);
     else if (c->reads)
         budget_force(a->budget, a->stored_bytes + a->kept_bytes);
 }
@@ -37,7 +37,7 @@ void carry_array(carrier *c, array *a, bool changes)
         carry_page(c, a, i * PAGE_ELEMS, changes);
 }
 
-void carry_spec(carrier *c, key_spec *spec)
+static void carry_spec(carrier *c, key_spec *spec)
 {
     CARRY(c, spec->dtype);
     CARRY(c, spec->len);
@@ -66,6 +66,27 @@ void carry_spec(carrier *c, key_spec *spec)
     CARRY(c, spec->expire_after);
     CARRY(c, spec->rowwise);
     c->failed |= spec->dtype >= DTYPE_COUNT || (unsigned)spec->optimizer >= OPTIMIZER_COUNT;
+}
+
+void carry_part_info(carrier *c, part_info *info)
+{
+    CARRY(c, info->first);
+    CARRY(c, info->len);
+    CARRY(c, info->version);
+    CARRY(c, info->birth);
+    CARRY(c, info->torn);
+    carry_spec(c, &info->spec);
+    CARRY(c, info->declared.mask);
+    for (int i = 0; i < HYPER_COUNT; i++)
+        CARRY_REAL(c, info->declared.values[i]);
+    CARRY(c, info->declared.bounds);
+    CARRY(c, info->declared.max_rows);
+    CARRY(c, info->steps);
+    CARRY(c, info->arrays);
+    CARRY(c, info->loose);
+    CARRY(c, info->adopted);
+    CARRY(c, info->exact);
+    CARRY(c, info->batch);
 }
 
 void carry_seat(carrier *c, seat *at)
@@ -107,9 +128,7 @@ static stored *carry_definition(carrier *c, slot *s, stored *p)
     CARRY(c, d.collective.root);
     CARRY(c, d.collective.pair[0]);
     CARRY(c, d.collective.pair[1]);
-    CARRY(c, d.info.first);
-    CARRY(c, d.info.len);
-    carry_spec(c, &d.info.spec);
+    carry_part_info(c, &d.info);
     if (p || !carrier_is_well(c))
         return p;
     d.info.name = name;
@@ -127,18 +146,7 @@ static void carry_stored(carrier *c, slot *s, stored *p)
 {
     if (!(p = carry_definition(c, s, p)))
         return;
-    for (int i = 0; i < HYPER_COUNT; i++)
-        CARRY_REAL(c, p->spec.hyper[i]);
-    CARRY(c, p->spec.max_rows);
-    CARRY(c, p->birth);
     CARRY(c, p->ready);
-    CARRY(c, p->version);
-    CARRY(c, p->steps);
-    CARRY(c, p->batch);
-    CARRY(c, p->torn);
-    CARRY(c, p->loose);
-    CARRY(c, p->adopted);
-    CARRY(c, p->exact);
     CARRY(c, p->reserved_bytes);
     for (array *a = p->arrays; a < p->arrays + ARRAY_COUNT; a++)
         carry_array(c, a, false);

@@ -14,5 +14,5 @@ void carry_account(carrier *c, account *a);
  * length and dtype. */
 void carry_array(carrier *c, array *a, bool changes);
 
-void carry_spec(carrier *c, key_spec *spec);
+void carry_part_info(carrier *c, part_info *info); /* but for its name */
 void carry_seat(carrier *c, seat *at);

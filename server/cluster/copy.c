@@ -230,8 +230,12 @@ static gkv_status use_saves(copy *c, gkv_status (*use)(const saves *s, fault *er
 static gkv_status prepare(copy *c, fault *err)
 {
     const copy_config *config = &c->config;
-    replica_config own = {
-        {kernels_best(), .only_job = config->job}, &c->log, config->budget, .stir = stir, c};
+    replica_config own = {{kernels_best(), .only_job = config->job},
+                          &c->log,
+                          config->budget,
+                          .stir = stir,
+                          c,
+                          config->peer_timeout_us};
     if (config->directory) {
         TRY(store_open(&c->store, config->directory, err));
         TRY(disk_threads_new(&c->disk_threads, c->base, c->store, on_disk_done, c, err));

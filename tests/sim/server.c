@@ -81,6 +81,20 @@ static void *lane_main(void *arg)
     return NULL;
 }
 
+/* Now and then it borrows all that is free, so the copies of a slot have different room. */
+static void *borrower_main(void *arg)
+{
+    server *s = arg;
+    dice d = {roll(s->cluster->dice)};
+    while (!s->stopping && !s->process.killed) {
+        uint64_t bytes = one_in(&d, 3) ? s->memory.limit_bytes : 0;
+        budget_grant(&s->memory, CLAIM_LOAN, bytes);
+        fiber_wait(s, sim_now_us + any_scale(&d, 1000, TIMEOUT_US));
+        budget_repay(&s->memory, bytes);
+    }
+    return NULL;
+}
+
 static void serve(server *s)
 {
     lane *end = s->lanes + s->welcome.lanes;
@@ -91,8 +105,11 @@ static void serve(server *s)
     acceptor_new(&door, s->lanes->base, &(acceptor_config){.arrived = on_arrival, .arg = s}, &why);
     s->serving = true;
     fibers_wake(&s->serving);
+    fiber *borrower = s->node ? fiber_start(&s->process, borrower_main, s) : NULL;
     while (!s->stopping && !s->process.killed)
         fiber_wait(s, NEVER_US);
+    if (borrower)
+        fiber_join(borrower);
     if (s->node)
         cluster_leave(s->node);
     while (s->node && !s->process.killed && !cluster_has_left(s->node))
