@@ -8,6 +8,11 @@
 #define FIRST_WINDOW_BYTES (256.0 * KIB)
 #define MAX_WINDOW_BYTES (256.0 * MIB)
 
+/* A server's link carries several slots and their backups' sums, which must not wait behind a
+ * window for each. A result there takes three frames' time: to the primary, the backup and back. */
+#define MIN_SLOT_WINDOW_BYTES (8.0 * KIB)
+#define MIN_LEAD_BYTES (48.0 * KIB)
+
 /* How long a queue may be, beyond half the idle round trip. The time covers the scheduler's jitter.
  * On a fast link the size comes first, so that what is queued stays in the cache. */
 #define QUEUE_US 4000
@@ -30,7 +35,7 @@ bool pacer_allows(const pacer *p, const link_window *g, double pace)
 
 size_t pacer_lead_bytes(const pacer *p, double pace)
 {
-    return (size_t)(p->window_bytes * pace);
+    return (size_t)(fmax(p->window_bytes, MIN_LEAD_BYTES) * pace);
 }
 
 size_t pacer_frame_bytes(const pacer *p, double pace)
@@ -80,6 +85,7 @@ bool pacer_receipt(pacer *p, link_window *g, uint64_t now_us)
     double change = fmax(-0.5, fmin(1, target_us / (double)delay_us - 1));
     if (change < 0 || m.limited)
         p->window_bytes += change * (double)m.bytes / p->links;
-    p->window_bytes = fmax(MIN_WINDOW_BYTES, fmin(MAX_WINDOW_BYTES, p->window_bytes));
+    double least = p->shares_servers ? MIN_SLOT_WINDOW_BYTES : MIN_WINDOW_BYTES;
+    p->window_bytes = fmax(least, fmin(MAX_WINDOW_BYTES, p->window_bytes));
     return true;
 }

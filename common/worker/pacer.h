@@ -14,6 +14,7 @@
 typedef struct pacer {
     double window_bytes;
     uint32_t links;
+    bool shares_servers; /* its links go to the slots of a map, over a network */
 } pacer;
 
 /* A frame that asked for a receipt. */

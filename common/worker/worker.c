@@ -82,6 +82,7 @@ bool worker_add_link(worker *w, const link_config *config, endpoint *out)
     w->links[w->link_count++] = c;
     w->shard_count += !c->sibling;
     c->pacer->links += !c->traits.unpaced;
+    c->pacer->shares_servers |= config->is_mapped && !config->within_host;
     l->servers += config->role == TO_SLOT;
     if (config->role <= TO_SLOT)
         l->first_shard[l->servers] = index + 1;

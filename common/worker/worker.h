@@ -51,6 +51,7 @@ typedef struct link_config {
     uint32_t rank;    /* for TO_RANK and TO_SIBLING */
     uint64_t machine; /* of a shard */
     bool within_host;
+    bool is_mapped; /* to a slot that can move */
 } link_config;
 
 /* Gives the worker's end of its next connection. False when out of memory. */

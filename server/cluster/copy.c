@@ -230,6 +230,7 @@ static gkv_status use_saves(copy *c, gkv_status (*use)(const saves *s, fault *er
 static gkv_status prepare(copy *c, fault *err)
 {
     const copy_config *config = &c->config;
+    /* Whatever --sum says, as only our own kernels give every copy the same bits. */
     replica_config own = {{kernels_best(), .only_job = config->job},
                           &c->log,
                           config->budget,

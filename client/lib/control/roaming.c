@@ -277,8 +277,13 @@ static gkv_status link_slot(search *s, fault *err)
     char label[32];
     snprintf(label, sizeof label, "slot %u", route->slot);
     const stream *found = &s->got.stream;
-    link_config config = {label,           TO_SLOT,      .wake = lifeline_wake,
-                          route->lifeline, WIRE_VERSION, .within_host = found->within_host};
+    link_config config = {label,
+                          TO_SLOT,
+                          .wake = lifeline_wake,
+                          route->lifeline,
+                          WIRE_VERSION,
+                          .within_host = found->within_host,
+                          .is_mapped = true};
     endpoint end;
     gkv_status status = prepare_link(kv, err);
     if (status == GKV_OK && !add_link(kv, &config, NULL, found->shared ? "shared memory" : "TCP",
