@@ -85,8 +85,8 @@ gkv_status node_free_copy(cluster_node *n, tenant *t, fault *err); /* without th
 
 /* ---- directories.c ---- */
 
-path copy_directory(const cluster_node *n, const tenant *h);
-bool copy_has_files(const cluster_node *n, const tenant *h);
+path copy_directory(const cluster_node *n, const tenant *t);
+bool copy_has_files(const cluster_node *n, const tenant *t);
 
 /* Fails if it has files of a job that the registry does not know. Without the lock. */
 gkv_status check_no_remains(const cluster_node *n, const char *job, fault *err);

@@ -159,7 +159,8 @@ static void pull(trainer *t, uint32_t keys)
 static uint32_t clipped_keys(const trainer *t, const step *s)
 {
     dice d = dice_for_deed(t, 0, MAX_KEYS - 1);
-    uint32_t keys = one_in(&d, 3) ? s->keys & (uint32_t)(roll(&d) | roll(&d)) : 0, clipped = 0;
+    uint64_t bits = one_in(&d, 3) ? roll(&d) : 0;
+    uint32_t keys = s->keys & (uint32_t)(bits | bits >> 32), clipped = 0;
     EACH_BIT (k, keys & ~(t->plan->twins ? TWIN_KEYS : 0)) {
         const key_spec *spec = &t->plan->keys[k].spec;
         clipped |= (uint32_t)(spec->optimizer && !spec->dim && dtypes[spec->dtype].is_float &&
