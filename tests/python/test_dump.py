@@ -104,6 +104,17 @@ def test_a_checkpoint_moves_during_a_run_with_the_workers_state_and_residuals(du
     assert after.run(2, resume) == unbroken(7)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0), (0,)])
+def test_a_checkpoint_replaces_its_job_on_another_list_of_the_same_servers(durable, order):
+    job = durable("job", 3)
+    job.options["servers"] = ",".join(map(str, job.daemons[:2]))
+    job.run(2, lambda kv: train(kv, 2, checkpoint_at=[2]))
+    cli("dump", "--checkpoint", "latest", "d", job=job)
+    job.options["servers"] = ",".join(str(job.daemons[index]) for index in order)
+    cli("load", "--force", "d", job=job)
+    assert job.run(2, lambda kv: (kv.restore(), bits(kv)))[0] == (b"step 2", unbroken(2)[0])
+
+
 def test_the_ranks_directories_of_allreduce_mode_are_dumped_and_loaded_by_daemons(durable):
     ranks = durable("before", 0)
     ranks.run(2, lambda kv: train(kv, 4, checkpoint_at=[4]))

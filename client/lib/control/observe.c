@@ -260,6 +260,7 @@ static void start_anew(gkv *kv, condition_kind now)
     driver_claim(&kv->driver);
     worker_rewind(kv->worker);
     kv->gate.found.kind = now;
+    kv->durable = kv->gate.found.all.durable; /* which a job on other servers did not let it see */
     kv->job_birth = 0;
     kv->no_job.status = GKV_OK;
     kv->unreadable = false;
