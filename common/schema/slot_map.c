@@ -126,10 +126,11 @@ gkv_status slot_map_add(slot_map *m, const char *server, fault *err)
     if (stays(m, index))
         return GKV_OK;
     if (m->slot_count > 0 && count_staying(m) >= m->slot_count)
-        return fault_set(err, GKV_E_UNSUPPORTED,
-                         "its %u slots are on as many servers, so it has none to spare: dump it, "
-                         "and load it with more slots",
-                         m->slot_count);
+        return fault_set(
+            err, GKV_E_UNSUPPORTED,
+            "its %u slots are on as many servers, so it has none to spare: " REMAKE_ADVICE
+            "more slots and its replicas",
+            m->slot_count);
     if (index == NO_SERVER)
         TRY(append_server(m, server, err));
     else

@@ -13,6 +13,10 @@
 #define MOST_SERVER_NAMES_BYTES 2048 /* of all of a map's, so that it fits into a greeting */
 #define NO_SERVER UINT8_MAX
 
+/* For what is fixed when a job is made. */
+#define REMAKE_ADVICE                                                                              \
+    "dump it (--checkpoint latest keeps the workers' state), drop it, and load it with "
+
 /* A *copy* is one server's instance of a slot: what it has in memory, and its files. */
 typedef struct slot_holder {
     uint8_t server;

@@ -43,8 +43,8 @@ static gkv_status compare(const waiter *w, fault *err)
         return fault_set(err, GKV_E_MISMATCH, "%s declares %s, but rank %u declared %s", who,
                          theirs, p->declared_rank, ours);
     return fault_set(err, GKV_E_MISMATCH,
-                     "%s declares %s, but job '%s' has %s from before: to start afresh, open it "
-                     "with if_exists=replace",
+                     "%s declares %s, but job '%s' has %s from before: declare that, or use "
+                     "another job; if_exists=replace deletes this one, with its checkpoints",
                      who, theirs, p->job->name, ours);
 }
 

@@ -284,10 +284,9 @@ void cluster_receive(cluster_node *n, arrival *caller)
         pthread_cond_signal(&n->stirred);
         pthread_mutex_unlock(&n->lock);
     } else if (status == GKV_OK && e->kind == ERRAND_INTRODUCE) {
-        status = fault_set(&why, GKV_E_EXISTS,
-                           "job '%s' was made without replicas or spare slots: dump it, drop it, "
-                           "and load it with them",
-                           e->job);
+        status = fault_set(
+            &why, GKV_E_EXISTS,
+            "job '%s' was made without replicas or spare slots: " REMAKE_ADVICE "them", e->job);
     }
     if (status != GKV_E_PENDING)
         conclude(n, caller, status, &why);

@@ -30,7 +30,8 @@ bool format_is_pickle_name(const char *path);
 
 #define PICKLE_ADVICE                                                                              \
     "which can run code, and gradkv reads none: if you trust it, convert it with "                 \
-    "safetensors.torch.save_file(torch.load(FILE), 'model.safetensors')"
+    "safetensors.torch.save_file(torch.load(FILE), 'model.safetensors'), which takes a flat dict " \
+    "and tied tensors as clones"
 
 /* As tensor_file_open(), for a file that holds its tensors itself. */
 gkv_status tensor_file_open_single(tensor_file **out, const char *path, fault *err);

@@ -345,8 +345,7 @@ gkv_status connect_slots(gkv *kv, const welcome *answer, uint64_t deadline_us, a
     kv->in_cluster = true;
     if (kv->settings.makes_map && kv->settings.replicas > told.replicas)
         return fault_set(err, GKV_E_MISMATCH,
-                         "job '%s' was made with replicas=1: dump it, drop it, and load it with "
-                         "replicas=2",
+                         "job '%s' was made with replicas=1: " REMAKE_ADVICE "replicas=2",
                          kv->settings.job);
     if (told.replicas > 1 && kv->settings.timeout_us < 2 * answer->peer_timeout_us)
         log_warn(&kv->log,

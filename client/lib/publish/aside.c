@@ -17,7 +17,8 @@ gkv_status aside_init(aside *a, gkv *parent, const char *name, fault *err)
     TRY(check_name("publication", name, GKV_MAX_KEY_BYTES, err));
     if (!has_servers(parent))
         return fault_set(err, GKV_E_UNSUPPORTED,
-                         "mode=allreduce has nowhere to keep publications: give servers=host:port");
+                         "mode=allreduce has nowhere to keep publications: give mode=ps or "
+                         "mode=hybrid, and servers=host:port");
     text_copy(a->name, sizeof a->name, name);
     return parent->settings.job ? GKV_OK : check_job(parent, err);
 }

@@ -131,7 +131,7 @@ class ModelKeys:
             if not _entry.fits_a_key(parameter):
                 raise InvalidError(
                     f"a {type(parameter).__name__} of shape {shape} is not a plain dense tensor, "
-                    'which a key needs: use torch.optim, with init_process_group("gradkv")'
+                    "which a key needs: leave it to torch.optim"
                 )
             raise InvalidError(f"a parameter of shape {shape} is not one of the model's")
         return self._parameters[parameter].key
