@@ -189,7 +189,7 @@ def test_an_operator_ends_a_stuck_run(ps, words):
         for request in requests:
             with pytest.raises(gradkv.Error, match="bad cable"):
                 request.wait(PATIENCE_S)
-    assert re.search("the last run or write failed: .*bad cable", cli("status", job=ps).stdout)
+    assert re.search("the last run failed: .*bad cable", cli("status", job=ps).stdout)
     assert "no live run" in refusal(*words, "--force", job=ps)
 
 

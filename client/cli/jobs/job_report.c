@@ -190,9 +190,9 @@ static void print_checkpoints(const gkv_job_info *job, FILE *out)
 
 void job_print_run(const gkv_job_info *job, FILE *out, size_t most_waits, size_t most_ranks)
 {
+    bool is_of_run = !job_is(job, "unreachable") && !strstr(job->failure, " was interrupted");
     if (*job->failure)
-        say(out, TONE_BAD, "  %s%s",
-            job_is(job, "unreachable") ? "" : "the last run or write failed: ", job->failure);
+        say(out, TONE_BAD, "  %s%s", is_of_run ? "the last run failed: " : "", job->failure);
     print_checkpoints(job, out);
     for (size_t i = 0; i < min_u64(job->wait_count, most_waits); i++)
         say(out, job->waits[i]->waiting_s >= LONG_WAIT_S ? TONE_WARNING : TONE_PLAIN,
