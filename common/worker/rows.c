@@ -145,7 +145,7 @@ static gkv_status merge(op *o, fault *err)
     for (const op *each = o->next_merged; each; each = each->next_merged) {
         o->args.flags |= each->args.flags & GKV_SKIP;
         if (each->args.in.dtype && !o->source.owner)
-            o->source = slice_ref(each->source);
+            o->source = slice_ref(o->plan->values);
     }
     return GKV_OK;
 }

@@ -40,6 +40,16 @@ def test_rows_come_in_request_order_and_repeats_are_summed(job):
         assert rows.tolist() == [[24, 26, 28], [0, 0, 0], last, [18, 20, 22], [6, 8, 10], last]
 
 
+def test_a_push_of_nothing_does_not_hide_the_later_ones_of_its_batch(job):
+    def worker(kv):
+        t = kv.table("t", dim=2, init="zeros", optimizer="add")
+        kv.push_rows([t, t, t], [None, [7], [7, 8]], [None, ones(1, 2), ones(2, 2)])
+        return t.pull([7, 8])
+
+    for rows in job.run(2, worker):
+        assert rows.tolist() == [[4, 4], [2, 2]]
+
+
 def test_consecutive_ids_spread_evenly(ps):
     with ps.open() as kv:
         t = kv.table("t", dim=1)
