@@ -60,7 +60,10 @@ static gkv_status check_fit(const op *o, fault *err)
 
 gkv_status op_check_fit(const op *o, fault *err)
 {
-    return check_fit(o, err) == GKV_OK ? GKV_OK : op_explain(o, err);
+    for (const op *each = o; each; each = each->next_merged)
+        if (check_fit(each, err) != GKV_OK)
+            return op_explain(each, err);
+    return GKV_OK;
 }
 
 void op_look_again(op *o)

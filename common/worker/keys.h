@@ -3,7 +3,7 @@
 
 #include "worker/send.h"
 
-/* Whether the operation suits its key, as far as that is known. */
+/* Whether the operation, and the pushes that count as it, suit its key as far as that is known. */
 gkv_status op_check_fit(const op *o, fault *err);
 
 /* Has the operation start again, once its key has been looked up. The second does so if a shard has

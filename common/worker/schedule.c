@@ -52,14 +52,21 @@ static bool can_detach(const op *o)
     return true;
 }
 
+/* Whether its key has been looked up since it was made, and so may have become another. */
+static bool key_is_newer(const op *o)
+{
+    return o->key->learned_serial >= o->request->serial;
+}
+
 static void launch(request *r)
 {
     worker *w = r->worker;
-    fault why = {0};
+    fault why;
     for (op *o = r->ops; r->pushes && r->error.status == GKV_OK && o < r->ops + r->count; o++) {
         if (!op_pushes(o) || o->state == OP_MERGED)
             continue;
-        if (o->cargo->merge(o, &why) != GKV_OK)
+        if ((key_is_newer(o) && op_check_fit(o, &why) != GKV_OK) ||
+            o->cargo->merge(o, &why) != GKV_OK)
             op_note_failure(o, &why);
         else if (!r->skips)
             r->skips = !push_is_sound(o);
@@ -97,9 +104,8 @@ void op_resolve(op *o)
         return;
     o->checked = true;
     fault why;
-    for (op *each = o; each && !o->failed; each = each->next_merged)
-        if (op_check_fit(each, &why) != GKV_OK)
-            op_note_failure(o, &why);
+    if (!o->failed && op_check_fit(o, &why) != GKV_OK)
+        op_note_failure(o, &why);
     request_hold(r);
     count_resolved(r);
     request_let_go(r);
@@ -110,7 +116,7 @@ void op_resolve(op *o)
 static bool doubts_key(const op *o)
 {
     fault unused;
-    return !o->checked && key_head(o->key) == o && o->key->learned_serial < o->request->serial &&
+    return !o->checked && key_head(o->key) == o && !key_is_newer(o) &&
            op_check_fit(o, &unused) != GKV_OK;
 }
 
@@ -180,10 +186,11 @@ static void start(op *o)
         [OP_GATHER] = gather_start,
     };
     o->state = OP_RUNNING;
+    bool fitted = (op_pushes(o) || o->kind == GKV_PULL) && !key_is_newer(o);
     fault why;
     if (o->kind == OP_SETTLE) {
         op_finish(o);
-    } else if (op_check_fit(o, &why) == GKV_OK) {
+    } else if (fitted || op_check_fit(o, &why) == GKV_OK) {
         starts[o->kind](o);
     } else if (op_pushes(o)) {
         /* The key was replaced after the request was checked, and the rest of it may have gone. */

@@ -44,6 +44,88 @@ TEST_RANKS(requests, pushes_of_one_key_in_a_batch_count_as_one, 2, NULL)
     CHECK_RAMP(out, 12);
 }
 
+/* Rank 1 is left knowing the old key, of 4 elements. */
+static void lengthen_key_to_16(gkv *kv, int rank)
+{
+    CHECK_OK(gkv_init(kv, "w", ramp(4, 0), NULL));
+    CHECK_OK(gkv_barrier(kv));
+    if (rank == 0) {
+        CHECK_OK(gkv_delete(kv, "w"));
+        CHECK_OK(gkv_set(kv, "w", ramp(16, 0)));
+    }
+    CHECK_OK(gkv_barrier(kv));
+}
+
+TEST_RANKS(requests, any_push_of_a_batch_finds_a_key_that_was_replaced, 2, NULL)
+{
+    lengthen_key_to_16(kv, rank);
+    gkv_tensor out = ramp(16, 0);
+    gkv_op pushes[] = {{GKV_PUSH, .key = "w"}, {GKV_PUSH, .key = "w", .in = ramp(16, 1)}};
+    CHECK_OK(gkv_execute(kv, pushes, 2, NULL));
+    CHECK_OK(gkv_pull(kv, "w", out));
+    CHECK_RAMP(out, 2);
+}
+
+/* The pull learns of the new key only after the pushes have been checked against the old one. */
+static void push_too_little(int rank, void *arg UNUSED)
+{
+    gkv *kv = must_open(NULL);
+    lengthen_key_to_16(kv, rank);
+    gkv_op batch[] = {{GKV_PULL, .key = "w", .out = ramp(4, 0)},
+                      {GKV_PUSH, .key = "w"},
+                      {GKV_PUSH, .key = "w", .in = ramp(4, 1)}};
+    if (rank == 0)
+        CHECK(gkv_pushpull(kv, "w", ramp(16, 1), ramp(16, 0)) != GKV_OK);
+    else
+        CHECK_STATUS(gkv_execute(kv, batch, 3, NULL), GKV_E_MISMATCH);
+    gkv_close(kv);
+}
+
+Test(requests, no_round_closes_with_a_push_that_is_shorter_than_its_new_key)
+{
+    use_servers(1);
+    ranks_run(2, push_too_little, NULL);
+}
+
+/* No request that names the key is checked until rank 0 has called this too. */
+static void hold_up_at(gkv *kv, const char *key, gkv_request *out[2])
+{
+    out[0] = must_submit(kv, OP(GKV_PUSH, .key = key));
+    out[1] = must_submit(kv, OP(GKV_INIT, .key = key, .in = ramp(1, 0)));
+}
+
+TEST_RANKS(requests, a_batch_whose_key_is_replaced_before_its_launch_pushes_nothing, 2, NULL)
+{
+    CHECK_OK(gkv_init(kv, "x", ramp(1, 0), NULL));
+    CHECK_OK(gkv_init(kv, "y", ramp(1, 0), NULL));
+    lengthen_key_to_16(kv, rank);
+    gkv_request *held[4], *pulled = NULL, *pushed = NULL;
+    if (rank == 1) {
+        hold_up_at(kv, "x", held);
+        hold_up_at(kv, "y", held + 2);
+        gkv_op pulls[] = {{GKV_PULL, .key = "w", .out = ramp(4, 0)},
+                          {GKV_PULL, .key = "x", .out = ramp(1, 0)}};
+        gkv_op pushes[] = {{GKV_PUSH, .key = "w", .in = ramp(4, 1)},
+                           {GKV_PUSH, .key = "w", .in = ramp(4, 1)},
+                           {GKV_PUSH, .key = "y"}};
+        CHECK_OK(gkv_submit(kv, pulls, 2, &pulled));
+        CHECK_OK(gkv_submit(kv, pushes, 3, &pushed));
+    }
+    CHECK_OK(gkv_allreduce(kv, "submitted", ramp(1, 0), NULL));
+    if (rank == 0)
+        hold_up_at(kv, "x", held);
+    else
+        CHECK_STATUS(finish(pulled), GKV_E_MISMATCH);
+    CHECK_OK(gkv_allreduce(kv, "pulled", ramp(1, 0), NULL));
+    if (rank == 0)
+        hold_up_at(kv, "y", held + 2);
+    else
+        CHECK_STATUS(finish(pushed), GKV_E_MISMATCH);
+    for (size_t i = 0; i < 4; i++)
+        CHECK_OK(finish(held[i]));
+    CHECK_OK(gkv_barrier(kv));
+}
+
 TEST_RANKS(requests, a_batch_with_a_misfit_pushes_nothing, 2, NULL)
 {
     gkv_tensor a = ramp(100, 1), b = ramp(100, 1);
