@@ -149,7 +149,8 @@ def test_later_headers_give_an_extension_for_3_11(headers: str, tmp_path: Path) 
     [include] = DEPS.glob(f"python-{headers}/include/python3.*")
     [compiler] = DEPS.glob("wheel/bin/*-conda-linux-gnu-gcc")
     libraries = DEPS / "wheel/lib"
-    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", f"-I{ROOT}/include", f"-I{include}"]
+    folders = ROOT / "include", include, DEPS / "wheel/include"
+    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", *(f"-I{folder}" for folder in folders)]
     links = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-levent_core", "-lssl", "-lcrypto"]
     inputs = [*ROOT.glob("client/python/ext/*.c"), BUILD / "wheel/lib/libgradkv.a"]
     run(compiler, *flags, *inputs, *links, "-lzstd", "-o", package / "_core.abi3.so")
