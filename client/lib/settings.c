@@ -65,8 +65,8 @@ static const option rows[] = {
      "resume, replace or fail, if the job already has keys", .choice = if_exists_name},
     {"replicas", OPTION_INT, AT(replicas), "1",
      "copies of each slot of a job, when it is made: 1 or 2", 1, 2},
-    {"slots", OPTION_INT, AT(slots), NULL,
-     "of a job, when it is made; by default one for each server, or four with replicas=2", 1,
+    {"slots", OPTION_INT, AT(slots), "0",
+     "of a job, when it is made; 0 is one for each server, or four with replicas=2", 0,
      MOST_MAP_SLOTS},
     {"rank", OPTION_TEXT, AT(rank_text), NULL, "from 0, or auto for the next free one"},
     {"size", OPTION_INT, AT(size), NULL, "the number of ranks", 1, GKV_MAX_RANKS},
@@ -274,15 +274,13 @@ static gkv_status settle(settings *s, const option_set *set, fault *err)
     return s->mode == MODE_PS ? GKV_OK : settle_root(s, &from, err);
 }
 
-/* A tool must not make a job only because the environment says how a trainer would. */
-static gkv_status settle_map(settings *s, bool is_explicit, fault *err)
+static gkv_status settle_map(settings *s, fault *err)
 {
     enum { SLOTS_PER_SERVER = 4 };
     if (s->slots && s->slots < s->address_count)
         return fault_set(err, GKV_E_INVALID, "slots=%" PRId64 " is fewer than the %u servers",
                          s->slots, s->address_count);
-    s->makes_map = (s->replicas > 1 || s->slots > s->address_count) &&
-                   (s->role == ROLE_WORKER || (is_explicit && s->job));
+    s->makes_map = (s->replicas > 1 || s->slots > s->address_count) && s->job;
     if (!s->slots)
         s->slots = (int64_t)min_u64(SLOTS_PER_SERVER * (uint64_t)s->address_count, MOST_MAP_SLOTS);
     if (s->makes_map && s->mode == MODE_ALLREDUCE)
@@ -299,14 +297,19 @@ gkv_status settings_init(settings *s, const char *options, fault *err)
     option_set sets[] = {own_options(s), spec_options(&s->key_defaults)};
     TRY(option_set_defaults(&sets[0], err));
     TRY(option_parse(sets, COUNT_OF(sets), options, err));
-    bool asks_for_map = option_given(&sets[0], "replicas") || option_given(&sets[0], "slots");
+    int64_t replicas = s->replicas, slots = s->slots;
     for (size_t i = 0; i < COUNT_OF(sets); i++)
         TRY(option_read_environment(&sets[i], VARIABLE_PREFIX, err));
+    /* A tool must not make a job only because the environment says how a trainer would. */
+    if (s->role == ROLE_OBSERVER) {
+        s->replicas = replicas;
+        s->slots = slots;
+    }
     s->key_defaults.given = sets[1].given;
     if (option_given(&sets[1], "shape"))
         return fault_set(err, GKV_E_INVALID, "shape is an option of one key: give it to init");
     TRY(settle(s, &sets[0], err));
-    return settle_map(s, asks_for_map, err);
+    return settle_map(s, err);
 }
 
 gkv_status settings_for_observer(settings *s, const settings *of, const char *servers,

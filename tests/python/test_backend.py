@@ -13,7 +13,7 @@ import backend_models as models
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import PATIENCE_S, until
+from conftest import PATIENCE_S, free_port, until
 from hosts import Network, Processes, forks
 from launch import torchrun
 from torch.distributed import ReduceOp
@@ -548,9 +548,21 @@ def test_an_average_of_integers_rounds_toward_zero(world):
     run(world, 2, program)
 
 
+def test_allreduce_mode_in_capitals_needs_no_servers(world, monkeypatch):
+    monkeypatch.setenv("GRADKV_SERVERS", f"127.0.0.1:{free_port()}")
+    monkeypatch.setenv("GRADKV_MODE", "ALLREDUCE")
+
+    def program(rank):
+        dist.all_reduce(total := torch.tensor(rank + 1))
+        return total.item()
+
+    assert run(world, 2, program) == [3, 3]
+
+
 def test_the_settings_of_a_replicated_job_are_not_the_groups(world, mode, monkeypatch):
     monkeypatch.setenv("GRADKV_JOB", "tables")
     monkeypatch.setenv("GRADKV_REPLICAS", "2")
+    monkeypatch.setenv("GRADKV_SLOTS", "8")
 
     def program(rank):
         gradkv.torch.compress(models.ddp(models.new_model()), codec="int8")

@@ -524,6 +524,15 @@ def test_replicas_need_two_servers(cluster):
         cluster(1).start().open()
 
 
+@pytest.mark.parametrize("slots", ["1", "8"])
+def test_an_observer_heeds_no_slots_from_the_environment(ps, monkeypatch, slots):
+    with ps.open() as kv:
+        kv.init("w", np.ones(2))
+    monkeypatch.setenv("GRADKV_SLOTS", slots)
+    with ps.observe(replicas=1) as kv:
+        assert kv.pull("w").tolist() == [1, 1]
+
+
 def test_replicas_need_a_name(servers):
     with pytest.raises(gradkv.UnsupportedError, match="give job=NAME"):
         Job(servers).open(job=None, replicas=2)

@@ -28,6 +28,7 @@ FIXED = {
     "if_exists": "resume",
     "checkpoint": "",
     "replicas": 1,
+    "slots": 0,
 }
 LONGEST_WAIT_S = 1e8
 
@@ -56,7 +57,7 @@ def _check_security(options: Mapping[str, Any]) -> None:
 
 
 def _mode(options: Mapping[str, Any], is_world: bool) -> dict[str, str]:
-    has_servers = _setting(options, "servers") and _setting(options, "mode") != "allreduce"
+    has_servers = _setting(options, "servers") and _setting(options, "mode").lower() != "allreduce"
     return {"mode": "hybrid"} if is_world and has_servers else {"mode": "allreduce", "servers": ""}
 
 
