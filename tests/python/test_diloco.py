@@ -560,6 +560,13 @@ def test_get_state_dict_takes_no_step_and_keeps_the_count(ps, inner):
         assert kv.stat("0.bias").version == 2
 
 
+def test_the_outer_optimizer_may_be_named_in_capitals(ps):
+    with ps.open() as kv:
+        model, optimizer = counter(kv, every=1, momentum=0.5, optimizer="SGD")
+        descend(model, optimizer)
+        assert values(model) == [-1.5] * 3  # Nesterov's first step is 1 + momentum
+
+
 def test_states_go_to_and_from_torch_optim_and_hooks_run(ps):
     with ps.open() as kv:
         model, calls = new_model(), []

@@ -213,3 +213,11 @@ def test_an_example_learns_and_resumes_to_the_same_end(example, daemon, tmp_path
     assert "resuming" not in first
     assert "resuming after step 130" in second
     assert result[0] in second
+
+
+def test_a_state_dict_loads_whatever_the_case_of_its_optimizers_name(ps):
+    with ps.open() as kv:
+        saved = gradkv.torch.Optimizer(kv, new_model(), optimizer="Adam", lr=0.5).state_dict()
+        optimizer = gradkv.torch.Optimizer(kv, new_model(), optimizer="adam", prefix="other.")
+        optimizer.load_state_dict(saved)
+        assert optimizer.param_groups[0]["lr"] == 0.5

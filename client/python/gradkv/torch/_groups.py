@@ -99,6 +99,8 @@ def check_fixed(group: Group, declared: Group, whose: str) -> None:
     wanted = {name: group.get(name) for name in ("optimizer", *kind_of(declared).fixed)}
     if group.get("decoupled_weight_decay") and group.get("weight_decay"):
         wanted["optimizer"] = "adamw"
+    if str(wanted["optimizer"]).lower() == str(declared.get("optimizer")).lower():
+        del wanted["optimizer"]
     for name, value in wanted.items():
         if value is not None and value != declared[name]:
             raise InvalidError(

@@ -80,7 +80,7 @@ class DiLoCo(_Wrapper):
         self._kv = kv
         self._keys = ModelKeys(kv, model, prefix, sync_buffers)
         self._options = {"optimizer": "sgd", "lr": lr, **options}
-        if self._options["optimizer"] == "sgd":
+        if str(self._options["optimizer"]).lower() == "sgd":
             self._options = {"momentum": momentum, "nesterov": momentum > 0, **self._options}
         self._fragments = [Fragment(kv, self._keys) for _ in range(fragments)]
         self._weights: dict[torch.Tensor, Weight] = {}
