@@ -358,7 +358,8 @@ gkv_status gkv_allgather(gkv *kv, const char *name, gkv_tensor data, gkv_list **
 gkv_status gkv_barrier(gkv *kv);
 
 /* For a rank that has run out of data: after its last push, rounds and collectives go on without
- * it. Returns when every rank has called it, and then all take part again. */
+ * it. Returns when every rank has called it, and then all take part again. It first waits for a
+ * collective gkv_publish() that is under way; a GKV_DRAIN in gkv_submit() is then GKV_E_BUSY. */
 gkv_status gkv_drain(gkv *kv);
 
 /* Drains, and under on_loss=continue then waits until there are `min_workers`, admits the workers

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "client/lib/control/observe.h"
+#include "client/lib/publish/publisher.h"
 #include "roster/run.h"
 
 #include <stdlib.h>
@@ -203,6 +204,12 @@ gkv_status settle_requests(gkv *kv, fault *err)
 
 /* ---- The public calls ---- */
 
+/* A collective version takes several gathers, and a rank that drains has no part in those. */
+static bool would_desert_version(gkv *kv, const gkv_op *ops, size_t count)
+{
+    return count == 1 && ops && ops->kind == GKV_DRAIN && has_collective_version(kv);
+}
+
 gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
                             gkv_request **submitted)
 {
@@ -212,6 +219,10 @@ gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_
         return fault_set(err, GKV_E_INVALID, "gkv_submit needs somewhere to put the request");
     *submitted = NULL;
     TRY(client_check(kv, err));
+    if (would_desert_version(kv, ops, count))
+        return fault_set(err, GKV_E_BUSY,
+                         "cannot start a drain while a collective version is being published: wait "
+                         "for that first");
     TRY(request_new(kv, ops, count, op_size, submitted, err));
     post(*submitted, false);
     return GKV_OK;
@@ -226,6 +237,8 @@ gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op
         *completed = NULL;
     TRY(client_check_blocking(kv, err));
     TRY(learn_job(kv, err));
+    if (would_desert_version(kv, ops, count))
+        TRY(await_collective_versions(kv, err));
     gkv_request *r;
     TRY(request_new(kv, ops, count, op_size, &r, err));
     gkv_status status = request_execute(r, err);

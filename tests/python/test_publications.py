@@ -505,6 +505,32 @@ def test_of_a_tensor_that_all_ranks_give_the_lowests_is_taken(ps):
     assert follower.note == b"0"
 
 
+@pytest.mark.parametrize("call", ["drain", "regroup"])
+def test_a_collective_version_in_the_background_outlasts_a_drain(ps, call):
+    def work(kv):
+        for version in range(1, 4):
+            tensors = {f"own{kv.rank}": np.full(MIB, version, np.uint8)}
+            request = kv.publish("policy", tensors, collective=True, wait=False)
+            getattr(kv, call)()
+            assert request.wait() == version
+
+    ps.run(2, work)
+
+
+def test_a_drain_that_cannot_wait_for_a_collective_version_is_refused(daemon, link):
+    job = Job([server := daemon()])
+    with job.open(**through(slow := link(server))) as kv:
+        slow.up.hold_after(MIB // 2)
+        request = kv.publish("policy", noise(1), collective=True, wait=False)
+        try:
+            with pytest.raises(gradkv.BusyError, match="collective version"):
+                kv.drain(wait=False)
+        finally:
+            slow.up.release()
+        assert request.wait() == 1
+        kv.drain(wait=False).wait()
+
+
 def test_ranks_that_differ_on_a_shape_are_all_told(ps):
     def work(kv):
         with pytest.raises(gradkv.MismatchError, match="'w'"):

@@ -275,15 +275,19 @@ static gkv_status claim_publisher(const aside *like, publisher **out, fault *err
     return GKV_OK;
 }
 
-static bool has_no_collective_version(void *arg)
+bool has_collective_version(gkv *kv)
 {
-    gkv *kv = arg;
     bool busy = false;
     pthread_mutex_lock(&kv->asides.lock);
     LIST_EACH (aside, a, &kv->asides.all, link)
         busy |= publisher_of(a) && publisher_of(a)->busy_with_ranks;
     pthread_mutex_unlock(&kv->asides.lock);
-    return !busy;
+    return busy;
+}
+
+static bool has_no_collective_version(void *arg)
+{
+    return !has_collective_version(arg);
 }
 
 gkv_status await_collective_versions(gkv *kv, fault *err)

@@ -3,5 +3,6 @@
 
 #include "client/lib/client.h"
 
-/* Waits for the collective versions that are under way in the background. */
+/* Whether a collective version is under way in the background, and waiting until none is. */
+bool has_collective_version(gkv *kv);
 gkv_status await_collective_versions(gkv *kv, fault *err);
