@@ -14,8 +14,12 @@ typedef struct heap_entry {
 
 typedef struct heap {
     heap_entry *entries;
-    size_t count, capacity;
+    size_t count, capacity; /* both from `entries` on */
     uint64_t next_order;
+
+    /* Items mostly come in their order. Until one does not, a pop only steps past the first. */
+    bool shuffled;
+    size_t passed; /* entries of its memory that lie before `entries` */
 } heap;
 
 void heap_fini(heap *h);

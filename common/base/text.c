@@ -32,7 +32,7 @@ bool text_is_utf8(const char *text)
 {
     uint32_t code;
     for (size_t len; *text; text += len) {
-        len = decode((const unsigned char *)text, &code);
+        len = (unsigned char)*text < 0x80 ? 1 : decode((const unsigned char *)text, &code);
         if (len == 0)
             return false;
     }

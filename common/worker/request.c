@@ -243,8 +243,12 @@ static gkv_status prepare(op *o, uint8_t **room, const spec_draft *defaults, fau
 static gkv_status read_op(const gkv_op *ops, size_t index, size_t op_size, gkv_op *out, fault *err)
 {
     const uint8_t *from = (const uint8_t *)ops + index * op_size;
-    *out = (gkv_op){0};
-    memcpy(out, from, min_u64(op_size, sizeof *out));
+    if (op_size >= sizeof *out) {
+        memcpy(out, from, sizeof *out);
+    } else {
+        *out = (gkv_op){0};
+        memcpy(out, from, op_size);
+    }
     for (size_t i = sizeof *out; i < op_size; i++)
         if (from[i] != 0)
             return fault_set(err, GKV_E_UNSUPPORTED, "an operation needs a newer libgradkv than %s",

@@ -1,6 +1,7 @@
-/* The map, the list, the byte cursors and the memory budget. */
+/* The map, the heap, the list, the byte cursors and the memory budget. */
 #include "base/budget.h"
 #include "base/bytes.h"
+#include "base/heap.h"
 #include "base/list.h"
 #include "base/map.h"
 
@@ -61,6 +62,46 @@ Test(containers, a_list_keeps_its_order_while_items_leave)
     cr_assert_eq(visited, 12345);
     cr_assert_eq(left, 24);
     cr_assert(list_empty(&head));
+}
+
+/* Its length wanders, so it grows and empties, with items in their order and out of it. */
+Test(containers, a_heap_agrees_with_a_search_for_the_oldest_of_the_highest)
+{
+    enum { ITEMS = 20000, GONE = -1 };
+    static int priorities[ITEMS];
+    heap h = {0};
+    size_t pushed = 0, oldest = 0, disagreements = 0;
+    srand48(1);
+    while (oldest < ITEMS) {
+        if (pushed < ITEMS && (h.count == 0 || lrand48() % 2)) {
+            priorities[pushed] = pushed / 2000 % 2 && lrand48() % 8 == 0 ? (int)(lrand48() % 3) : 1;
+            disagreements += !heap_push(&h, priorities[pushed], &priorities[pushed]);
+            pushed++;
+            continue;
+        }
+        int *first = &priorities[oldest];
+        for (size_t i = oldest; i < pushed; i++)
+            first = priorities[i] > *first ? &priorities[i] : first;
+        disagreements += heap_top(&h) != first;
+        disagreements += heap_pop(&h) != first;
+        *first = GONE;
+        while (oldest < pushed && priorities[oldest] == GONE)
+            oldest++;
+    }
+    cr_assert_eq(disagreements, 0);
+    cr_assert_null(heap_pop(&h));
+    heap_fini(&h);
+}
+
+Test(containers, a_heap_that_never_empties_reuses_its_memory)
+{
+    heap h = {0};
+    bool ok = heap_push(&h, 0, &h);
+    for (int i = 0; i < 10000; i++)
+        ok &= heap_push(&h, 0, &h) && heap_pop(&h);
+    cr_assert(ok);
+    cr_assert_lt(h.passed + h.capacity, 100);
+    heap_fini(&h);
 }
 
 Test(containers, fields_are_little_endian_and_survive_the_move_to_the_heap)
