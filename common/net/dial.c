@@ -10,7 +10,6 @@
 #include <errno.h>
 #include <netdb.h>
 #include <poll.h>
-#include <unistd.h>
 
 enum {
     FIRST_PAUSE_US = 5000,
@@ -128,8 +127,7 @@ static gkv_status secure(dialler *d, fault *err)
 
 static void withdraw_offer(dialler *d)
 {
-    if (d->listener >= 0)
-        close(d->listener);
+    sharing_stop_listening(d->listener);
     d->listener = -1;
     d->greeting.offer = (memory_offer){0};
 }

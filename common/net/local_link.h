@@ -12,7 +12,7 @@ typedef struct local_link {
 
 void local_link_init(local_link *s, loop *l);
 
-/* Either endpoint's `wake`, whose `arg` is the shortcut. */
+/* Either endpoint's `wake`, whose `arg` is the link. */
 void local_link_wake(void *arg);
 
 /* As conn_close(), from the side of ends[0]. Harmless if it is closed. */

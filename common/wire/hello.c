@@ -1,6 +1,7 @@
 #include "wire/hello.h"
 
 #include "base/text.h"
+#include "wire/frame.h"
 
 enum { MAGIC_BYTES = sizeof GREETING_MAGIC - 1, HEADER_BYTES = MAGIC_BYTES + 1 + 4 };
 enum { KIND_HELLO = 1, KIND_WELCOME = 2, KIND_REFUSAL = 3 };
@@ -89,8 +90,7 @@ void welcome_encode(writer *w, const welcome *answer)
 void refusal_encode(writer *w, const fault *why)
 {
     size_t record = put_header(w, KIND_REFUSAL);
-    put_u32(w, why->status);
-    put_text(w, why->message);
+    put_fault(w, why);
     put_record_end(w, record);
 }
 

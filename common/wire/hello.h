@@ -5,10 +5,11 @@
  *
  *     1 hello    u32 version, u32 lane, u64 timeout_us, text name, text host, u32 pid
  *                and with an offer: text from, u64 socket_id, u64 token[2]
- *               and with an errand, after an offer that may be empty: see docs/dev/protocol.md
+ *                and with an errand, after an offer that may be empty: see docs/dev/protocol.md
  *     2 welcome  u32 version, u32 lanes, u64 server_id, u64 incarnation
  *                and from version 2: u64 machine, u32 ring_bytes, text declined
- *               and in a cluster: text name, u8 hangs_up, u8 is_cut_off, a record with the map
+ *                and in a cluster: text name, u8 hangs_up, u8 is_cut_off, u64 peer_timeout_us,
+ *                a record with the map
  *     3 refusal  u32 status, text message */
 #pragma once
 

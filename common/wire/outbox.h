@@ -20,7 +20,6 @@ typedef struct outbox {
 typedef struct packing {
     codec_id cast;
     bool zstd;
-
 } packing;
 
 /* Queues values at the frame's priority, and takes `payload`. */

@@ -1,9 +1,8 @@
-/* Rows of tables: where they live, and how they travel.
+/* How the rows of tables travel.
  *
- * The payload of a frame of rows is `offset` ids, and then, for a push or a set, their `len_elems`
- * values. The results of a pull are values alone, in the order of its ids. A pull carries its
- * request in the header: `batch` is its least version, `version` its aim and `weight` its patience.
- */
+ * The payload of a frame of rows is `id_count` ids, and then, for a push or a set, their
+ * `len_elems` values. The results of a pull are values alone, in the order of its ids. A pull
+ * carries its request in the header, whose `version` is its aim. */
 #pragma once
 
 #include "math/random.h"

@@ -37,9 +37,6 @@ typedef struct merge {
     inflow inflows[];
 } merge;
 
-#define EACH_INFLOW(in, m)                                                                         \
-    for (inflow * (in) = (m)->inflows; (in) < (m)->inflows + (m)->inflow_count; (in)++)
-
 static uint64_t inflow_name(uint32_t rank, uint32_t leg)
 {
     return hash_u64((uint64_t)rank << 32 | leg, 0);
@@ -166,9 +163,9 @@ static void send_what_is_ready(merge *m)
     if (!m->sending)
         return;
     m->ready = m->sums.len;
-    EACH_INFLOW(in, m)
-    if (in->gives)
-        m->ready = min_u64(m->ready, in->cursor);
+    for (inflow *in = m->inflows; in < m->inflows + m->inflow_count; in++)
+        if (in->gives)
+            m->ready = min_u64(m->ready, in->cursor);
     if (m->dry && m->ready > m->sent) {
         m->dry = false;
         link_send(&m->onward, m->header.priority);
@@ -194,8 +191,7 @@ static gkv_status take_result(flow *l, const frame *f, slice payload, fault *err
         return fault_no_memory(err);
 
     frame copy = *f;
-    EACH_INFLOW(in, m)
-    {
+    for (inflow *in = m->inflows; in < m->inflows + m->inflow_count; in++) {
         copy.leg = in->leg;
         copy.priority = in->priority;
         if (in->takes)
@@ -214,12 +210,6 @@ static const flow_ops sum_flow = {next_of_sum, sum_sent, runs_ahead, NULL, take_
 
 /* ---- Setting out ---- */
 
-static writer copy_of_opening(const merge *m, writer body)
-{
-    put_bytes(&body, m->opening.data, m->opening.len);
-    return body;
-}
-
 /* A shard expects to hear only of a merge that gives or takes something, and a relay of any. */
 static void announce(merge *m)
 {
@@ -227,13 +217,13 @@ static void announce(merge *m)
     writer body = {0};
     if (!m->last) {
         put_consignment(&body, &m->what);
-        body = copy_of_opening(m, body);
+        put_bytes(&body, m->opening.data, m->opening.len);
         frame f = onward_header(m, FRAME_OFFER);
         outbox_add(out, &f, &body);
         return;
     }
     if (m->opening.len > 0 && (m->sending || m->receiving)) {
-        body = copy_of_opening(m, body);
+        put_bytes(&body, m->opening.data, m->opening.len);
         uint32_t flags = FLAG_RELAYED | (m->what.first == 0 ? FLAG_HOME : 0);
         outbox_add(out, &(frame){FRAME_OPEN, .flags = flags, .key = m->header.key}, &body);
     }
@@ -263,9 +253,9 @@ static gkv_status set_out_if_complete(merge *m, fault *err)
 {
     worker *w = m->worker;
     relay *r = w->relay;
-    EACH_INFLOW(in, m)
-    if (m->disputed || (!in->offered && r->drains[in->rank] <= m->drains))
-        return GKV_OK;
+    for (inflow *in = m->inflows; in < m->inflows + m->inflow_count; in++)
+        if (m->disputed || (!in->offered && r->drains[in->rank] <= m->drains))
+            return GKV_OK;
 
     uint32_t summer = group_rank(&r->hosts, m->what.turn % r->hosts.groups, m->what.turn);
     m->onward = (flow){&sum_flow, m->last ? w->links[m->what.shard] : r->links[summer],
@@ -321,9 +311,9 @@ static merge *merge_new(worker *w, const consignment *what, const frame *f)
 
 static inflow *find_inflow(merge *m, uint32_t rank)
 {
-    EACH_INFLOW(in, m)
-    if (in->rank == rank)
-        return in;
+    for (inflow *in = m->inflows; in < m->inflows + m->inflow_count; in++)
+        if (in->rank == rank)
+            return in;
     return NULL;
 }
 

@@ -26,11 +26,11 @@ void pacer_init(pacer *p)
     *p = (pacer){.window_bytes = FIRST_WINDOW_BYTES};
 }
 
-bool pacer_allows(const pacer *p, const link_window *g, double pace)
+bool pacer_allows(const pacer *p, const link_window *w, double pace)
 {
     /* With no receipt to come, nothing would open the window again. */
-    return g->mark_count == 0 ||
-           (g->mark_count < WINDOW_MARKS && (double)g->in_flight_bytes < p->window_bytes * pace);
+    return w->mark_count == 0 ||
+           (w->mark_count < WINDOW_MARKS && (double)w->in_flight_bytes < p->window_bytes * pace);
 }
 
 size_t pacer_lead_bytes(const pacer *p, double pace)
@@ -43,45 +43,45 @@ size_t pacer_frame_bytes(const pacer *p, double pace)
     return (size_t)(p->window_bytes * pace) / STEPS;
 }
 
-bool pacer_sent(const pacer *p, link_window *g, double pace, size_t bytes, uint64_t now_us)
+bool pacer_sent(const pacer *p, link_window *w, double pace, size_t bytes, uint64_t now_us)
 {
-    g->in_flight_bytes += bytes;
-    g->unmarked_bytes += bytes;
-    if ((double)g->unmarked_bytes < p->window_bytes * pace / (2 * STEPS))
+    w->in_flight_bytes += bytes;
+    w->unmarked_bytes += bytes;
+    if ((double)w->unmarked_bytes < p->window_bytes * pace / (2 * STEPS))
         return false;
-    bool limited = (double)g->in_flight_bytes >= p->window_bytes * pace / 2;
-    g->marks[(g->first_mark + g->mark_count++) % WINDOW_MARKS] =
-        (mark){g->unmarked_bytes, now_us, limited};
-    g->unmarked_bytes = 0;
+    bool limited = (double)w->in_flight_bytes >= p->window_bytes * pace / 2;
+    w->marks[(w->first_mark + w->mark_count++) % WINDOW_MARKS] =
+        (mark){w->unmarked_bytes, now_us, limited};
+    w->unmarked_bytes = 0;
     return true;
 }
 
-bool window_is_near(const link_window *g)
+bool window_is_near(const link_window *w)
 {
-    return g->idle_delay_us < QUEUE_US;
+    return w->idle_delay_us < QUEUE_US;
 }
 
-void window_observe(link_window *g, uint64_t delay_us)
+void window_observe(link_window *w, uint64_t delay_us)
 {
-    if (g->idle_delay_us == 0 || delay_us < g->idle_delay_us)
-        g->idle_delay_us = max_u64(delay_us, 1);
+    if (w->idle_delay_us == 0 || delay_us < w->idle_delay_us)
+        w->idle_delay_us = max_u64(delay_us, 1);
 }
 
-bool pacer_receipt(pacer *p, link_window *g, uint64_t now_us)
+bool pacer_receipt(pacer *p, link_window *w, uint64_t now_us)
 {
-    if (g->mark_count == 0)
+    if (w->mark_count == 0)
         return false;
-    mark m = g->marks[g->first_mark];
-    g->first_mark = (g->first_mark + 1) % WINDOW_MARKS;
-    g->mark_count--;
-    g->in_flight_bytes -= m.bytes;
+    mark m = w->marks[w->first_mark];
+    w->first_mark = (w->first_mark + 1) % WINDOW_MARKS;
+    w->mark_count--;
+    w->in_flight_bytes -= m.bytes;
 
     uint64_t delay_us = max_u64(now_us - m.sent_us, 1);
-    window_observe(g, delay_us);
+    window_observe(w, delay_us);
     /* Over a window's worth of receipts, this moves it to where the delay would be on target, but
      * at most to twice or half its size. */
     double queue_us = fmin(QUEUE_US, (double)delay_us * QUEUE_BYTES / p->window_bytes);
-    double target_us = 1.5 * (double)g->idle_delay_us + queue_us;
+    double target_us = 1.5 * (double)w->idle_delay_us + queue_us;
     double change = fmax(-0.5, fmin(1, target_us / (double)delay_us - 1));
     if (change < 0 || m.limited)
         p->window_bytes += change * (double)m.bytes / p->links;

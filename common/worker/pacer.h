@@ -38,7 +38,7 @@ void pacer_init(pacer *p);
 
 /* A `pace`, from 0 to 1, is the share of the window that the frames in question may have. */
 
-bool pacer_allows(const pacer *p, const link_window *g, double pace);
+bool pacer_allows(const pacer *p, const link_window *w, double pace);
 
 /* How far the values of a round that every rank has begun may run ahead of its results. */
 size_t pacer_lead_bytes(const pacer *p, double pace);
@@ -47,14 +47,14 @@ size_t pacer_lead_bytes(const pacer *p, double pace);
 size_t pacer_frame_bytes(const pacer *p, double pace);
 
 /* Accounts for a frame, and says whether it is to ask for a receipt. */
-bool pacer_sent(const pacer *p, link_window *g, double pace, size_t bytes, uint64_t now_us);
+bool pacer_sent(const pacer *p, link_window *w, double pace, size_t bytes, uint64_t now_us);
 
 /* False if no receipt was due. */
-bool pacer_receipt(pacer *p, link_window *g, uint64_t now_us);
+bool pacer_receipt(pacer *p, link_window *w, uint64_t now_us);
 
 /* Whether a window is mostly queue, and not bytes on their way. Only then does it cost nothing to
  * wait for results. */
-bool window_is_near(const link_window *g);
+bool window_is_near(const link_window *w);
 
 /* Any round trip tells something of the link's delay. */
-void window_observe(link_window *g, uint64_t delay_us);
+void window_observe(link_window *w, uint64_t delay_us);

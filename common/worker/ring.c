@@ -136,10 +136,11 @@ void ring_start(op *o)
         return;
     }
     gkv_dtype wide = dtypes[in->dtype].accumulator;
+    bool needs_room = wide != in->dtype || in->len == 0;
     ring *r = calloc(1, sizeof *r);
-    if (r && (wide != in->dtype || in->len == 0))
+    if (r && needs_room)
         r->widened = pool_take(tools->pool, in->len * dtype_size(wide));
-    if (!r || (!r->widened && (wide != in->dtype || in->len == 0))) {
+    if (!r || (needs_room && !r->widened)) {
         free(r);
         op_fail_no_memory(o);
         return;
