@@ -71,6 +71,7 @@ static void push_too_little(int rank, void *arg UNUSED)
 {
     gkv *kv = must_open(NULL);
     lengthen_key_to_16(kv, rank);
+    gkv_barrier(kv); /* so that the end of the run can overtake only this one's answers */
     gkv_op batch[] = {{GKV_PULL, .key = "w", .out = ramp(4, 0)},
                       {GKV_PUSH, .key = "w"},
                       {GKV_PUSH, .key = "w", .in = ramp(4, 1)}};
@@ -99,7 +100,7 @@ TEST_RANKS(requests, a_batch_whose_key_is_replaced_before_its_launch_pushes_noth
     CHECK_OK(gkv_init(kv, "x", ramp(1, 0), NULL));
     CHECK_OK(gkv_init(kv, "y", ramp(1, 0), NULL));
     lengthen_key_to_16(kv, rank);
-    gkv_request *held[4], *pulled = NULL, *pushed = NULL;
+    gkv_request *held[4] = {0}, *pulled = NULL, *pushed = NULL;
     if (rank == 1) {
         hold_up_at(kv, "x", held);
         hold_up_at(kv, "y", held + 2);
