@@ -193,39 +193,73 @@ static void prefetch(const void *data, size_t bytes)
     __builtin_prefetch((const char *)data + bytes - 1);
 }
 
-/* Takes one step along every id's chain in turn, so that their misses overlap. */
-void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t width)
+/* Gives each id the first cell with its hash. It takes one step along every id's chain in turn, so
+ * that their misses overlap. */
+static void guess_cells(const rowmap *m, const uint64_t *ids, size_t count,
+                        uint32_t *restrict cells)
+{
+    uint32_t hashes[ROWMAP_PREFETCH_IDS];
+    const uint32_t *buckets[ROWMAP_PREFETCH_IDS];
+    const entry *entries[ROWMAP_PREFETCH_IDS];
+    size_t sought[ROWMAP_PREFETCH_IDS], left = 0;
+    for (size_t i = 0; i < count; i++) {
+        hashes[i] = hash_of(ids[i]);
+        buckets[i] = bucket_of(m, hashes[i]);
+        __builtin_prefetch(buckets[i]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        if ((cells[i] = *buckets[i]) == NO_CELL)
+            continue;
+        entries[i] = entry_at(m, cells[i]);
+        __builtin_prefetch(entries[i]);
+        sought[left++] = i;
+    }
+    while ((count = left) > 0) {
+        left = 0;
+        for (size_t n = 0; n < count; n++) {
+            size_t i = sought[n];
+            if (entries[i]->hash == hashes[i] || (cells[i] = entries[i]->chain) == NO_CELL)
+                continue;
+            entries[i] = entry_at(m, cells[i]);
+            __builtin_prefetch(entries[i]);
+            sought[left++] = i;
+        }
+    }
+}
+
+/* Gives the guesses for the first few ids, and says how many those are. */
+static size_t prefetch_rows(const rowmap *m, const uint64_t *ids, size_t count, size_t width,
+                            uint32_t *cells)
 {
     size_t bytes = min_u64(sizeof(row) + width * sizeof(float), MOST_PREFETCHED_BYTES), found = 0;
-    uint32_t sought[ROWMAP_PREFETCH_IDS];
-    const uint32_t *links[ROWMAP_PREFETCH_IDS];
     const row *rows[ROWMAP_PREFETCH_IDS];
     count = m->rows.count ? min_u64(count, ROWMAP_PREFETCH_IDS) : 0;
-    for (size_t i = 0; i < count; i++) {
-        sought[i] = hash_of(ids[i]);
-        links[i] = bucket_of(m, sought[i]);
-        __builtin_prefetch(links[i]);
+    guess_cells(m, ids, count, cells);
+    for (size_t i = 0; i < count; i++) { /* first one line of each, to overlap the page walks */
+        if (cells[i] == NO_CELL)
+            continue;
+        rows[found] = row_at(&m->rows, cells[i]);
+        __builtin_prefetch(rows[found++]);
     }
-    while (count > 0) {
-        for (size_t i = 0; i < count; i++)
-            if (*links[i] != NO_CELL)
-                __builtin_prefetch(entry_at(m, *links[i]));
-        size_t left = 0;
-        for (size_t i = 0; i < count; i++) {
-            const entry *e = *links[i] == NO_CELL ? NULL : entry_at(m, *links[i]);
-            if (e && e->hash == sought[i]) {
-                rows[found++] = row_at(&m->rows, *links[i]);
-            } else if (e) {
-                sought[left] = sought[i];
-                links[left++] = &e->chain;
-            }
-        }
-        count = left;
-    }
-    for (size_t i = 0; i < found; i++) /* first one line of each, to overlap the page walks */
-        __builtin_prefetch(rows[i]);
     for (size_t i = 0; i < found; i++)
         prefetch(rows[i], bytes);
+    return count;
+}
+
+void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t width)
+{
+    uint32_t unused[ROWMAP_PREFETCH_IDS];
+    prefetch_rows(m, ids, count, width, unused);
+}
+
+void rowmap_find_some(const rowmap *m, const uint64_t *ids, size_t count, size_t width,
+                      uint32_t cells[ROWMAP_PREFETCH_IDS])
+{
+    memset(cells, 0xff, ROWMAP_PREFETCH_IDS * sizeof *cells);
+    count = prefetch_rows(m, ids, count, width, cells);
+    for (size_t i = 0; i < count; i++)
+        if (cells[i] != NO_CELL && row_at(&m->rows, cells[i])->id != ids[i])
+            cells[i] = rowmap_find(m, ids[i]);
 }
 
 static void chain_in(rowmap *m, uint32_t cell)
@@ -236,7 +270,7 @@ static void chain_in(rowmap *m, uint32_t cell)
     *bucket = cell;
 }
 
-/* Brings in the chains of the buckets that are split next, as rowmap_prefetch() does. */
+/* Brings in the chains of the buckets that are split next, as guess_cells() does. */
 static void prefetch_chains(const rowmap *m, uint64_t first)
 {
     uint32_t cells[SPLITS_AHEAD];

@@ -83,9 +83,12 @@ uint64_t rowmap_room(const rowmap *m);
 
 uint32_t rowmap_find(const rowmap *m, uint64_t id); /* NO_CELL if it is not there */
 
-/* Brings these rows' headers and first `width` values into the cache, waiting for all at once. */
+/* Brings the headers and first `width` values of the first so many ids' rows into the cache,
+ * waiting for all at once. The second also finds them. */
 #define ROWMAP_PREFETCH_IDS 32
 void rowmap_prefetch(const rowmap *m, const uint64_t *ids, size_t count, size_t width);
+void rowmap_find_some(const rowmap *m, const uint64_t *ids, size_t count, size_t width,
+                      uint32_t cells[ROWMAP_PREFETCH_IDS]);
 
 /* Each gives a row to write, and makes it the newest. An added one holds anything. */
 row *rowmap_add(rowmap *m, uint64_t id);

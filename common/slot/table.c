@@ -122,21 +122,21 @@ void table_read_row(const table *t, gkv_array which, uint64_t id, const float *s
 void table_read(const table *t, gkv_array which, const uint64_t *ids, size_t count, float *out)
 {
     const rowmap *m = &t->sets[ROWS_STORED];
+    uint32_t cells[ROWMAP_PREFETCH_IDS];
     for (size_t i = 0; i < count; i++, out += t->dim) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
-            rowmap_prefetch(m, ids + i, count - i, t->dim);
-        uint32_t cell = rowmap_find(m, ids[i]);
+            rowmap_find_some(m, ids + i, count - i, t->dim, cells);
+        uint32_t cell = cells[i % ROWMAP_PREFETCH_IDS];
         table_read_row(t, which, ids[i],
                        cell == NO_CELL ? NULL : row_values(row_at(&m->rows, cell)), out);
     }
 }
 
-static bool has_changed(const table *t, uint64_t id, uint64_t version)
+static bool has_changed(const table *t, uint64_t id, uint32_t cell, uint64_t version)
 {
     const journal *j = t->journal;
     if (!j || version < max_u64(t->journal_floor, j->forgotten) || version > t->part->version)
         return true;
-    uint32_t cell = rowmap_find(&t->sets[ROWS_STORED], id);
     uint32_t stamp = cell == NO_CELL ? stamps_get(&j->removed, rowmap_find(&j->removed_ids, id))
                                      : stamps_get(&j->written, cell);
     return stamp > journal_stamp_of(j, version);
@@ -146,13 +146,14 @@ size_t table_pick_changed(const table *t, uint64_t version, const uint64_t *ids,
                           uint32_t first, uint64_t *picked, uint32_t *positions)
 {
     const rowmap *m = &t->sets[ROWS_STORED];
+    uint32_t cells[ROWMAP_PREFETCH_IDS];
     size_t found = 0;
     for (size_t i = 0; i < count; i++) {
         if (i % ROWMAP_PREFETCH_IDS == 0)
-            rowmap_prefetch(m, ids + i, count - i, 0);
+            rowmap_find_some(m, ids + i, count - i, 0, cells);
         picked[found] = ids[i];
         positions[found] = first + (uint32_t)i;
-        found += has_changed(t, ids[i], version);
+        found += has_changed(t, ids[i], cells[i % ROWMAP_PREFETCH_IDS], version);
     }
     return found;
 }
@@ -193,14 +194,15 @@ void table_count_new(const table *t, const uint64_t *ids, size_t count, bool pus
                      row_counts *more)
 {
     int64_t admit_after = pushed ? t->part->spec.admit_after : 0;
+    uint32_t rows[ROWMAP_PREFETCH_IDS], candidates[ROWMAP_PREFETCH_IDS];
     for (size_t i = 0; i < count; i++) {
         if (i % ROWMAP_PREFETCH_IDS == 0) {
-            rowmap_prefetch(&t->sets[ROWS_STORED], ids + i, count - i, 0);
-            rowmap_prefetch(&t->sets[ROWS_CANDIDATE], ids + i, count - i, 1);
+            rowmap_find_some(&t->sets[ROWS_STORED], ids + i, count - i, 0, rows);
+            rowmap_find_some(&t->sets[ROWS_CANDIDATE], ids + i, count - i, 1, candidates);
         }
-        if (rowmap_find(&t->sets[ROWS_STORED], ids[i]) != NO_CELL)
+        if (rows[i % ROWMAP_PREFETCH_IDS] != NO_CELL)
             continue;
-        int64_t pushes = pushes_at(t, rowmap_find(&t->sets[ROWS_CANDIDATE], ids[i]));
+        int64_t pushes = pushes_at(t, candidates[i % ROWMAP_PREFETCH_IDS]);
         more->of[ROWS_STORED] += pushes + 1 >= admit_after;
         more->of[ROWS_CANDIDATE] += pushes == 0 && admit_after > 1;
     }

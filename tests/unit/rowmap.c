@@ -17,11 +17,13 @@ Test(rowmap, finds_what_was_added_and_not_removed_through_many_splits)
 {
     enum { IDS = 300000 };
     static bool present[IDS];
+    static uint64_t ids[IDS];
     rowmap m;
     rowmap_init(&m, 1, true);
     for (uint64_t id = 0; id < IDS; id++) {
         add(&m, id);
         present[id] = true;
+        ids[id] = id;
         uint64_t victim = random_mix(id) % (id + 1);
         rowmap_prefetch(&m, &victim, 1, 1);
         if (id % 3 == 0 && present[victim]) {
@@ -30,9 +32,13 @@ Test(rowmap, finds_what_was_added_and_not_removed_through_many_splits)
         }
     }
     uint32_t oldest = cell_first(&m.rows);
+    uint32_t cells[ROWMAP_PREFETCH_IDS];
     for (uint64_t id = 0; id < IDS; id++) {
+        if (id % ROWMAP_PREFETCH_IDS == 0)
+            rowmap_find_some(&m, ids + id, IDS - id, 1, cells);
         uint32_t cell = rowmap_find(&m, id);
         CHECK(cell == (present[id] ? oldest : NO_CELL));
+        CHECK(cells[id % ROWMAP_PREFETCH_IDS] == cell);
         if (present[id]) {
             CHECK(*row_values(row_at(&m.rows, cell)) == (float)id);
             oldest = cell_after(&m.rows, cell);
