@@ -256,6 +256,8 @@ gkv_status handle_pull(message *m, fault *err)
 
 void pulls_expire(job *j)
 {
+    if (j->shard->waiting_pulls == 0)
+        return;
     LIST_EACH (waiter, w, &j->waiters, in_job)
         if (w->kind == WAIT_PULL)
             consider_pull(w);

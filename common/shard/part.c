@@ -97,7 +97,7 @@ void part_empty(part *p)
     account_release(&p->job->memory, stored_use(p->data), p->reserved_bytes);
     part_note(p, (change){CHANGE_DELETE});
     p->data = NULL;
-    p->reserved_bytes = 0;
+    p->reserved_bytes = p->funded_run = 0;
 }
 
 void part_remove(part *p, const fault *why)

@@ -42,29 +42,31 @@ typedef struct packet {
 } packet;
 
 typedef struct part {
+    /* What every round looks at comes first, to take few lines of the cache. */
     job *job;
-    list link;
-    uint64_t id, serial;
+    uint64_t id;
     const part_kind *kind;
-    const stored *data;      /* NULL while it is only a name, and ranks wait here for its creator */
-    uint64_t reserved_bytes; /* beyond what its slot has */
+    const stored *data; /* NULL while it is only a name, and ranks wait here for its creator */
+    struct open_round *round;
+    uint64_t funded_run; /* for which `reserved_bytes` is known to be right; 0 if none */
+    uint64_t era;
+    uint32_t rounds; /* closed in that era */
+    /* For the next round, of each hyperparameter and last of max_rows: 1 + the rank, or 0. */
+    uint16_t configured_by[HYPER_FIRST_FIXED + 1];
+    list packets; /* of the last round, for members that pull it after it has closed */
+    list pins;    /* that share its pages */
+    list waiters, in_waited_on;
 
+    list link;
+    uint64_t serial;
+    uint64_t reserved_bytes; /* beyond what its slot has */
     uint64_t declared_run;
     uint32_t declared_rank;
     uint64_t written_by; /* the write.serial of the observer that last changed it */
     uint64_t set_in_run; /* of its last set; 0 if that was an observer's */
     uint64_t fences;     /* that the job had passed when it was made */
     uint64_t ticket;     /* its home numbers the attempts to create it in that run */
-    /* For the next round, of each hyperparameter and last of max_rows: 1 + the rank, or 0. */
-    uint16_t configured_by[HYPER_FIRST_FIXED + 1];
-
-    uint64_t era;
-    uint32_t rounds; /* closed in that era */
-    struct open_round *round;
-    list packets; /* of the last round, for members that pull it after it has closed */
-    list waiters, in_waited_on;
-    list pins;      /* that share its pages */
-    chore eviction; /* after max_rows has changed */
+    chore eviction;      /* after max_rows has changed */
     char name[];
 } part;
 

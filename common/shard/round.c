@@ -23,16 +23,27 @@ open_round *round_new(part *p)
     return p->round = r;
 }
 
+/* Makes the part's reservation fit the live run, or else takes working memory for one round. */
+static gkv_status fund(part *p, uint64_t *working_bytes, fault *err)
+{
+    job *j = p->job;
+    if (p->funded_run == j->roster.run->id)
+        return GKV_OK;
+    uint64_t needed = part_bytes(p);
+    if (account_resize(&j->memory, stored_use(p->data), &p->reserved_bytes, needed, err) != GKV_OK)
+        return account_resize(&j->memory, MEMORY_WORKING, working_bytes, needed - p->reserved_bytes,
+                              err);
+    p->funded_run = j->roster.run->id;
+    return GKV_OK;
+}
+
 gkv_status round_open(part *p, fault *err)
 {
     job *j = p->job;
     if (p->round)
         return GKV_OK;
-    uint64_t needed = part_bytes(p), working_bytes = 0;
-    if (account_resize(&j->memory, stored_use(p->data), &p->reserved_bytes, needed, err) !=
-            GKV_OK &&
-        account_resize(&j->memory, MEMORY_WORKING, &working_bytes, needed - p->reserved_bytes,
-                       err) != GKV_OK)
+    uint64_t working_bytes = 0;
+    if (fund(p, &working_bytes, err) != GKV_OK)
         return fault_prefix(err, "'%s'", p->name);
     open_round *r = round_new(p);
     if (!r) {
