@@ -346,7 +346,7 @@ bool table_set(table *t, const row_batch *b)
     if (b->which == GKV_ARRAY_LAST_PUSH) {
         at = t->sets[ROWS_STORED].rows.width - 1;
         len = 1;
-        t->aging[ROWS_STORED].sorted = false;
+        t->aging[ROWS_STORED] = (aging){0};
     } else if (!weights) {
         at = t->state_at[b->which - GKV_ARRAY_STATE_0];
         len = state_len(&t->part->spec);
