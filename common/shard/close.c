@@ -354,15 +354,19 @@ gkv_status round_advance(open_round *r, fault *err)
     return chore_start(r->part->job, &r->chore, err);
 }
 
+static gkv_status advance_barrier(job *j, fault *err)
+{
+    part *barrier = map_get(&j->parts, FENCE_ID);
+    return barrier && barrier->round ? round_advance(barrier->round, err) : GKV_OK;
+}
+
 /* A barrier, a drain or the end of the run may have been waiting for a round that has closed. */
 static gkv_status release_fences(job *j, fault *err)
 {
     const run *team = j->roster.run;
-    part *barrier = map_get(&j->parts, FENCE_ID);
-    if (run_count(team, MEMBER_ACTIVE) == 0 && run_late_rounds(team) == 0)
-        roster_settle(&j->roster, j->shard->now_us);
-    else if (barrier && barrier->round)
-        return round_advance(barrier->round, err);
+    if (run_count(team, MEMBER_ACTIVE) > 0 || run_late_rounds(team) > 0)
+        return advance_barrier(j, err);
+    roster_settle(&j->roster, j->shard->now_us);
     return GKV_OK;
 }
 
@@ -388,5 +392,5 @@ gkv_status rounds_reconsider(job *j, fault *err)
             TRY(round_advance(r, err));
         else
             async_find_laggards(r);
-    return GKV_OK;
+    return advance_barrier(j, err); /* which may have been opened before a round that held it */
 }

@@ -1,0 +1,119 @@
+/* Orders of events that real ranks bring about only by chance, given to a shard frame by frame. */
+#include "shard/shard.h"
+
+#include "tests/support/support.h"
+#include "wire/messages.h"
+
+TestSuite(shard, .timeout = 60);
+
+enum { RANKS = 2 };
+
+static shard *server;
+static endpoint ranks[RANKS];
+static uint64_t now_us;
+
+static void ignore_wake(void *arg)
+{
+    (void)arg;
+}
+
+/* Finishes `body`. */
+static void say(int rank, frame f, writer *body)
+{
+    slice payload;
+    fault err;
+    CHECK(slice_copy(shard_pool(server), body->data, body->len, &payload));
+    writer_fini(body);
+    f.len_bytes = (uint32_t)payload.len;
+    CHECK_THAT(ranks[rank].ops->receive(ranks[rank].self, &f, &payload, ++now_us, &err) == GKV_OK,
+               "%s", err.message);
+    slice_drop(&payload);
+}
+
+/* Takes all that waits for the rank, and counts the results. */
+static int count_results(int rank)
+{
+    for (int count = 0;;) {
+        frame f = {0};
+        slice payload = {0};
+        CHECK(ranks[rank].ops->next(ranks[rank].self, &f, &payload, now_us, &(fault){0}) == GKV_OK);
+        slice_drop(&payload);
+        CHECK(f.type != FRAME_REFUSAL && f.type != FRAME_FAIL);
+        if (f.type == 0)
+            return count;
+        count += f.type == FRAME_RESULT;
+    }
+}
+
+static void enter(int rank)
+{
+    visitor client = {&(hello){WIRE_VERSION}, &(grant){.role = GRANT_WRITE, .jobs = "*"}, "here",
+                      .wake = ignore_wake};
+    CHECK(shard_connect(server, &client, &ranks[rank]));
+    writer body = {0};
+    put_entry(&body,
+              &(entry){"job", 1, (uint32_t)rank, RANKS, {0, 1, 0, 1}, .on_loss = ON_LOSS_CONTINUE});
+    say(rank, (frame){FRAME_ENTER, .call = 1}, &body);
+}
+
+static void hang_up(int rank)
+{
+    ranks[rank].ops->closed(ranks[rank].self, &(fault){GKV_E_LOST}, ++now_us);
+}
+
+static key_spec floats(uint64_t len)
+{
+    key_spec spec;
+    CHECK(spec_resolve(&spec, GKV_DTYPE_F32, len, &(spec_draft){0}, NULL, &(fault){0}) == GKV_OK);
+    return spec;
+}
+
+static void send_value(int rank, frame f)
+{
+    writer body = {0};
+    put_bytes(&body, &(float){1}, sizeof(float));
+    f.dtype = GKV_DTYPE_F32;
+    f.len_elems = 1;
+    say(rank, f, &body);
+}
+
+static uint64_t create_key(const char *name)
+{
+    uint64_t id = key_id(name);
+    writer body = {0};
+    put_part_info(&body, &(part_info){name, .len = 1, .spec = floats(1)});
+    say(0, (frame){FRAME_DECLARE, .key = id}, &body);
+    send_value(0, (frame){FRAME_SET, .flags = FLAG_FIRST, .key = id});
+    say(0, (frame){FRAME_COMMIT, .key = id}, &(writer){0});
+    return id;
+}
+
+static void call_barrier(int rank)
+{
+    key_spec spec = floats(0);
+    writer body = {0};
+    put_collective(
+        &body, &(collective){"", .kind = COLLECTIVE_BARRIER, .pair = {RANK_ANY, RANK_ANY}}, &spec);
+    say(rank, (frame){FRAME_OPEN, .flags = FLAG_HOME, .key = FENCE_ID}, &body);
+    say(rank, (frame){FRAME_PUSH, .flags = FLAG_FIRST | FLAG_EMPTY, .key = FENCE_ID}, &(writer){0});
+}
+
+Test(shard, a_barrier_passes_when_a_loss_closes_the_clipped_round_that_held_it)
+{
+    server = shard_new(&(shard_config){kernels_best(), &(logger){0}}, 0);
+    enter(0);
+    enter(1);
+    uint64_t key = create_key("w");
+    frame push = {FRAME_PUSH, .flags = FLAG_FIRST | FLAG_CLIP, .key = key, .weight = 1};
+    call_barrier(1);
+    send_value(1, push);
+    send_value(0, push);
+    call_barrier(0);
+    say(0, (frame){FRAME_CLIP, .key = key, .divisor = 1}, &(writer){0});
+    cr_assert_eq(count_results(0), 0);
+
+    hang_up(1);
+    cr_assert_eq(count_results(0), 2);
+    hang_up(0);
+    shard_free(server);
+}
