@@ -33,7 +33,7 @@ static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *fron
     for (uint32_t rank = 0; rank < r->size; rank++) {
         const contribution *s = &r->contributions[rank];
         const member *m = &team->members[rank];
-        anyone |= s->begun && m->state != MEMBER_LOST;
+        anyone |= round_counts(r, rank);
         if (s->done || !round_includes(r, rank))
             continue;
         if (member_counts(m)) {
@@ -57,11 +57,6 @@ static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *fron
     return GKV_OK;
 }
 
-static bool counts_in(const open_round *r, uint32_t rank)
-{
-    return r->contributions[rank].begun && round_run(r)->members[rank].state != MEMBER_LOST;
-}
-
 /* Settles what the first frames of all shares decide. */
 static void seal(open_round *r)
 {
@@ -71,7 +66,7 @@ static void seal(open_round *r)
     uint64_t batch = p->data->batch;
     for (uint32_t rank = 0; rank < r->size; rank++) {
         const contribution *s = &r->contributions[rank];
-        if (!counts_in(r, rank))
+        if (!round_counts(r, rank))
             continue;
         if (s->flags & FLAG_SKIP) {
             r->skipped = true;
@@ -167,11 +162,6 @@ static bool leave_unchanged(const open_round *r, update *u)
     return true;
 }
 
-static gkv_status out_of_memory(const open_round *r, fault *err)
-{
-    return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", r->part->name);
-}
-
 gkv_status range_check(const open_round *r, const range *next, fault *err)
 {
     if (next->input_count == 0 && next->update.len > 0)
@@ -183,7 +173,7 @@ static gkv_status make_result(open_round *r, range *next, fault *err)
 {
     part *p = r->part;
     if (r->skipped || next->weight == 0)
-        return leave_unchanged(r, &next->update) ? GKV_OK : out_of_memory(r, err);
+        return leave_unchanged(r, &next->update) ? GKV_OK : stored_no_memory(r->part->data, err);
     TRY(range_check(r, next, err));
     if (!r->updated) {
         part_note(p, (change){CHANGE_COUNT, .counts = {1, 1}});
@@ -192,7 +182,8 @@ static gkv_status make_result(open_round *r, range *next, fault *err)
     }
     if (next->update.len == 0)
         return GKV_OK;
-    return p->kind->reduce(r, next) ? p->kind->sink(r, next, err) : out_of_memory(r, err);
+    return p->kind->reduce(r, next) ? p->kind->sink(r, next, err)
+                                    : stored_no_memory(r->part->data, err);
 }
 
 static void release_held(contribution *s, uint64_t closed)
@@ -226,7 +217,7 @@ static gkv_status close_range(open_round *r, fault *err)
     gkv_status status = make_result(r, &next, err);
     slice_drop(&u->gradient);
     if (status == GKV_OK && !round_answer(r, u))
-        status = out_of_memory(r, err);
+        status = stored_no_memory(r->part->data, err);
     slice_drop(&u->plain);
     slice_drop(&u->packed);
     r->closed += u->len;
@@ -333,7 +324,7 @@ static bool awaits_late_rounds(const open_round *barrier)
     return false;
 }
 
-gkv_status round_advance(open_round *r, fault *err)
+static gkv_status round_advance(open_round *r, fault *err)
 {
     bool ready = false;
     uint64_t len = r->part->data->len;

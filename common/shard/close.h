@@ -15,8 +15,6 @@ typedef struct range {
  * May free the round, and a collective's part. */
 gkv_status round_advance_after(open_round *r, contribution *s, fault *err);
 
-gkv_status round_advance(open_round *r, fault *err); /* whatever may have made it ready */
-
 /* After the members have changed. A failure must end the run. */
 gkv_status rounds_reconsider(job *j, fault *err);
 

@@ -74,7 +74,7 @@ gkv_status take_values(open_round *r, contribution *s, message *m, fault *err)
     if (!part_is_sync(p))
         status = async_take(r, s, m, values, err);
     else if (!(owed ? sum_owe(r, s, f, owed) : sum_take(r, s, f, values)))
-        status = fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", p->name);
+        status = stored_no_memory(p->data, err);
     slice_drop(&values);
     s->cursor += f->len_elems;
     s->done = s->cursor == p->data->len;

@@ -66,7 +66,7 @@ static gkv_status pile_init(pile *all, const contribution *first, size_t count, 
         return fault_prefix(err, "summing rows of table '%s'", p->name);
     if (all->count >= UINT32_MAX || !(all->memory = pool_take(from, bytes)) ||
         !id_groups_init(&all->groups, from, all->count))
-        return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", p->name);
+        return stored_no_memory(p->data, err);
     all->ids = (uint64_t *)all->memory->data;
     all->gradients = (reduce_input *)(all->ids + all->count);
     all->sums = (float *)(all->gradients + all->count);

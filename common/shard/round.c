@@ -95,7 +95,7 @@ void round_free(open_round *r)
 bool round_under_way(const open_round *r)
 {
     for (uint32_t rank = 0; r && rank < r->size; rank++)
-        if (r->contributions[rank].begun && round_run(r)->members[rank].state != MEMBER_LOST)
+        if (round_counts(r, rank))
             return true;
     return false;
 }

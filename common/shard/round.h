@@ -117,7 +117,13 @@ static inline bool part_in_flux(const part *p)
     return p->round && p->round->sealed;
 }
 
-/* Whether a rank that has not been lost has pushed to it. Accepts NULL. */
+/* Whether the rank has pushed to it, and has not been lost. */
+static inline bool round_counts(const open_round *r, uint32_t rank)
+{
+    return r->contributions[rank].begun && round_run(r)->members[rank].state != MEMBER_LOST;
+}
+
+/* Whether any rank counts. Accepts NULL. */
 bool round_under_way(const open_round *r);
 
 /* A transfer, or a step of the ring, is between two ranks alone. */

@@ -320,5 +320,5 @@ gkv_status slot_apply(slot *s, const change *c, fault *err)
     if (!e.part)
         return fault_no_memory(err);
     e.part->torn = (tear)max_u64(e.part->torn, TORN_BY_RUN);
-    return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", e.part->name);
+    return stored_no_memory(e.part, err);
 }

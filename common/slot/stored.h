@@ -84,6 +84,11 @@ static inline bool stored_lasts(const stored *p)
     return stored_is_key(p) || p->arrays[GKV_ARRAY_RESIDUAL].pages;
 }
 
+static inline gkv_status stored_no_memory(const stored *p, fault *err)
+{
+    return fault_set(err, GKV_E_MEMORY, "a server ran out of memory for '%s'", p->name);
+}
+
 /* The type in which it is summed. */
 gkv_dtype stored_accumulator(const stored *p);
 bool stored_has_master(const stored *p);

@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <libgen.h>
 #include <stdarg.h>
@@ -66,6 +67,27 @@ gkv_status remove_directory(const char *directory, fault *err)
     return rmdir(directory) == 0 || errno == ENOENT
                ? GKV_OK
                : fault_errno(err, "cannot remove %s", directory);
+}
+
+gkv_status move_directory(path from, path to, fault *err)
+{
+    TRY(remove_directory(to.text, err));
+    if (rename(from.text, to.text) != 0)
+        return fault_errno(err, "cannot rename %s", from.text);
+    return sync_directory(dirname(to.text), err);
+}
+
+void leave_hint(path at)
+{
+    int fd = open(at.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    if (fd >= 0)
+        close(fd);
+}
+
+bool ends_in_hash(const char *name, char separator)
+{
+    const char *hash = strrchr(name, separator);
+    return hash && strlen(hash) == 17 && strspn(hash + 1, "0123456789abcdef") == 16;
 }
 
 gkv_status path_exists(path at, bool *exists, fault *err)

@@ -29,6 +29,15 @@ gkv_status path_exists(path at, bool *exists, fault *err);
 gkv_status make_directory(path at, fault *err);
 gkv_status remove_directory(const char *directory, fault *err); /* and its files */
 
+/* Renames a directory for good, in the place of any that has the new name. */
+gkv_status move_directory(path from, path to, fault *err);
+
+/* Makes an empty file. That is not synced, and may fail. */
+void leave_hint(path at);
+
+/* Whether the name ends in that character and a hash. */
+bool ends_in_hash(const char *name, char separator);
+
 typedef gkv_status (*entry_visitor)(void *arg, const char *directory, const char *name, fault *err);
 gkv_status each_entry(const char *directory, entry_visitor visit, void *arg, fault *err);
 

@@ -5,7 +5,6 @@
 #include "wire/hello.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -100,12 +99,8 @@ static gkv_status remove_files(const char *directory, uint64_t first, uint64_t e
 gkv_status editions_prune(const store *s, disk_request *e)
 {
     path directory = publication_path(s, e);
-    if (e->seat.lane == 0) {
-        path mark = edition_file_path(directory.text, (edition_file){e->filing.serial});
-        int fd = open(mark.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-        if (fd >= 0)
-            close(fd);
-    }
+    if (e->seat.lane == 0)
+        leave_hint(edition_file_path(directory.text, (edition_file){e->filing.serial}));
     return remove_files(directory.text, 0, e->filing.first_serial, e);
 }
 

@@ -244,21 +244,10 @@ static gkv_status load_files(loader *l, fault *err)
     return GKV_OK;
 }
 
-static gkv_status set_aside(const char *root, const char *name, fault *err)
-{
-    path directory = path_join(root, "%s", name),
-         aside = path_join(root, "%s" DAMAGED_SUFFIX, name);
-    TRY(remove_directory(aside.text, err));
-    if (rename(directory.text, aside.text) != 0)
-        return fault_errno(err, "cannot rename %s", directory.text);
-    return sync_directory(root, err);
-}
-
 static gkv_status load_publication(void *arg, const char *root, const char *name, fault *err)
 {
     loader *l = arg;
-    const char *hash = strrchr(name, '.');
-    if (!hash || strlen(hash) != 17 || strspn(hash + 1, "0123456789abcdef") != 16)
+    if (!ends_in_hash(name, '.'))
         return GKV_OK;
     path directory = path_join(root, "%s", name);
     l->directory = directory.text;
@@ -270,7 +259,7 @@ static gkv_status load_publication(void *arg, const char *root, const char *name
     if (status != GKV_E_DATA)
         return status;
     log_error(l->log, "%s is not loaded, and is set aside: %s", directory.text, err->message);
-    return set_aside(root, name, err);
+    return move_directory(directory, path_join(root, "%s" DAMAGED_SUFFIX, name), err);
 }
 
 gkv_status store_load_publications(const store *s, shard *const *shards, uint32_t count,

@@ -76,12 +76,8 @@ static gkv_status look_at_job(const char *directory, search *s, fault *err)
 
 static gkv_status set_save_aside(const char *directory, bool damaged, fault *err)
 {
-    path save = path_join(directory, SAVE_NAME);
     path aside = path_join(directory, damaged ? SAVE_NAME ".damaged" : SAVE_NAME ".used");
-    TRY(remove_directory(aside.text, err));
-    if (rename(save.text, aside.text) != 0)
-        return fault_errno(err, "cannot rename %s", save.text);
-    TRY(sync_directory(directory, err));
+    TRY(move_directory(path_join(directory, SAVE_NAME), aside, err));
     if (!damaged)
         TRY(remove_directory(aside.text, err));
     rmdir(directory); /* if that was all */
@@ -95,19 +91,12 @@ typedef struct tour {
     void *arg;
 } tour;
 
-/* A file system's root has others, such as lost+found, which may not even be readable. */
-static bool is_job_directory(const char *name)
-{
-    const char *hash = strrchr(name, '-');
-    return hash && strlen(hash) == 17 && strspn(hash + 1, "0123456789abcdef") == 16;
-}
-
 static gkv_status visit_job(void *arg, const char *root, const char *name, fault *err)
 {
     const tour *t = arg;
     path directory = path_join(root, "%s", name);
     search s = {0};
-    if (!is_job_directory(name))
+    if (!ends_in_hash(name, '-')) /* such as lost+found, which may not even be readable */
         return GKV_OK;
     TRY(look_at_job(directory.text, &s, err));
     if (s.job.name && strcmp(job_path(t->store, s.name).text, directory.text) == 0)

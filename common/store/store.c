@@ -136,13 +136,10 @@ static gkv_status prune_one(void *arg, const char *directory, const char *name, 
 
 static gkv_status prune(const store *s, disk_request *e)
 {
-    /* The marks are only hints for later messages, so they need no sync and may fail. */
+    /* The marks are only for later messages. */
     for (reader kept = reader_of(e->data.data, e->data.len); kept.len > 0 && !kept.failed;) {
         path directory = generation_path(s, e->job, get_generation(&kept));
-        int fd = open(path_join(directory.text, CONFIRMED_NAME).text,
-                      O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-        if (fd >= 0)
-            close(fd);
+        leave_hint(path_join(directory.text, CONFIRMED_NAME));
     }
     path job = job_path(s, e->job);
     TRY(each_entry(job.text, prune_one, e, &e->error));
