@@ -15,13 +15,14 @@
  *
  * The same program runs against servers, or with none in allreduce mode. This header reads from the
  * simple to the general: errors, tensors, connections, keys, tables, collectives, batches,
- * checkpoints, publications, inspection.
+ * checkpoints, publications, inspection, a job's servers.
  *
  * Threads. Any thread may make any call, at the same time as others, except that nothing may
  * overlap gkv_close() of the same connection or gkv_request_free() of the same request.
  *
  * The library is a guest. It never exits, raises SIGPIPE, installs a signal handler or changes a
- * setting of the process. It keeps no pointer of yours after the call or request has completed. */
+ * setting of the process. Hooks aside, it keeps no pointer of yours after the call or request has
+ * completed. */
 #ifndef GRADKV_H
 #define GRADKV_H
 
@@ -51,7 +52,7 @@ typedef enum gkv_status {
     GKV_E_MISMATCH = 4,    /* a dtype, size or option differs from the key's or another rank's */
     GKV_E_UNSUPPORTED = 5, /* this mode, role or version cannot do that */
     GKV_E_DENIED = 6,      /* authentication failed, or the credential does not allow it */
-    GKV_E_BUSY = 7,        /* not while the job has a live run */
+    GKV_E_BUSY = 7,        /* not during a live run, or another's write or version */
     GKV_E_MEMORY = 8,      /* out of memory here, or over a server's limit or quota */
 
     /* Something happened on the way. */
@@ -140,9 +141,9 @@ typedef struct gkv gkv;
  * others), then from its default. Options of keys set the defaults of this connection's keys. */
 gkv_status gkv_open(gkv **kv, const char *options);
 
-/* Finishes this rank's requests, leaves the run and frees `kv`, whatever the result. In allreduce
- * and hybrid mode it serves the other ranks until they close too. Returns the run's failure, if it
- * failed. Accepts NULL.
+/* Finishes this rank's requests and the versions that it publishes, leaves the run and frees `kv`,
+ * whatever the result. In allreduce and hybrid mode it serves the other ranks until they close too.
+ * Returns the run's failure, if it failed. Accepts NULL.
  *
  * In the child of a fork(), every other call on `kv` fails, and this one only closes the child's
  * copies of the sockets. Until the child does so or execs, the parent's death is noticed after
@@ -280,8 +281,7 @@ typedef struct gkv_changes {
     const uint64_t *ids; /* of the rows to store; they ascend */
     const float *rows;   /* exact, and `dim` values for each */
     size_t count, dim;
-    const uint64_t
-        *deleted; /* to remove, if the copy has them; they ascend, and none is in `ids` */
+    const uint64_t *deleted; /* to remove, where the copy has them; ascending, and not in `ids` */
     size_t deleted_count;
     const char *cursor; /* for the next call, on any connection: under 64 letters, digits and '-' */
     bool complete;      /* these are all the rows, so the copy must drop any other */
@@ -469,7 +469,8 @@ gkv_status gkv_submit_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_
 gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op_size,
                              gkv_request **completed);
 
-/* Starts `count` operations as one request, and never waits.
+/* Starts `count` operations as one request. It waits only if it is an observer's that must first
+ * connect again, or ask whether a job that could not be read is in order now.
  *
  * `ops` and their strings are copied. Their tensors are borrowed until the request completes: do
  * not write to an input, touch an output or free either before then. An accepted request completes
@@ -681,7 +682,7 @@ typedef struct gkv_fetched {
 
 /* Waits for a version that is newer than the last one fetched, and gets the newest. It outlasts
  * lost servers. After `timeout_s` without one it returns GKV_E_PENDING, but it finishes a transfer
- * that has begun. A version that lacks one of the slices is GKV_E_MISMATCH.
+ * that has begun. It takes GKV_FOREVER. A version that lacks one of the slices is GKV_E_MISMATCH.
  *
  * `*fetched` lasts until a later fetch begins a transfer, as does what can be applied. */
 gkv_status gkv_follower_fetch(gkv_follower *follower, double timeout_s,
@@ -784,10 +785,8 @@ typedef struct gkv_rank_info {
     const char *state;     /* "joining", "active", "draining", "closed", "lost" or "stopped" */
     double last_push_s;    /* how long ago; negative if never */
     double kept_waiting_s; /* for how long in all closed rounds had lacked only it */
-    int group; /* the lowest of the ranks that sum their values with it on its host; -1 if none do
-                */
-    const char
-        *links; /* which transports it uses, and why not faster ones; "" if it has not said */
+    int group; /* the lowest of the ranks that sum their values with it on its host, or -1 */
+    const char *links; /* its transports, and why not faster ones; "" if it has not said */
 } gkv_rank_info;
 
 /* A round, collective or declaration that some ranks wait in. */
@@ -837,9 +836,9 @@ const gkv_job_info *gkv_list_job(const gkv_list *list, size_t index);
  * GKV_E_BUSY. This asks in advance. */
 gkv_status gkv_check_writable(gkv *kv);
 
-/* For an observer: puts the job in order, by going back to its newest
- * checkpoint or, with none, accepting what a failure has left. A job that is in order stays as it
- * is. No other call on `kv` may overlap this one or the next two. */
+/* For an observer: puts the job in order, by going back to its newest checkpoint or, with none,
+ * accepting what a failure has left. A job that is in order stays as it is. No other call on `kv`
+ * may overlap this one or the next two. */
 gkv_status gkv_recover(gkv *kv);
 
 /* For a tool that fills a job in many calls. The first drops the job, if there is one, and keeps
@@ -848,12 +847,14 @@ gkv_status gkv_recover(gkv *kv);
 gkv_status gkv_begin_replace(gkv *kv);
 gkv_status gkv_end_replace(gkv *kv);
 
-/* Administration, by an observer. On servers with credentials these need the admin role. */
-gkv_status gkv_drop(gkv *kv); /* deletes the observer's job, unless it has a live run */
+/* Administration, by an observer. On servers with credentials these need the admin role. The first
+ * deletes its job, with the checkpoints, publications and map, unless it has a live run. */
+gkv_status gkv_drop(gkv *kv);
 gkv_status gkv_evict(gkv *kv, int rank, const char *why); /* treats the rank as lost */
 gkv_status gkv_abort_run(gkv *kv, const char *why);       /* fails the job's live run */
 
-/* What this connection has moved through its sockets, headers included and TLS aside. */
+/* What this connection, its publishers and its followers have moved through sockets and shared
+ * memory, headers included and TLS aside. */
 uint64_t gkv_bytes_sent(const gkv *kv);
 uint64_t gkv_bytes_received(const gkv *kv);
 

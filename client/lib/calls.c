@@ -45,3 +45,19 @@ gkv_status call_shard(gkv *kv, uint32_t index, frame f, writer *body, writer *re
     gkv_request_free(r);
     return GKV_OK;
 }
+
+gkv_status call_in_turn(gkv *kv, uint32_t first, frame f, writer *body, fault *err)
+{
+    gkv_status overall = body && body->failed ? fault_no_memory(err) : GKV_E_NOT_FOUND;
+    for (uint32_t i = 0; i < shard_count(kv) && (overall == GKV_OK || overall == GKV_E_NOT_FOUND);
+         i++) {
+        writer copy = {0};
+        if (body)
+            put_bytes(&copy, body->data, body->len);
+        gkv_status status = call_shard(kv, (first + i) % shard_count(kv), f, &copy, NULL, err);
+        overall = status == GKV_E_NOT_FOUND ? overall : status;
+    }
+    if (body)
+        writer_fini(body);
+    return overall;
+}

@@ -21,7 +21,7 @@ static inline audience rank_shards(const gkv *kv)
 
 static inline audience every_server(const gkv *kv)
 {
-    return (audience){0, worker_layout(kv->worker)->servers, true};
+    return (audience){0, slot_count(kv), true};
 }
 
 /* Makes the request, whose operations the caller may still alter. Finishes `body`, if any. */
@@ -35,6 +35,10 @@ gkv_status call_all(gkv *kv, audience to, frame f, writer *body, gkv_request **r
 
 /* The same for one shard. The caller finishes `reply`, which may be NULL. */
 gkv_status call_shard(gkv *kv, uint32_t index, frame f, writer *body, writer *reply, fault *err);
+
+/* Calls every shard, one after another from `first` on, and finishes `body`, if any. It is
+ * GKV_E_NOT_FOUND only if all say so: some may have been quicker, or have lost the job. */
+gkv_status call_in_turn(gkv *kv, uint32_t first, frame f, writer *body, fault *err);
 
 static inline reader reply_of(const gkv_request *r, size_t index)
 {

@@ -33,6 +33,7 @@ static void work(void *arg)
     loop_run_tasks(kv->loop);
     complete(kv);
 }
+
 static void turn(void *arg)
 {
     gkv *kv = arg;

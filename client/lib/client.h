@@ -22,6 +22,12 @@ typedef struct link_note {
     char why[128]; /* that is not a faster one; or "" */
 } link_note;
 
+/* Whether it stands for a server or another rank, in what users are told. */
+static inline bool link_is_shown(const link_note *n)
+{
+    return n->transport && n->role != TO_NEXT_LANE;
+}
+
 struct gkv {
     /* Fixed once it is open, but for an observer's reconnection. */
     settings settings;
@@ -149,8 +155,8 @@ gkv_status client_wait(gkv *kv, bool (*done)(void *arg), void *arg, uint64_t dea
 /* Runs the loop until `done`, which is called while holding it. GKV_E_PENDING at the deadline. */
 gkv_status client_run_until(gkv *kv, bool (*done)(gkv *kv), uint64_t deadline_us, fault *err);
 
-gkv_status client_pause(gkv *kv, uint64_t until_us,
-                        fault *err); /* fails only if it is interrupted */
+/* Fails only if it is interrupted. */
+gkv_status client_pause(gkv *kv, uint64_t until_us, fault *err);
 
 gkv_status await_rounds(gkv *kv, fault *err); /* that this rank has pushed to */
 

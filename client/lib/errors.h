@@ -1,4 +1,4 @@
-/* Each thread's last failure. */
+/* Failures, and each thread's last one. */
 #pragma once
 
 #include "base/fault.h"
@@ -11,4 +11,10 @@ static inline gkv_status on_behalf(gkv_status status, fault *err)
     if (status != GKV_OK && err != thread_fault())
         *err = *thread_fault();
     return status;
+}
+
+/* Whether the peer did not answer, which may be over with the next try. */
+static inline bool is_passing(gkv_status status)
+{
+    return status == GKV_E_LOST || status == GKV_E_TIMEOUT;
 }

@@ -264,9 +264,7 @@ gkv_status gkv_jobs(gkv *kv, gkv_list **jobs)
     STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
-    if (!jobs)
-        return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
-    *jobs = NULL;
+    TRY(listing_expect(jobs, err));
     gkv_list *l = listing_new(LIST_OF_JOBS);
     census others = {0};
     gkv_status status = l ? list_linked(kv, l, err) : fault_no_memory(err);

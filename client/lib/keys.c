@@ -54,11 +54,9 @@ static gkv_status describer_init(describer *d, gkv *kv, gkv_list **out, fault *e
 {
     *d = (describer){kv};
     TRY(client_check_blocking(kv, err));
-    if (!out)
-        return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
-    *out = NULL;
+    TRY(listing_expect(out, err));
     TRY(check_job(kv, err));
-    uint32_t servers = worker_layout(kv->worker)->servers;
+    uint32_t servers = slot_count(kv);
     d->list = listing_new(LIST_OF_KEYS);
     if (!d->list)
         return fault_no_memory(err);

@@ -8,6 +8,14 @@ typedef struct block {
     max_align_t data[];
 } block;
 
+gkv_status listing_expect(gkv_list **out, fault *err)
+{
+    if (!out)
+        return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
+    *out = NULL;
+    return GKV_OK;
+}
+
 gkv_list *listing_new(list_kind kind)
 {
     gkv_list *l = calloc(1, sizeof *l);

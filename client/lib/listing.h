@@ -20,6 +20,9 @@ struct gkv_list {
     bool failed; /* memory ran out at some point */
 };
 
+/* Checks where a caller wants its list, and leaves NULL there. */
+gkv_status listing_expect(gkv_list **out, fault *err);
+
 gkv_list *listing_new(list_kind kind);
 
 /* Zeroed memory that lasts as long as the list. These return NULL when memory has run out. */

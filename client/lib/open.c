@@ -34,7 +34,7 @@ static void trace_links(const gkv *kv)
 {
     tracer_add_group(kv->tracer, kv->group, kv->group_size);
     for (const link_note *n = kv->links; n < kv->links + worker_link_count(kv->worker); n++)
-        if (n->transport && n->role != TO_NEXT_LANE)
+        if (link_is_shown(n))
             tracer_add_link(kv->tracer, n->label, n->transport, n->why);
 }
 

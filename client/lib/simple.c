@@ -44,6 +44,36 @@ gkv_status gkv_configure(gkv *kv, const char *key, const char *options)
     return run(kv, (gkv_op){GKV_CONFIGURE, .key = key, .options = options});
 }
 
+gkv_status gkv_init_table(gkv *kv, const char *table, const char *options)
+{
+    return run(kv, (gkv_op){GKV_INIT_TABLE, .key = table, .options = options});
+}
+
+gkv_status gkv_pull_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                         gkv_tensor out)
+{
+    return run(kv,
+               (gkv_op){GKV_PULL_ROWS, .key = table, .out = out, .ids = ids, .id_count = count});
+}
+
+gkv_status gkv_push_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                         gkv_tensor gradients)
+{
+    return run(kv, (gkv_op){GKV_PUSH_ROWS, GKV_DETACH, table, .in = gradients, .ids = ids,
+                            .id_count = count});
+}
+
+gkv_status gkv_set_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
+                        gkv_tensor rows)
+{
+    return run(kv, (gkv_op){GKV_SET_ROWS, .key = table, .in = rows, .ids = ids, .id_count = count});
+}
+
+gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count)
+{
+    return run(kv, (gkv_op){GKV_DELETE_ROWS, .key = table, .ids = ids, .id_count = count});
+}
+
 gkv_status gkv_allreduce(gkv *kv, const char *name, gkv_tensor data, const char *options)
 {
     return run(kv,

@@ -1,48 +1,10 @@
-/* The calls on tables. */
+/* Scanning a table. */
 #include "client/lib/tables.h"
 
 #include "wire/rows.h"
 
 #include <inttypes.h>
 #include <string.h>
-
-static gkv_status run_op(gkv *kv, gkv_op one)
-{
-    return gkv_execute(kv, &one, 1, NULL);
-}
-
-gkv_status gkv_init_table(gkv *kv, const char *table, const char *options)
-{
-    return run_op(kv, (gkv_op){GKV_INIT_TABLE, .key = table, .options = options});
-}
-
-gkv_status gkv_pull_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
-                         gkv_tensor out)
-{
-    return run_op(kv,
-                  (gkv_op){GKV_PULL_ROWS, .key = table, .out = out, .ids = ids, .id_count = count});
-}
-
-gkv_status gkv_push_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
-                         gkv_tensor gradients)
-{
-    return run_op(kv, (gkv_op){GKV_PUSH_ROWS, GKV_DETACH, table, .in = gradients, .ids = ids,
-                               .id_count = count});
-}
-
-gkv_status gkv_set_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count,
-                        gkv_tensor rows)
-{
-    return run_op(kv,
-                  (gkv_op){GKV_SET_ROWS, .key = table, .in = rows, .ids = ids, .id_count = count});
-}
-
-gkv_status gkv_delete_rows(gkv *kv, const char *table, const uint64_t *ids, size_t count)
-{
-    return run_op(kv, (gkv_op){GKV_DELETE_ROWS, .key = table, .ids = ids, .id_count = count});
-}
-
-/* ---- Scanning ---- */
 
 gkv_status await_table(gkv *kv, const char *table)
 {

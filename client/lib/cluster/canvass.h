@@ -14,5 +14,5 @@ void canvass(gkv *kv, const errand *e, canvassed *each, size_t count);
 
 static inline bool is_silent(const canvassed *c)
 {
-    return c->failure.status == GKV_E_LOST || c->failure.status == GKV_E_TIMEOUT;
+    return is_passing(c->failure.status);
 }

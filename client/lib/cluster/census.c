@@ -45,7 +45,7 @@ gkv_status census_take(census *c, gkv *kv, uint64_t patience_us, fault *err)
     for (uint32_t i = 0; i < kv->settings.address_count; i++) {
         const address *to = &kv->settings.addresses[i];
         gkv_status status = ask_server(c, kv, to, patience_us, err);
-        if (status == GKV_E_LOST || status == GKV_E_TIMEOUT) {
+        if (is_passing(status)) {
             c->absence = *err;
             continue;
         }

@@ -14,8 +14,7 @@ typedef struct map_view {
     gkv_slot_info slots[MOST_MAP_SLOTS];
     const gkv_server_info *server_list[MOST_MAP_SERVERS];
     const gkv_slot_info *slot_list[MOST_MAP_SLOTS];
-    uint8_t
-        services[MOST_MAP_SLOTS]; /* the best that any server claims, since the map may be old */
+    uint8_t services[MOST_MAP_SLOTS]; /* the best that any server claims, as the map may be old */
 } map_view;
 
 static gkv_status read_survey(const canvassed *c, const char *name, job_survey *out, fault *err)

@@ -27,7 +27,7 @@ static gkv_status add_holding(catalog *c, const holding *h, fault *err)
 
 static gkv_status add_holdings(gkv *kv, catalog *c, uint32_t server, reader reply, fault *err)
 {
-    uint32_t servers = worker_layout(kv->worker)->servers;
+    uint32_t servers = slot_count(kv);
     for (holding h; get_holding(&reply, &h);) {
         if (h.complete && (h.server != server || h.servers != servers))
             return fault_set(
@@ -213,9 +213,7 @@ gkv_status gkv_checkpoints(gkv *kv, bool verify, gkv_list **checkpoints)
     STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
-    if (!checkpoints)
-        return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
-    *checkpoints = NULL;
+    TRY(listing_expect(checkpoints, err));
     if (!kv->settings.job)
         return check_job(kv, err);
     catalog c;

@@ -158,7 +158,7 @@ static gkv_status ask_first_server(gkv *kv, uint64_t deadline_us, welcome *answe
     a.scouting = a.errand ? &others : NULL;
     gkv_status status = link_first_lane(&a, 0, deadline_us, answer, err);
     *own = a.own;
-    if (a.scouting && (status == GKV_E_LOST || status == GKV_E_TIMEOUT))
+    if (a.scouting && is_passing(status))
         scout(&others, 0);
     return others.has_found ? GKV_OK : status;
 }

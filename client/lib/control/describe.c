@@ -5,14 +5,10 @@
 
 #include <string.h>
 
-static bool is_counted(const link_note *n)
-{
-    return n->transport && n->role != TO_NEXT_LANE;
-}
-
 static bool are_alike(const link_note *a, const link_note *b)
 {
-    return is_counted(a) && strcmp(a->transport, b->transport) == 0 && strcmp(a->why, b->why) == 0;
+    return link_is_shown(a) && strcmp(a->transport, b->transport) == 0 &&
+           strcmp(a->why, b->why) == 0;
 }
 
 /* "3 by shared memory, 4 by TCP (it is on another host)" */
@@ -22,9 +18,9 @@ static void sum_up_links(const gkv *kv, char *out, size_t out_bytes)
     *out = '\0';
     for (const link_note *n = kv->links; n < end; n++) {
         const link_note *first = kv->links;
-        while (is_counted(n) && !are_alike(first, n))
+        while (link_is_shown(n) && !are_alike(first, n))
             first++;
-        if (!is_counted(n) || first != n)
+        if (!link_is_shown(n) || first != n)
             continue;
         size_t count = 0;
         for (const link_note *other = n; other < end; other++)

@@ -98,8 +98,8 @@ static gkv_status lead_regroup(gkv *kv, void *arg, uint64_t *news, fault *err)
     news[NEWS_LEADER] = (uint64_t)kv->rank;
     news[NEWS_HAS_STATE] = kv->has_state;
     news[NEWS_STATE_BYTES] = kv->state.len;
-    TRY(mend_keys(kv,
-                  err)); /* a rank that was lost in mid-push may have left parts a round apart */
+    /* A rank that was lost in mid-push may have left parts a round apart. */
+    TRY(mend_keys(kv, err));
     return confirm_run(kv, err);
 }
 
@@ -203,7 +203,6 @@ static gkv_status apply(gkv *kv, admission *place, const char *own_address, gkv_
     for (uint32_t i = 0; i < r->core.count; i++) {
         op *o = &r->core.ops[i];
         o->call.patient = true; /* the roster has a patience of its own */
-
         o->call.one_way = i > 0;
         put_form(&o->call.body, kv, place, o->call.shard, own_address, seen.all.last_id);
     }

@@ -34,7 +34,6 @@ gkv_status lead(gkv *kv, leader_task work, void *arg, uint64_t news[MOST_NEWS], 
 {
     gkv_status status = GKV_E_LOST;
     for (int leader = 0; leader < kv->size && needs_another_try(kv, status); leader++) {
-
         status = kv->rank == leader ? work(kv, arg, news, err) : GKV_OK;
         status = share_verdict(kv, leader, status, news, err);
     }

@@ -51,7 +51,7 @@ bool scout(scouting *s, uint64_t began_us)
         dial_config how = {.once = true, .deadline_us = clock_now_us() + SCOUT_PATIENCE_US};
         gkv_status status =
             run_errand(s->kv, &own->addresses[i], &locate, how, &answer, &(fault){0});
-        s->is_over = status != GKV_E_LOST && status != GKV_E_TIMEOUT;
+        s->is_over = !is_passing(status);
         s->has_found = status == GKV_OK && answer.map_bytes > 0;
         if (s->has_found)
             *s->answer = answer;

@@ -211,23 +211,6 @@ static gkv_status check_observer(gkv *kv, fault *err)
     return kv->settings.job ? GKV_OK : check_job(kv, err);
 }
 
-/* Succeeds if any shard had something to do: the others may have been quicker, or have lost the
- * job. */
-static gkv_status administer(gkv *kv, frame f, const writer *body, fault *err)
-{
-    gkv_status overall = GKV_E_NOT_FOUND;
-    for (uint32_t index = 0; index < shard_count(kv); index++) {
-        writer copy = {0};
-        put_bytes(&copy, body->data, body->len);
-        gkv_status status = call_shard(kv, index, f, &copy, NULL, err);
-        if (status == GKV_OK)
-            overall = GKV_OK;
-        else if (status != GKV_E_NOT_FOUND)
-            return status;
-    }
-    return overall;
-}
-
 static gkv_status evict(gkv *kv, uint32_t rank, const char *why)
 {
     STAY_CONNECTED(kv);
@@ -239,7 +222,7 @@ static gkv_status evict(gkv *kv, uint32_t rank, const char *why)
     writer body = WRITER_ON(room);
     put_u32(&body, rank);
     put_text(&body, reason);
-    return administer(kv, (frame){FRAME_EVICT}, &body, err);
+    return call_in_turn(kv, 0, (frame){FRAME_EVICT}, &body, err);
 }
 
 gkv_status gkv_evict(gkv *kv, int rank, const char *why)
@@ -299,7 +282,7 @@ gkv_status gkv_drop(gkv *kv)
     fault *err = thread_fault();
     TRY(check_observer(kv, err));
     TRY(gate_hold(kv, ACTION_DROP, err));
-    gkv_status status = administer(kv, (frame){FRAME_DROP}, &(writer){0}, err);
+    gkv_status status = call_in_turn(kv, 0, (frame){FRAME_DROP}, NULL, err);
     if (status == GKV_OK && (status = unpublish_everywhere(kv, "", err)) == GKV_E_NOT_FOUND)
         status = GKV_OK;
     if (status == GKV_OK)
@@ -314,8 +297,7 @@ static gkv_status clear_for_replacing(gkv *kv, fault *err)
 {
     const condition *found = &kv->gate.found;
     if (found->kind != JOB_ABSENT) {
-        gkv_status status =
-            administer(kv, (frame){FRAME_DROP, .flags = FLAG_KEEP}, &(writer){0}, err);
+        gkv_status status = call_in_turn(kv, 0, (frame){FRAME_DROP, .flags = FLAG_KEEP}, NULL, err);
         if (status != GKV_E_NOT_FOUND)
             TRY(status);
     }

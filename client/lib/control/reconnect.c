@@ -95,8 +95,7 @@ bool reconnection_is_due(const gkv *kv)
 {
     if (!kv->failed || !kv->reconnection.allowed || kv->replacing)
         return false;
-    return kv->reconnection.loss.status != GKV_OK || kv->failure.status == GKV_E_LOST ||
-           kv->failure.status == GKV_E_TIMEOUT;
+    return kv->reconnection.loss.status != GKV_OK || is_passing(kv->failure.status);
 }
 
 /* With the lock held. The other calls end soon, since all that they ask for fails. */

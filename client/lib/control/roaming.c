@@ -136,7 +136,7 @@ static gkv_status try_server(search *s, const hello *greeting, fault *err)
             return fault_set(err, GKV_E_BUSY, "%s does not have it%s", s->server,
                              s->got.answer.is_cut_off ? ", and cannot reach etcd" : "");
     }
-    bool goes_on = status == GKV_E_LOST || status == GKV_E_TIMEOUT || status == GKV_E_BUSY ||
+    bool goes_on = is_passing(status) || status == GKV_E_BUSY ||
                    (status == GKV_E_NOT_FOUND && ++s->denials < MOST_DENIALS);
     return goes_on ? GKV_E_BUSY : status;
 }

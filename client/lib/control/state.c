@@ -34,6 +34,13 @@ void state_remember(gkv *kv, gkv_tensor state)
     kv->has_state = true;
 }
 
+static void forget_key(gkv *kv, const char *name)
+{
+    driver_claim(&kv->driver);
+    worker_forget_key(kv->worker, key_id(name));
+    driver_release(&kv->driver);
+}
+
 /* ---- Storing ---- */
 
 static gkv_status store_blob(gkv *kv, const char *name, gkv_tensor blob, fault *err)
@@ -45,9 +52,7 @@ static gkv_status store_blob(gkv *kv, const char *name, gkv_tensor blob, fault *
                              (&(gkv_op){GKV_SET, .key = name, .in = blob,
                                         .options = "optimizer=none consistency=sync"}),
                              1, NULL);
-    driver_claim(&kv->driver);
-    worker_forget_key(kv->worker, key_id(name));
-    driver_release(&kv->driver);
+    forget_key(kv, name);
     return on_behalf(status, err);
 }
 
@@ -127,9 +132,7 @@ static gkv_status fetch_blob(gkv *kv, const char *name, gkv_list *into, gkv_tens
     *out = gkv_tensor_of(key->dtype, listing_alloc(into, key->bytes), key->len);
     gkv_list_free(described);
     gkv_status status = out->data ? on_behalf(gkv_pull(kv, name, *out), err) : fault_no_memory(err);
-    driver_claim(&kv->driver);
-    worker_forget_key(kv->worker, key_id(name));
-    driver_release(&kv->driver);
+    forget_key(kv, name);
     return status;
 }
 

@@ -100,10 +100,10 @@ gkv_status aside_pause(const aside *a, uint64_t deadline_us, fault *err)
     return client_pause(a->parent, min_u64(deadline_us, clock_now_us() + PAUSE_US), err);
 }
 
-uint32_t aside_home(const aside *a)
+uint32_t home_shard(const gkv *kv, const char *name)
 {
-    const layout *l = worker_layout(a->kv->worker);
-    return l->first_shard[publication_server(publication_id(a->name), l->servers)];
+    const layout *l = worker_layout(kv->worker);
+    return l->first_shard[publication_server(publication_id(name), l->servers)];
 }
 
 gkv_status look_new(const aside *a, audience to, unsigned how, const edition_info *held,

@@ -28,18 +28,17 @@ void aside_register(aside *a, void (*free_owner)(aside *a));
 gkv_status aside_open(aside *a, uint64_t deadline_us, fault *err);
 void aside_close(aside *a);
 
-/* Whether such a failure may be over with the next try. */
-static inline bool is_passing(gkv_status status)
-{
-    return status == GKV_E_LOST || status == GKV_E_TIMEOUT;
-}
-
-/* Before such a try. Fails only if it is interrupted. */
+/* Before another try. Fails only if it is interrupted. */
 gkv_status aside_pause(const aside *a, uint64_t deadline_us, fault *err);
 
 void aside_count_bytes(aside *a); /* as its parent's */
 
-uint32_t aside_home(const aside *a); /* the shard */
+uint32_t home_shard(const gkv *kv, const char *name); /* of that publication */
+
+static inline uint32_t aside_home(const aside *a)
+{
+    return home_shard(a->kv, a->name);
+}
 
 /* `held` is what a follower has, and is NULL for a publisher. */
 gkv_status look_new(const aside *a, audience to, unsigned how, const edition_info *held,

@@ -9,20 +9,9 @@
 /* The home first, so that the publication is gone at one instant. */
 gkv_status unpublish_everywhere(gkv *kv, const char *name, fault *err)
 {
-    const layout *l = worker_layout(kv->worker);
-    uint32_t home = l->first_shard[publication_server(publication_id(name), l->servers)];
-    gkv_status overall = GKV_E_NOT_FOUND;
-    for (uint32_t i = 0; i < shard_count(kv); i++) {
-        writer body = {0};
-        put_text(&body, name);
-        gkv_status status = call_shard(kv, (home + i) % shard_count(kv), (frame){FRAME_UNPUBLISH},
-                                       &body, NULL, err);
-        if (status == GKV_OK)
-            overall = GKV_OK;
-        else if (status != GKV_E_NOT_FOUND)
-            return status;
-    }
-    return overall;
+    writer body = {0};
+    put_text(&body, name);
+    return call_in_turn(kv, home_shard(kv, name), (frame){FRAME_UNPUBLISH}, &body, err);
 }
 
 gkv_status gkv_unpublish(gkv *kv, const char *name)
@@ -104,14 +93,12 @@ gkv_status gkv_publications(gkv *kv, gkv_list **publications)
     STAY_CONNECTED(kv);
     fault *err = thread_fault();
     TRY(client_check_blocking(kv, err));
-    if (!publications)
-        return fault_set(err, GKV_E_INVALID, "there is nowhere to put the list");
-    *publications = NULL;
+    TRY(listing_expect(publications, err));
     if (!kv->settings.job)
         return check_job(kv, err);
     gkv_list *l = listing_new(LIST_OF_PUBLICATIONS);
     gkv_status status = l ? GKV_OK : fault_no_memory(err);
-    uint32_t servers = has_servers(kv) ? worker_layout(kv->worker)->servers : 0;
+    uint32_t servers = has_servers(kv) ? slot_count(kv) : 0;
     for (uint32_t server = 0; status == GKV_OK && server < servers; server++)
         status = ask_server(kv, server, l, err);
     if (status == GKV_OK)
