@@ -243,11 +243,13 @@ static gkv_status list_on_branch(gkv *kv, const char *servers, const char *job, 
 static gkv_status list_unlinked(gkv *kv, census *c, gkv_list *l, fault *err)
 {
     TRY(census_take(c, kv, kv->roaming ? BRANCH_PATIENCE_US : kv->settings.timeout_us, err));
+    if (c->present.len == 0)
+        return GKV_OK;
     const char *servers = (const char *)c->present.data;
     for (size_t i = 0; i < c->job_count; i++)
         if (!kv->roaming || strcmp(c->jobs[i], kv->settings.job) != 0)
             TRY(list_on_branch(kv, servers, c->jobs[i], l, err));
-    if (!kv->roaming || c->present.len == 0)
+    if (!kv->roaming)
         return GKV_OK;
     size_t with_maps = l->count;
     gkv_status status = list_on_branch(kv, servers, NULL, l, err);

@@ -78,6 +78,7 @@ class Link:
     def __init__(self, server):
         host, port = server.address.rsplit(":", 1)
         self.up, self.down = Direction(), Direction()
+        self.connections_left = math.inf  # after which it hangs up on new ones
         self._target = host, int(port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -89,6 +90,10 @@ class Link:
         with contextlib.suppress(OSError):
             while True:
                 self._sockets.append(near := self._listener.accept()[0])
+                self.connections_left -= 1
+                if self.connections_left < 0:
+                    near.close()
+                    continue
                 self._sockets.append(far := socket.create_connection(self._target))
                 for way, ends in (self.up, (near, far)), (self.down, (far, near)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 from cli_support import cli
-from conftest import Job, free_port, until
+from conftest import PATIENCE_S, Job, free_port, until
 from hosts import assert_same, data, total
 from replicated import (
     LENGTH,
@@ -342,6 +342,29 @@ def test_a_job_that_is_dropped_leaves_no_files_and_is_made_anew(cluster):
     until(lambda: not list(job.folder.glob("*/slots/*/*")))
     assert job.run(2, lambda kv: (kv.restore(), kv.keys()), slots=5) == [(None, [])] * 2
     assert len(job.slots()) == 5
+
+
+def test_a_publisher_and_a_follower_go_on_when_their_job_is_made_anew_with_replicas(cluster):
+    job = cluster(2).start()
+    with job.observe(replicas=1) as early, early.follow("policy") as follower:
+        early.publish("policy", {"w": np.zeros(3)})
+        follower.update(PATIENCE_S)
+        early.drop()
+        with job.open() as kv:
+            assert early.publish("policy", {"w": np.arange(3.0)}) == 1
+            assert [one.version for one in kv.publications()] == [1]
+            assert follower.update(PATIENCE_S) == 1
+            assert follower.tensors["w"].tolist() == [0, 1, 2]
+
+
+def test_a_server_may_fall_silent_in_the_middle_of_its_list_of_jobs(cluster, link):
+    job = cluster(2).start()
+    job.open().close()
+    wire = link(job.daemons[0])
+    with gradkv.open(servers=wire, job="other", role="observer", shared_memory="off") as kv:
+        assert [one.name for one in kv.jobs()] == [job.name]
+        wire.connections_left = 1  # for the first page
+        assert kv.jobs() == []
 
 
 def test_spare_slots_without_replicas_have_one_copy(cluster):

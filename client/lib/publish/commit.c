@@ -3,7 +3,8 @@
 #include "base/clock.h"
 #include "base/text.h"
 
-static gkv_status look_everywhere(const aside *a, uint64_t *last_serial, fault *err)
+static gkv_status look_everywhere(const aside *a, uint64_t *last_serial, bool *has_version,
+                                  fault *err)
 {
     gkv_request *r;
     TRY(look_new(a, every_shard(a->kv), 0, NULL, &r, err));
@@ -15,6 +16,7 @@ static gkv_status look_everywhere(const aside *a, uint64_t *last_serial, fault *
         reader reply = reply_of(r, i);
         status = get_sighting(&reply, &seen, err);
         *last_serial = max_u64(*last_serial, seen.last_serial);
+        *has_version |= seen.current.serial != 0;
     }
     gkv_request_free(r);
     return status;
@@ -24,9 +26,15 @@ gkv_status reach_servers(aside *a, uint64_t *last_serial, fault *err)
 {
     uint64_t deadline_us = clock_now_us() + a->parent->settings.connect_timeout_us;
     for (int tries = 1;; tries++) {
+        bool was_open = a->kv != NULL, has_version = false;
         gkv_status status = aside_open(a, deadline_us, err);
         if (status == GKV_OK)
-            status = look_everywhere(a, last_serial, err);
+            status = look_everywhere(a, last_serial, &has_version, err);
+        /* The job may have been dropped and made anew with a map, which only a new aside finds. */
+        if (status == GKV_OK && was_open && !has_version && a->kv->in_cluster && !a->kv->roaming) {
+            aside_close(a);
+            continue;
+        }
         if (!is_passing(status) || (tries > 1 && clock_now_us() >= deadline_us))
             return status;
         if (tries == 2)
