@@ -191,7 +191,8 @@ static uint8_t choose_backup(cluster_node *n, const tenant *t, const slot_map *m
 static void mind_backup(cluster_node *n, tenant *t, const slot_map *m)
 {
     const map_slot *s = &m->slots[t->slot];
-    if (t->is_recruiting || t->sends_away)
+    /* An order about a backup that the copy has yet to be given would be ignored. */
+    if (t->is_recruiting || t->sends_away || (t->backup_id && t->backup_id != t->report.backup_id))
         return;
     uint8_t chosen = choose_backup(n, t, m);
     const char *name = chosen == NO_SERVER ? "" : m->servers[chosen].name;
