@@ -84,6 +84,9 @@ static void run_attempt(attempt *t)
     t->over = true;
     shadows_forget_promises();
     fibers_wake(t);
+    for (actor *a = t->actors; ordeals && a < t->actors + w->plan.ranks; a++)
+        if (!a->opened) /* or it might do so while the ordeals end */
+            actor_kill(a);
     if (ordeals)
         fiber_join(ordeals);
 
@@ -97,7 +100,9 @@ static void run_attempt(attempt *t)
         if (!a->opened || must_clear)
             actor_kill(a);
     }
-    fiber_sleep(all_opened && !must_clear ? any_scale(&w->dice, 100, TIMEOUT_US) : 2 * TIMEOUT_US);
+    /* A slot that has just changed hands waits longer for those that it knew. */
+    uint32_t forgetting_us = (ordeals ? 6 : 2) * TIMEOUT_US;
+    fiber_sleep(all_opened && !must_clear ? any_scale(&w->dice, 100, TIMEOUT_US) : forgetting_us);
 }
 
 static bool has_status(const attempt *t, gkv_status status)
