@@ -51,6 +51,7 @@ typedef struct search {
     bool resumes;
     uint64_t deadline_us, warn_us;
     uint32_t turn, denials;
+    uint64_t epoch; /* of the map that its turns go by */
     char server[SERVER_NAME_BYTES];
     dialled got;
 } search;
@@ -66,14 +67,16 @@ static bool gives_up(void *arg)
 }
 
 /* Of three turns, one goes to the primary, one to the backup and one to each of the others in turn.
- * The one that has just been lost comes last. */
+ * The one that has just been lost comes last. A newer map, whoever learnt it, starts them again. */
 static void choose_server(search *s)
 {
     roaming *r = s->route->roaming;
     pthread_mutex_lock(&r->lock);
+    s->turn = s->epoch == r->map.epoch ? s->turn : 0;
+    s->epoch = r->map.epoch;
     const map_slot *holders = &r->map.slots[s->route->slot];
     uint8_t other = (uint8_t)((s->turn / 3 + holders->primary.server + 1) % r->map.server_count);
-    uint8_t backup = holders->backup.server != NO_SERVER                  ? holders->backup.server
+    uint8_t backup = slot_has_backup(holders)                             ? holders->backup.server
                      : holders->wanted_primary != holders->primary.server ? holders->wanted_primary
                                                                           : other;
     bool was_lost =
@@ -84,7 +87,7 @@ static void choose_server(search *s)
     s->turn++;
 }
 
-/* A newer map starts the turns again. Fails if the job is gone. */
+/* Fails if the job is gone. */
 static gkv_status learn_map(search *s, fault *err)
 {
     roaming *r = s->route->roaming;
@@ -94,10 +97,8 @@ static gkv_status learn_map(search *s, fault *err)
         TRY(read_map(answer, &told, err));
     pthread_mutex_lock(&r->lock);
     bool is_same = told.birth == r->map.birth && told.slot_count == r->map.slot_count;
-    if (is_same && told.epoch > r->map.epoch) {
+    if (is_same && told.epoch > r->map.epoch)
         r->map = told;
-        s->turn = 0;
-    }
     pthread_mutex_unlock(&r->lock);
     if (!is_same && s->resumes && !answer->is_cut_off && *answer->name)
         return fault_set(err, GKV_E_NOT_FOUND, "its job has been dropped");
@@ -168,7 +169,8 @@ static gkv_status find_slot(search *s, const errand *e, fault *err)
         s->got.answer.is_cut_off = false;
         pause_us = min_u64(pause_us + pause_us / 4, LONGEST_PAUSE_US);
         pthread_mutex_lock(&r->lock);
-        cond_wait_until(&r->changed, &r->lock, now_us + (s->turn % 3 ? 0 : pause_us));
+        if (s->turn % 3 == 0 && s->epoch == r->map.epoch)
+            cond_wait_until(&r->changed, &r->lock, now_us + pause_us);
         pthread_mutex_unlock(&r->lock);
     }
     return GKV_OK;
