@@ -24,6 +24,8 @@ bool may_be_left_out(const actor *a)
     /* Without a server, or after an abort, the ranks go one by one. */
     for (const mishap *m = t->mishaps; m < t->mishaps + t->mishap_count; m++)
         troubled |= m->harmful && m->struck_us && (!m->actor || m->kind == MISHAP_ABORT);
+    /* So they do when one slot has ended the run, for want of a lost rank's values. */
+    troubled |= t->world->plan.replicas && a->status != GKV_OK;
     return troubled && t->world->plan.elastic;
 }
 
