@@ -84,6 +84,7 @@ struct gkv {
     list completed;
     tracer *tracer;
     gate gate;
+    generation last_cut;       /* the last checkpoint that it began */
     bool writing;              /* a checkpoint, or pruning after it */
     gkv_request *cleanups[2];  /* on the rank that prunes: if it fails, and if it does not */
     bool had_residuals;        /* in the checkpoint that it restored */

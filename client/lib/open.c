@@ -100,6 +100,10 @@ static void dispose(gkv *kv, const fault *why)
     if (why && kv->driver.started) {
         client_fail(kv, why, 0);
         client_run_until(kv, sockets_closed, clock_now_us() + FAREWELL_US, &ignored);
+        driver_claim(&kv->driver);
+        /* Ranks that have called this one, but are not yet in its run, have not heard. */
+        conns_close(kv->loop, &kv->failure, kv->leaving ? CONN_QUIET : 0);
+        driver_release(&kv->driver);
     }
     client_free(kv);
 }

@@ -626,10 +626,15 @@ void conn_attach(conn *c, endpoint end)
     c->end = end;
 }
 
-void conns_free(loop *l, const fault *why)
+void conns_close(loop *l, const fault *why, uint32_t flags)
 {
     LIST_EACH (conn, c, &l->conns, link)
-        conn_close(c, why, CONN_QUIET);
+        conn_close(c, why, flags);
+}
+
+void conns_free(loop *l, const fault *why)
+{
+    conns_close(l, why, CONN_QUIET);
     LIST_EACH (conn, c, &l->conns, link) {
         c->closed_us = 1; /* long ago */
         linger(c);

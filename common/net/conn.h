@@ -24,6 +24,7 @@ void conn_wake(void *arg);
  * frame it tells the other end why, and with CONN_QUIET it does not. The socket lingers on the
  * loop, for a second at most, until the other end has read what was sent. */
 void conn_close(conn *c, const fault *why, uint32_t flags);
+void conns_close(loop *l, const fault *why, uint32_t flags);
 #define CONN_QUIET UINT32_MAX
 
 /* Closes the loop's connections, with no more lingering. */

@@ -288,7 +288,7 @@ static bool review_start(gathering *g, uint64_t now_us, entry *next)
     next->run = 0;
     next->regrouped = false;
     EACH_APPLICANT (a, g)
-        next->run = max_u64(next->run, a->form.last_id + 1);
+        next->run = max_u64(next->run, a->form.last_id);
     if (next->on_loss == ON_LOSS_CONTINUE)
         next->size = (uint32_t)min_u64(g->candidates, GKV_MAX_RANKS);
     return true;
@@ -305,6 +305,8 @@ static void answer(applicant *a, const run *r, bool regrouped, const writer *add
 static bool review_regroup(gathering *g, const run *current, entry *next)
 {
     uint32_t members = 0, present = current->size - run_count_gone(current);
+    if (present == 0) /* it ends as soon as its last rounds have closed */
+        return false;
     fault why;
     EACH_APPLICANT (a, g) {
         if (is_member(a))

@@ -44,7 +44,7 @@ bool gathering_waits(const gathering *g);
 bool gathering_is_full(const gathering *g, const run *current);
 
 /* Warns or dismisses those who have waited long or disagree. Then, if a run can be formed, fills in
- * `next`, with the least id that it may have, and returns true. */
+ * `next`, with the id that its own must exceed, and returns true. */
 bool gathering_review(gathering *g, const run *current, uint64_t now_us, entry *next);
 
 /* Seats the applicants in `formed`, the run that the review asked for, and tells them. */

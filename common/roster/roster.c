@@ -82,10 +82,9 @@ static gkv_status begin_run(roster *t, const entry *e, uint64_t timeout_us, uint
     return GKV_OK;
 }
 
-/* The calendar only makes it unlikely that an id which every shard has forgotten comes again. */
 uint64_t roster_next_id(const roster *t, uint64_t now_us)
 {
-    return max_u64(t->last_run_id + 1, t->config.clock_origin_us + now_us);
+    return id_after(t->last_run_id, t->config.clock_origin_us + now_us);
 }
 
 /* Forms the next run, if everyone is there. */
@@ -95,7 +94,7 @@ static void form_run(roster *t, uint64_t now_us)
     entry next;
     if (!gathering_review(g, roster_live_run(t), now_us, &next))
         return;
-    next.run = max_u64(next.run, roster_next_id(t, now_us));
+    next.run = id_after(next.run, roster_next_id(t, now_us));
     uint64_t timeout_us = LIST_HEAD_OF(&g->applicants, applicant, link)->peer->timeout_us;
     fault why;
     if (begin_run(t, &next, timeout_us, now_us, &why) != GKV_OK)

@@ -16,8 +16,8 @@ static gkv_status refuse_overtaken(fault *err)
 static edition_info allot(const publication *p, uint64_t least_serial)
 {
     const shard *s = p->job->shard;
-    uint64_t serial =
-        max_u64(max_u64(least_serial, p->last_serial + 1), s->clock_origin_us + s->now_us);
+    uint64_t last_serial = max_u64(least_serial, p->last_serial + 1) - 1;
+    uint64_t serial = id_after(last_serial, s->clock_origin_us + s->now_us);
     if (!p->current)
         return (edition_info){serial, .history = serial, .version = 1};
     const edition_info *last = &p->current->info;

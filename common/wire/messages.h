@@ -49,6 +49,13 @@ typedef struct slot_report {
     char unfinished[PEER_TEXT_BYTES]; /* a key that an observer left half written, or "" */
 } slot_report;
 
+/* An id above `last`. The calendar, from which `wish` comes, makes it unlikely that one which every
+ * slot has forgotten comes again. Where it has gone back, it still picks the stride. */
+static inline uint64_t id_after(uint64_t last, uint64_t wish)
+{
+    return wish > last ? wish : last + 1 + wish % 65521;
+}
+
 void put_slot_report(writer *w, const slot_report *report, uint32_t version);
 gkv_status get_slot_report(reader *r, slot_report *report, fault *err);
 

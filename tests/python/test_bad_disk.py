@@ -119,6 +119,17 @@ def test_training_goes_on_while_the_disk_stalls_and_leaves_the_cut_alone(job, or
         assert (kv.pushpull("w", weights(2)) == next_step).all()
 
 
+def test_the_name_of_a_failed_checkpoint_is_not_used_again(job, order):
+    with job.open() as kv:
+        advance(kv, 1)
+        order.write_text("full")
+        with pytest.raises(gradkv.Error, match="No space left"):
+            kv.checkpoint()
+        order.unlink()
+        kv.checkpoint()
+        assert [c.id[-7:] for c in kv.checkpoints()] == ["-000002"]
+
+
 def test_a_checkpoint_that_a_crash_cut_short_does_not_count(job, order, caplog):
     with pytest.raises(gradkv.LostError), job.open() as kv:
         advance(kv, 1)

@@ -179,6 +179,16 @@ def test_the_latest_checkpoint_stays_the_one_that_was_opened(kept):
             assert (view.pull("w")[0], kv.pull("w")[0]) == (1, 2)
 
 
+def test_a_checkpoint_that_has_gone_does_not_pass_for_one_without_the_key(kept):
+    with kept.observe(keep_checkpoints=1) as kv:
+        kv.checkpoint()
+        with kept.observe(checkpoint="latest") as view:
+            kv.checkpoint()
+            kept.restart(view)
+            with pytest.raises(gradkv.DataError, match="has no checkpoint"):
+                view.pull("w")
+
+
 @pytest.mark.parametrize("who", ["worker", "reconnect=false", "aborted"])
 def test_some_stay_cut_off(who, kept):
     kv = kept.open() if who == "worker" else kept.observe(reconnect=who != "reconnect=false")

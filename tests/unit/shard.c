@@ -6,10 +6,10 @@
 
 TestSuite(shard, .timeout = 60);
 
-enum { RANKS = 2 };
+enum { RANKS = 2, NEWCOMER = RANKS };
 
 static shard *server;
-static endpoint ranks[RANKS];
+static endpoint ranks[RANKS + 1];
 static uint64_t now_us;
 
 static void ignore_wake(void *arg)
@@ -45,15 +45,42 @@ static int count_results(int rank)
     }
 }
 
-static void enter(int rank)
+static void connect_rank(int rank)
 {
     visitor client = {&(hello){WIRE_VERSION}, &(grant){.role = GRANT_WRITE, .jobs = "*"}, "here",
                       .wake = ignore_wake};
     CHECK(shard_connect(server, &client, &ranks[rank]));
+}
+
+static void enter(int rank)
+{
+    connect_rank(rank);
     writer body = {0};
     put_entry(&body,
               &(entry){"job", 1, (uint32_t)rank, RANKS, {0, 1, 0, 1}, .on_loss = ON_LOSS_CONTINUE});
     say(rank, (frame){FRAME_ENTER, .call = 1}, &body);
+}
+
+static void apply(int rank, uint64_t last_id)
+{
+    connect_rank(rank);
+    writer body = {0};
+    entry wish = {"job", 0, RANK_ANY, 1, {0, 1, 0, 1}, .on_loss = ON_LOSS_CONTINUE};
+    put_application(&body, &(application){wish, 1, 1000000, 1000000, "", .last_id = last_id});
+    say(rank, (frame){FRAME_JOIN, .call = 1}, &body);
+}
+
+/* Of run 0 while the rank has no answer. */
+static admission take_admission(int rank)
+{
+    frame f = {0};
+    slice payload = {0};
+    admission place = {0};
+    CHECK(ranks[rank].ops->next(ranks[rank].self, &f, &payload, now_us, &(fault){0}) == GKV_OK);
+    CHECK(f.type == 0 ||
+          get_admission(&(reader){payload.data, payload.len}, &place, &(fault){0}) == GKV_OK);
+    slice_drop(&payload);
+    return place;
 }
 
 static void hang_up(int rank)
@@ -116,4 +143,43 @@ Test(shard, a_barrier_passes_when_a_loss_closes_the_clipped_round_that_held_it)
     cr_assert_eq(count_results(0), 2);
     hang_up(0);
     shard_free(server);
+}
+
+Test(shard, a_newcomer_waits_for_the_last_round_of_ranks_that_have_all_closed)
+{
+    server = shard_new(&(shard_config){kernels_best(), &(logger){0}}, 0);
+    apply(0, 0);
+    cr_assert_neq(take_admission(0).run, 0);
+    writer body = {0};
+    put_entry(&body, &(entry){"job", now_us, 0, 1, {0, 1, 0, 1}, .on_loss = ON_LOSS_CONTINUE});
+    say(0, (frame){FRAME_ENTER, .call = 2}, &body);
+    uint64_t key = create_key("w");
+    send_value(0, (frame){FRAME_PUSH, .flags = FLAG_FIRST | FLAG_CLIP, .key = key, .weight = 1});
+    say(0, (frame){FRAME_LEAVE, .call = 3}, &(writer){0});
+    apply(NEWCOMER, 0);
+    cr_assert_eq(take_admission(NEWCOMER).run, 0);
+
+    say(0, (frame){FRAME_CLIP, .key = key, .divisor = 1}, &(writer){0});
+    cr_assert_eq(count_results(0), 1);
+    admission place = take_admission(NEWCOMER);
+    cr_assert(place.run != 0 && !place.regrouped);
+    hang_up(0);
+    hang_up(NEWCOMER);
+    shard_free(server);
+}
+
+/* Checkpoints are named after it, so two runs with one id could mix their files. */
+Test(shard, a_forgotten_run_id_does_not_come_again_while_the_calendar_is_behind)
+{
+    enum { LAST_ID = 1000000000 };
+    uint64_t ids[2];
+    for (int life = 0; life < 2; life++) {
+        server = shard_new(&(shard_config){kernels_best(), &(logger){0}}, 0);
+        apply(0, LAST_ID);
+        ids[life] = take_admission(0).run;
+        cr_assert_gt(ids[life], LAST_ID);
+        hang_up(0);
+        shard_free(server);
+    }
+    cr_assert_neq(ids[0], ids[1]);
 }

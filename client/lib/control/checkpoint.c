@@ -14,16 +14,25 @@ gkv_status await_checkpoint(gkv *kv, fault *err)
     return client_run_until(kv, is_written, UINT64_MAX, err);
 }
 
+/* After the newest, even if the calendar has gone back. No name is used twice, not even that of one
+ * which failed, since a copy of a data directory may bring some of its files back. */
+static generation name_next(const gkv *kv, const catalog *c)
+{
+    generation last = kv->last_cut;
+    if (c->count > 0 && generation_compare(c->entries[0].generation, last) > 0)
+        last = c->entries[0].generation;
+    uint64_t own = is_observer(kv) ? kv->gate.id : kv->run;
+    return last.run == own ? (generation){own, last.sequence + 1}
+                           : (generation){id_after(last.run, own), 1};
+}
+
 /* Names the next generation, and readies the requests that prune after its success and its failure.
  */
 static gkv_status plan(gkv *kv, generation *g, gkv_request *cleanups[2], fault *err)
 {
     catalog c;
     gkv_status status = catalog_read(kv, &c, err);
-    /* After the newest, even if the clock that numbers the runs has gone back. */
-    *g = (generation){is_observer(kv) ? kv->gate.id : kv->run, 1};
-    if (c.count > 0 && generation_compare(c.entries[0].generation, *g) >= 0)
-        *g = (generation){c.entries[0].generation.run, c.entries[0].generation.sequence + 1};
+    *g = kv->last_cut = name_next(kv, &c);
     for (int succeeded = 0; succeeded < 2 && status == GKV_OK; succeeded++) {
         writer body = {0};
         put_generation(&body, *g);
@@ -121,7 +130,7 @@ static gkv_status cut_with_ranks(gkv *kv, gkv_tensor state, int32_t set, generat
     status = kv->rank == leader ? cut_everywhere(kv, g, cleanups, err) : GKV_OK;
     uint64_t news[MOST_NEWS] = {g->run, g->sequence};
     TRY(share_verdict(kv, leader, status, news, err));
-    *g = (generation){news[0], (uint32_t)news[1]};
+    *g = kv->last_cut = (generation){news[0], (uint32_t)news[1]};
     state_remember(kv, state);
     return GKV_OK;
 }

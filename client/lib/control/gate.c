@@ -142,7 +142,7 @@ static void after_beginning(gkv_request *calls)
     }
     if (err->status == GKV_OK)
         kv->job_birth = g->found.all.birth;
-    g->id = max_u64(g->found.all.last_id + 1, g->found.all.birth_offer);
+    g->id = id_after(g->found.all.last_id, g->found.all.birth_offer);
     pump(kv);
 }
 

@@ -61,9 +61,11 @@ gkv_status discard_links(gkv *kv, fault *err)
 
 static void go_back_to(gkv *kv, worker *old, const fault *why)
 {
+    /* It is the viewed checkpoint that is gone, which must not pass for a key that it lacks. */
+    gkv_status status = why->status == GKV_E_NOT_FOUND ? GKV_E_DATA : why->status;
     fault both;
-    fault_format(&both, why->status == GKV_E_TIMEOUT ? GKV_E_LOST : why->status,
-                 "%s; and cannot reconnect: %s", kv->reconnection.loss.message, why->message);
+    fault_format(&both, is_passing(status) ? GKV_E_LOST : status, "%s; and cannot reconnect: %s",
+                 kv->reconnection.loss.message, why->message);
     client_fail(kv, why, 0);
     claim_when_idle(kv);
     if (kv->worker != old)
