@@ -106,6 +106,16 @@ def test_a_full_disk_fails_the_checkpoint_and_not_the_unit(machine: Container) -
     assert show(machine, "NRestarts") == "0"
 
 
+def test_ranks_beside_the_daemon_know_it_and_need_no_relay(machine: Container) -> None:
+    # nspawn covers the kernel's boot id with one of its own, which the unit's /proc would lack.
+    machine.sh("umount /proc/sys/kernel/random/boot_id")
+    install(machine)
+    machine.sh("systemctl start gradkvd")
+    log = machine.sh("gradkv run -n 2 --servers 127.0.0.1 -o log=info -- /shared/step")
+    assert "shared memory" in log
+    assert "shares its host" not in log
+
+
 def test_reloading_takes_new_keys_and_fails_on_bad_ones(machine: Container) -> None:
     install(machine)
     machine.sh(f"""
