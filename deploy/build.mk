@@ -39,7 +39,7 @@ install: $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv $(BUILD)/lib/libgradkv.so \
 	$(call put,$(DATADIR)/man/man8/gradkvd.8) <$(BUILD)/man/gradkvd.8
 	$(call put,$(DATADIR)/bash-completion/completions/gradkv) <deploy/completion.bash
 	ln -sf gradkv "$(DESTDIR)$(DATADIR)/bash-completion/completions/gradkvd"
-	$(foreach page,$(wildcard README.md docs/*.md docs/*/*.md docs/*.svg), \
+	$(foreach page,$(wildcard README.md docs/*.md docs/*/*.md docs/*.svg docs/*/*.png), \
 		$(call put,$(DATADIR)/doc/gradkv/$(page)) <$(page) &&) true
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/gradkv/examples" deploy/slurm/* \
 		deploy/kubernetes/* $(wildcard client/examples/*.[ch])

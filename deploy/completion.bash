@@ -19,7 +19,7 @@ _gradkv() {
         choices=$("$program" help options 2>/dev/null | sed -n 's/^  \([a-z0-9_]\+\).*/\1=/p')
         compopt -o nospace 2>/dev/null
     elif [[ $previous == --mode ]]; then
-        choices='ps allreduce'
+        choices='ps hybrid allreduce'
     elif [[ $word == -* ]]; then
         choices=$(_gradkv_flags "$program" "${COMP_WORDS[1]}")
     elif [[ ${COMP_WORDS[1]} == servers && ! " ${COMP_WORDS[*]:2:COMP_CWORD-2} " =~ \ (add|remove|wait)\  ]]; then
@@ -32,6 +32,7 @@ _gradkvd() {
     local program=$1 word=$2 previous=$3 choices=
     case $previous in
     --sum) choices='auto simd blas scalar' ;;
+    --shared-memory) choices='auto off' ;;
     --log) choices='off error warn info debug' ;;
     *) [[ $word == -* ]] && choices=$(_gradkv_flags "$program") ;;
     esac

@@ -1,4 +1,4 @@
-/* What `make install` leaves, used as an operator and a programmer would use it. */
+/* What `make install` leaves, used as an operator would use it, and what install-deps asks for. */
 #include "tests/support/support.h"
 
 TestSuite(install, .timeout = 180);
@@ -45,8 +45,18 @@ Test(install, manuals_and_completion_know_the_flags)
                            "    _$1 $1 \"${@: -1}\" \"${@: -2:1}\"; echo ${COMPREPLY[*]}\n"
                            "}\n"
                            "offer gradkvd --tls-c; offer gradkv keyg; offer gradkv ls --js\n"
-                           "offer gradkv ls -o connect_"),
-                     "--tls-cert --tls-ca\nkeygen\n--json\nconnect_timeout=\n");
+                           "offer gradkv ls -o connect_; offer gradkv run --mode h\n"
+                           "offer gradkvd --shared-memory o"),
+                     "--tls-cert --tls-ca\nkeygen\n--json\nconnect_timeout=\nhybrid\noff\n");
+}
+
+Test(install, the_manual_has_its_pictures)
+{
+    install();
+    shell("cd $PREFIX/share/doc/gradkv\n"
+          "grep -ro --include='*.md' '!\\[[^]]*]([^)]*' . | while IFS= read -r line; do\n"
+          "    ls \"$(dirname \"${line%%:*}\")/${line##*(}\"\n"
+          "done");
 }
 
 Test(install, keeps_an_edited_configuration_and_uninstalls_the_rest)
@@ -57,4 +67,24 @@ Test(install, keeps_an_edited_configuration_and_uninstalls_the_rest)
     cr_assert_str_eq(shell("make -s -C '" SOURCE_DIR "' uninstall\n"
                            "find $PREFIX ! -type d -exec cat {} +"),
                      "threads = 7\n");
+}
+
+/* On a Debian that has no package yet, and can get none. */
+static process *install_deps_on_a_bare_machine(const char *group)
+{
+    setenv("DEPS_DIR", scratch_dir(), 1);
+    shell("cd $DEPS_DIR\n"
+          "ln -sf $(type -P true) dpkg-query; ln -sf $(type -P true) etcd\n"
+          "ln -sf $(type -P false) apt-get; ln -sf $(type -P false) sudo");
+    return RUN("env", scratch_text("PATH=%s:%s", scratch_dir(), getenv("PATH")),
+               (SOURCE_DIR "/deploy/install-deps"), group);
+}
+
+Test(install, each_group_of_dependencies_asks_for_what_it_needs)
+{
+    CHECK_CONTAINS(install_deps_on_a_bare_machine("build")->err, " python3-dev"); /* pip install */
+    for (const char *const *group = ARGV("test", "lint", "test-systemd"); *group; group++)
+        CHECK_CONTAINS(install_deps_on_a_bare_machine(*group)->err, " python3-venv");
+    process_expect(install_deps_on_a_bare_machine("etcd"), 0);
+    CHECK_CONTAINS(process_expect(install_deps_on_a_bare_machine("--help"), 2)->err, "$DEPS_DIR");
 }
