@@ -45,6 +45,13 @@ bool accepted(gkv_status status, const fault *err)
     return false;
 }
 
+void *spare_alloc(size_t bytes)
+{
+    void *block = reallocarray(NULL, 1, bytes ? bytes : 1);
+    REQUIRE(block);
+    return block;
+}
+
 char *rest_as_text(reader *input)
 {
     size_t len = input->failed ? 0 : input->len;

@@ -32,6 +32,9 @@ void require_printable(const char *text);
 /* Whether `status` is GKV_OK. If it is not, `err` must have it, and a printable message. */
 bool accepted(gkv_status status, const fault *err);
 
+/* malloc() that allocations.c never fails. */
+void *spare_alloc(size_t bytes);
+
 /* The rest of the input, in a block of just that size, and with a NUL after it. Free it. */
 char *rest_as_text(reader *input);
 

@@ -107,8 +107,11 @@ void wire_close(rig *r, wire *w, direction near, const fault *why, const uint32_
 
 /* clients.c */
 void client_join(client *c, const char *job, uint32_t rank, uint32_t size, uint32_t flags);
-void client_operate(client *c, const step *s);
-void client_call(client *c, const step *s);
+void client_regroup(client *c);
 void client_end(client *c, ending how);
 void client_dismantle(client *c);
+
+/* operations.c, calls.c and orders.c */
+void client_operate(client *c, const step *s);
+void client_call(client *c, const step *s);
 bool clients_follow_up(rig *r); /* on one completed request; false if there was none */

@@ -14,13 +14,6 @@ static const struct {
 } fields[] = {{0, 1},  {1, 1},  {2, 1},  {3, 1},  {8, 4},  {12, 4}, {16, 8}, {24, 8},
               {32, 8}, {40, 8}, {48, 8}, {56, 4}, {60, 4}, {64, 4}, {68, 4}};
 
-void *spare_alloc(size_t bytes)
-{
-    void *block = reallocarray(NULL, 1, bytes ? bytes : 1);
-    REQUIRE(block);
-    return block;
-}
-
 static void change(uint8_t *at, size_t width, bool add, uint64_t value)
 {
     uint64_t old = 0;

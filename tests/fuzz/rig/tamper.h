@@ -34,6 +34,3 @@ typedef enum tampering {
 } tampering;
 
 void tamper(packet *p, const step *how);
-
-/* malloc() that tests/fuzz/allocations.c never fails. */
-void *spare_alloc(size_t bytes);
