@@ -32,17 +32,22 @@ test_daemon daemon_start(const char *const *flags)
     return daemon;
 }
 
-void use_daemon(test_daemon daemon)
+void use_addresses(const char *servers)
 {
     unsetenv("GRADKV_ROOT");
-    setenv("GRADKV_SERVERS", daemon.address, 1);
+    setenv("GRADKV_SERVERS", servers, 1);
+}
+
+void use_daemon(test_daemon daemon)
+{
+    use_addresses(daemon.address);
 }
 
 test_daemon *use_servers(int count)
 {
     if (count == 0) {
         unsetenv("GRADKV_SERVERS");
-        setenv("GRADKV_ROOT", scratch_text("127.0.0.1:%d", socket_reserve_port()), 1);
+        setenv("GRADKV_ROOT", socket_reserve_address(), 1);
         return NULL;
     }
     test_daemon *daemons = scratch_alloc((size_t)count * sizeof *daemons);
@@ -51,6 +56,6 @@ test_daemon *use_servers(int count)
         daemons[i] = daemon_start(ARGV("--threads", "2"));
         list = scratch_text("%s%s%s", list, i ? "," : "", daemons[i].address);
     }
-    use_daemon((test_daemon){.address = list});
+    use_addresses(list);
     return daemons;
 }

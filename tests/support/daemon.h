@@ -18,4 +18,5 @@ test_daemon daemon_start(const char *const *flags);
 
 /* These set the environment, so that gkv_open(), ranks and programs need no options. */
 void use_daemon(test_daemon daemon);
-test_daemon *use_servers(int count); /* starts that many of two lanes; 0 means allreduce mode */
+void use_addresses(const char *servers); /* with commas between */
+test_daemon *use_servers(int count);     /* starts that many of two lanes; 0 means allreduce mode */

@@ -149,6 +149,11 @@ const char *process_run_ok(const char *const *argv)
     return process_expect(process_start(argv), 0)->out;
 }
 
+bool program_is_installed(const char *name)
+{
+    return RUN("sh", "-c", "command -v \"$0\"", name)->status == 0;
+}
+
 void process_signal(process *p, int signal)
 {
     if (!p->ended)

@@ -9,6 +9,7 @@
 
 #define GRADKV (BUILD_DIR "/bin/gradkv")
 #define GRADKVD (BUILD_DIR "/bin/gradkvd")
+#define MINIMAL (BUILD_DIR "/bin/minimal")
 #define ARGV(...) ((const char *const[]){__VA_ARGS__, NULL})
 
 typedef struct process {
@@ -32,6 +33,10 @@ process *process_start(const char *const *argv);
 /* The same, but fails the test unless the status is 0, and returns the standard output. */
 #define RUN_OK(...) process_run_ok(ARGV(__VA_ARGS__))
 const char *process_run_ok(const char *const *argv);
+
+#define CURL(...) RUN_OK("curl", "-s", "--noproxy", "*", __VA_ARGS__)
+
+bool program_is_installed(const char *name);
 
 /* Like fork(): returns NULL in the child, which must end by process_exit(), exit() or a signal. */
 process *process_fork(const char *name);

@@ -52,6 +52,14 @@ char *scratch_text(const char *format, ...)
     return text;
 }
 
+char *scratch_repeat(const char *text, size_t times)
+{
+    char *all = scratch_alloc(strlen(text) * times + 1);
+    for (char *end = all; times-- > 0;)
+        end = stpcpy(end, text);
+    return all;
+}
+
 const char *scratch_dir(void)
 {
     static char *dir;

@@ -6,6 +6,7 @@
 void *scratch_alloc(size_t bytes);  /* zeroed */
 void *scratch_shared(size_t bytes); /* zeroed, and shared with children forked afterwards */
 char *scratch_text(const char *format, ...) PRINTF_LIKE(1, 2);
+char *scratch_repeat(const char *text, size_t times);
 
 /* The test's own temporary directory, which its ranks share, and a path in it. */
 const char *scratch_dir(void);

@@ -1,6 +1,7 @@
 #include "tests/support/socket.h"
 
 #include "tests/support/check.h"
+#include "tests/support/scratch.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -32,6 +33,11 @@ int socket_reserve_port(void)
     int port;
     bind_free_port(&port);
     return port;
+}
+
+const char *socket_reserve_address(void)
+{
+    return scratch_text("127.0.0.1:%d", socket_reserve_port());
 }
 
 int socket_listen(int *port)

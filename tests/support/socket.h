@@ -7,6 +7,7 @@
 /* A port that stays free until the test ends, for a server that binds it with SO_REUSEADDR. Until
  * one does, connections to it are refused. */
 int socket_reserve_port(void);
+const char *socket_reserve_address(void); /* the same, as 127.0.0.1:PORT */
 
 int socket_listen(int *port); /* on a free port */
 int socket_connect(int port);

@@ -1,4 +1,4 @@
-#include "tests/support/support.h"
+#include "tests/system/workers.h"
 
 #include <jansson.h>
 #include <string.h>
@@ -90,14 +90,12 @@ Test(bench, codecs_pass_the_check_and_shrink_the_wire)
 }
 
 /* Rank 1 makes the calls that a benchmark of one step makes, but contributes zeros. */
-static void push_zeros(int rank, void *arg)
+static void push_zeros(int rank UNUSED, void *arg UNUSED)
 {
-    (void)rank, (void)arg;
-    gkv *kv;
+    gkv *kv = must_open(NULL);
     float values[100] = {0}, out[100];
     double time_us = 0;
     int64_t counts[3] = {0};
-    CHECK_OK(gkv_open(&kv, NULL));
     for (int step = 0; step < 2; step++) {
         gkv_op op = {GKV_ALLREDUCE, 0, "bench/1/0", GKV_F32(values, 100), GKV_F32(out, 100)};
         CHECK_OK(gkv_execute(kv, &op, 1, NULL));
@@ -133,9 +131,8 @@ Test(bench, many_keys_are_one_batch_and_are_removed)
     bench("-n2 --job many", "--workload keys --keys 3000 -b 64", 1);
     cr_assert(number(0, "tensors") == 3000 && number(0, "bytes") == 3000 * 64);
 
-    gkv *kv;
+    gkv *kv = must_open("role=observer job=many");
     gkv_list *keys;
-    CHECK_OK(gkv_open(&kv, "role=observer job=many"));
     CHECK_OK(gkv_keys(kv, NULL, &keys));
     cr_assert_eq(gkv_list_count(keys), 0);
     gkv_list_free(keys);

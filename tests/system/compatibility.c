@@ -1,5 +1,6 @@
 /* Version 1 of the protocol, as bytes that this code did not make. Clients that speak it must
  * go on working, and find their keys where they left them. */
+#include "tests/system/raw_client.h"
 #include "tests/system/workers.h"
 #include "wire/hello.h"
 #include "wire/messages.h"
@@ -105,23 +106,10 @@ static void say(int fd, const utterance *u)
     CHECK(socket_send(fd, bytes, u->len));
 }
 
-static size_t receive_frame(int fd, uint8_t bytes[MAX_BYTES])
-{
-    frame f;
-    fault err;
-    do
-        CHECK(socket_receive(fd, bytes, FRAME_HEADER_BYTES) &&
-              frame_decode(bytes, &f, &err) == GKV_OK);
-    while (f.type == FRAME_PING);
-    CHECK(f.len_bytes <= MAX_BYTES - FRAME_HEADER_BYTES);
-    CHECK(socket_receive(fd, bytes + FRAME_HEADER_BYTES, f.len_bytes));
-    return FRAME_HEADER_BYTES + f.len_bytes;
-}
-
 static void expect(int fd, const utterance *u)
 {
     uint8_t bytes[MAX_BYTES];
-    size_t len = u->greeting ? u->len : receive_frame(fd, bytes);
+    size_t len = u->greeting ? u->len : raw_receive_frame(fd, bytes, sizeof bytes);
     CHECK(!u->greeting || socket_receive(fd, bytes, len));
     bool same = u->open_ended ? len >= u->len : len == u->len;
     for (size_t i = 0; same && i < u->len; i++)

@@ -1,6 +1,6 @@
 /* Corners into which the simulator has run, set up so that they need no luck. */
+#include "tests/system/raw_client.h"
 #include "tests/system/workers.h"
-#include "wire/hello.h"
 #include "wire/messages.h"
 
 #include <unistd.h>
@@ -122,16 +122,11 @@ static void ask(int fd, frame f, writer *body)
 {
     uint8_t bytes[1024];
     f.len_bytes = (uint32_t)body->len;
-    frame_encode(&f, bytes);
-    CHECK(socket_send(fd, bytes, FRAME_HEADER_BYTES) && socket_send(fd, body->data, body->len));
+    CHECK(raw_send_header(fd, f) && socket_send(fd, body->data, body->len));
     writer_fini(body);
     *body = (writer){0};
-    do
-        CHECK(socket_receive(fd, bytes, FRAME_HEADER_BYTES) &&
-              frame_decode(bytes, &f, &(fault){0}) == GKV_OK && f.len_bytes <= sizeof bytes &&
-              socket_receive(fd, bytes, f.len_bytes));
-    while (f.type == FRAME_PING);
-    CHECK(f.type == FRAME_REPLY);
+    raw_receive_frame(fd, bytes, sizeof bytes);
+    CHECK(frame_decode(bytes, &f, &(fault){0}) == GKV_OK && f.type == FRAME_REPLY);
 }
 
 /* Of a key on a server of two lanes, makes only the part that is not at home. */
@@ -139,14 +134,8 @@ static void make_half_a_key(int port, const char *name, uint64_t len, const char
 {
     uint64_t id = key_id(name);
     seat at = {0, 1, !(id >> 32 & 1), 2};
-    int fd = socket_connect(port);
+    int fd = raw_connect(port, at.lane);
     writer w = {0};
-    hello_encode(&w, &(hello){WIRE_VERSION, at.lane, 60000000});
-    CHECK(socket_send(fd, w.data, w.len));
-    w.len = 0;
-    welcome_encode(&w, &(welcome){WIRE_VERSION});
-    CHECK(socket_receive(fd, w.data, w.len));
-    w.len = 0;
     put_entry(&w, &(entry){"j", .seat = at});
     ask(fd, (frame){FRAME_ENTER, .call = 1}, &w);
 

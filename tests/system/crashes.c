@@ -228,8 +228,7 @@ static uint64_t train_through(int kills, int signal, int server_count, long seed
     if (server_count > 0) {
         for (int i = 0; i < SERVERS; i++)
             c.ports[i] = socket_reserve_port();
-        use_daemon((test_daemon){
-            .address = scratch_text("127.0.0.1:%d,127.0.0.1:%d", c.ports[0], c.ports[1])});
+        use_addresses(scratch_text("127.0.0.1:%d,127.0.0.1:%d", c.ports[0], c.ports[1]));
     } else {
         setenv("GRADKV_DATA_DIR", scratch_path("ranks"), 1);
     }
@@ -321,11 +320,11 @@ static void count_until_the_server_dies(int rank, void *arg)
 static const char *restart_a_server_in_mid_round(int checkpoint_round)
 {
     test_daemon servers[SERVERS];
-    const char *const address = scratch_text("127.0.0.1:%d", socket_reserve_port());
+    const char *const address = socket_reserve_address();
     const char *const *flags = ARGV("--listen", address, "--data-dir", scratch_path("1"));
     servers[0] = daemon_start(ARGV("--data-dir", scratch_path("0")));
     servers[1] = daemon_start(flags);
-    setenv("GRADKV_SERVERS", scratch_text("%s,%s", servers[0].address, address), 1);
+    use_addresses(scratch_text("%s,%s", servers[0].address, address));
     setenv("GRADKV_JOB", "count", 1);
 
     process **ranks =

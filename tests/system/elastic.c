@@ -24,7 +24,7 @@ static void use_durable_servers(void)
 {
     test_daemon first = daemon_start(ARGV("--threads", "2", "--data-dir", scratch_path("0")));
     test_daemon second = daemon_start(ARGV("--threads", "1", "--data-dir", scratch_path("1")));
-    setenv("GRADKV_SERVERS", scratch_text("%s,%s", first.address, second.address), 1);
+    use_addresses(scratch_text("%s,%s", first.address, second.address));
 }
 
 static bool status_says(const char *text)

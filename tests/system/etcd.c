@@ -82,11 +82,6 @@ static const char *url_of(int port)
     return scratch_text("http://127.0.0.1:%d", port);
 }
 
-static const char *repeated(char c, size_t count)
-{
-    return memset(scratch_alloc(count + 1), c, count);
-}
-
 Test(etcd, a_swap_needs_the_present_revision)
 {
     registry *r = open_at(etcd_start(1, NULL)->url);
@@ -107,9 +102,9 @@ Test(etcd, a_swap_needs_the_present_revision)
 Test(etcd, names_values_and_clusters_stay_apart)
 {
     const char *url = etcd_start(1, NULL)->url;
-    const char *jobs[] = {"a", "a/", "/", "../b", "\"\\\n %00", "größe😀", repeated('j', 255)};
+    const char *jobs[] = {"a", "a/", "/", "../b", "\"\\\n %00", "größe😀", scratch_repeat("j", 255)};
     const size_t lengths[] = {0, 1, 2, 3, 4, ETCD_MAX_VALUE_BYTES - 1, ETCD_MAX_VALUE_BYTES};
-    const char *clusters[] = {"a", "a0", "a.", "ab", repeated('c', 255)};
+    const char *clusters[] = {"a", "a0", "a.", "ab", scratch_repeat("c", 255)};
     uint8_t *bytes = scratch_alloc(ETCD_MAX_VALUE_BYTES + 1);
     for (size_t i = 0; i < ETCD_MAX_VALUE_BYTES; i++)
         bytes[i] = (uint8_t)(i * 251);
@@ -128,16 +123,16 @@ Test(etcd, names_values_and_clusters_stay_apart)
         etcd_free(r);
     }
     registry *r = open_at(url);
-    EXPECT(swap(r, repeated('j', 256), 0, ""), GKV_E_INVALID);
+    EXPECT(swap(r, scratch_repeat("j", 256), 0, ""), GKV_E_INVALID);
     EXPECT(swap(r, "\xff", 0, ""), GKV_E_INVALID);
-    EXPECT(swap(r, "job", 0, repeated('v', ETCD_MAX_VALUE_BYTES + 1)), GKV_E_INVALID);
+    EXPECT(swap(r, "job", 0, scratch_repeat("v", ETCD_MAX_VALUE_BYTES + 1)), GKV_E_INVALID);
 }
 
 /* A client of gRPC takes 4 MiB by default, and the gateway is one. */
 Test(etcd, a_read_may_be_large)
 {
     registry *r = open_at(etcd_start(1, NULL)->url);
-    const char *value = repeated('v', ETCD_MAX_VALUE_BYTES);
+    const char *value = scratch_repeat("v", ETCD_MAX_VALUE_BYTES);
     for (int i = 0; i < 270; i++)
         EXPECT(swap(r, scratch_text("%d", i), 0, value), GKV_OK);
     sighting s = {.job = ""};
@@ -159,7 +154,7 @@ Test(etcd, racing_swaps_lose_no_increment)
         ++*ready;
         AWAIT(*ready == RACERS); /* so that at least the first swaps collide */
         for (int wins = 0; wins < WINS; s = look(r, "count")) {
-            gkv_status status = swap(r, "count", s.revision, repeated('+', s.len_bytes + 1));
+            gkv_status status = swap(r, "count", s.revision, scratch_repeat("+", s.len_bytes + 1));
             CHECK_THAT(status == GKV_OK || status == GKV_E_BUSY, "%s", err.message);
             wins += status == GKV_OK;
         }
@@ -232,7 +227,7 @@ Test(etcd, tls_checks_both_ends)
     uint64_t best_us = UINT64_MAX;
     for (int i = 0; i < 40; i++) {
         uint64_t start_us = clock_now_us();
-        EXPECT(swap(r, "job", 0, repeated('v', ETCD_MAX_VALUE_BYTES)), GKV_E_BUSY);
+        EXPECT(swap(r, "job", 0, scratch_repeat("v", ETCD_MAX_VALUE_BYTES)), GKV_E_BUSY);
         if (i >= 20) /* a new connection acknowledges at once */
             best_us = min_u64(best_us, clock_now_us() - start_us);
     }
@@ -332,7 +327,7 @@ Test(etcd, bad_settings_are_refused)
     } cases[] = {
         {{plain, "a/b"}, "cannot name a cluster"},
         {{plain, ""}, "cannot name a cluster"},
-        {{plain, repeated('c', 256)}, "cannot name a cluster"},
+        {{plain, scratch_repeat("c", 256)}, "cannot name a cluster"},
         {{NULL, "main"}, "not a URL"},
         {{"localhost:1", "main"}, "not a URL"},
         {{"http://localhost", "main"}, "not a URL"},

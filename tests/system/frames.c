@@ -1,7 +1,7 @@
 /* Clients that break the protocol, while a sound one goes on with its job on the same lane. */
 #include "tests/system/forwarder.h"
+#include "tests/system/raw_client.h"
 #include "tests/system/workers.h"
-#include "wire/frame.h"
 #include "wire/hello.h"
 
 #include <stdlib.h>
@@ -34,34 +34,6 @@ static void check_no_harm(void)
 
 TestSuite(frames, .init = start, .fini = check_no_harm, .timeout = 120);
 
-/* A connection on which frames may follow. The daemon would put up with its silence for an hour. */
-static int connect_and_greet(void)
-{
-    int fd = socket_connect(server.port);
-    writer w = {0};
-    hello_encode(&w, &(hello){WIRE_VERSION, .timeout_us = UINT64_C(3600000000)});
-    CHECK(socket_send(fd, w.data, w.len));
-    writer_fini(&w);
-
-    uint8_t answer[GREETING_MAX_BYTES];
-    size_t len = 0, missing = 0;
-    fault err;
-    do {
-        CHECK(socket_receive(fd, answer + len, missing));
-        len += missing;
-        CHECK(greeting_missing(answer, len, &missing, &err) == GKV_OK);
-    } while (missing > 0);
-    CHECK_THAT(welcome_decode(&(welcome){0}, answer, len, &err) == GKV_OK, "%s", err.message);
-    return fd;
-}
-
-static void send_header(int fd, frame f)
-{
-    uint8_t header[FRAME_HEADER_BYTES];
-    frame_encode(&f, header);
-    socket_send(fd, header, sizeof header);
-}
-
 static void send_noise(int fd, size_t len_bytes)
 {
     uint8_t noise[4096];
@@ -79,7 +51,7 @@ static void hang_up(int fd)
 Test(frames, garbage_ends_its_connection)
 {
     for (int i = 0; i < 100; i++) {
-        int fd = i % 2 ? connect_and_greet() : socket_connect(server.port);
+        int fd = i % 2 ? raw_connect(server.port, 0) : socket_connect(server.port);
         send_noise(fd, 4096);
         socket_await_close(fd);
     }
@@ -94,8 +66,8 @@ Test(frames, an_oversized_frame_is_refused_before_its_payload)
         {FRAME_SET, GKV_DTYPE_F64, .len_bytes = 8, .len_elems = (1 << 29) + 1}, /* wraps to 8 */
     };
     for (size_t i = 0; i < COUNT_OF(frames); i++) {
-        int fd = connect_and_greet();
-        send_header(fd, frames[i]);
+        int fd = raw_connect(server.port, 0);
+        raw_send_header(fd, frames[i]);
         socket_await_close(fd);
     }
 }
@@ -105,9 +77,9 @@ Test(frames, every_type_survives_a_payload_of_noise)
     static const uint32_t lens[] = {0, 1, 8, 64, 4096};
     for (int type = 0; type <= FRAME_TYPE_LIMIT; type++) {
         for (size_t i = 0; i < COUNT_OF(lens); i++) {
-            int fd = connect_and_greet();
-            send_header(fd, (frame){(uint8_t)type, GKV_DTYPE_U8, .len_bytes = lens[i],
-                                    .len_elems = lens[i], .flags = (uint32_t)lrand48()});
+            int fd = raw_connect(server.port, 0);
+            raw_send_header(fd, (frame){(uint8_t)type, GKV_DTYPE_U8, .len_bytes = lens[i],
+                                        .len_elems = lens[i], .flags = (uint32_t)lrand48()});
             send_noise(fd, lens[i]);
             hang_up(fd);
         }
@@ -145,7 +117,7 @@ Test(frames, a_run_may_be_cut_off_anywhere)
 {
     reader run = record_a_run();
     for (size_t len = 1; len < run.len; len += 5) {
-        int fd = connect_and_greet();
+        int fd = raw_connect(server.port, 0);
         socket_send(fd, run.data, len);
         hang_up(fd);
     }
@@ -157,7 +129,7 @@ Test(frames, a_run_may_be_corrupted_anywhere)
     uint8_t *bytes = memcpy(scratch_alloc(run.len), run.data, run.len);
     for (size_t at = 0; at < run.len; at++) {
         bytes[at] ^= lrand48() % 2 ? 0xff : 1 << lrand48() % 8;
-        int fd = connect_and_greet();
+        int fd = raw_connect(server.port, 0);
         socket_send(fd, bytes, run.len);
         hang_up(fd);
         bytes[at] = run.data[at];

@@ -22,15 +22,10 @@ static void sum_once(int rank, void *options)
     CHECK_OK(gkv_close(kv));
 }
 
-static const char *unused_address(void)
-{
-    return scratch_text("127.0.0.1:%d", socket_reserve_port());
-}
-
 Test(gathering, workers_may_start_before_their_servers)
 {
-    const char *first = unused_address(), *second = unused_address();
-    setenv("GRADKV_SERVERS", scratch_text("%s,%s", first, second), 1);
+    const char *first = socket_reserve_address(), *second = socket_reserve_address();
+    use_addresses(scratch_text("%s,%s", first, second));
     process **ranks = ranks_start(2, sum_once, NULL);
     process_await_line(ranks[0], "opening");
     process_await_line(ranks[1], "opening");
@@ -51,7 +46,7 @@ TEST_BOTH_MODES(gathering, rank_zero_may_start_last)
 
 Test(gathering, a_server_that_never_starts_is_named)
 {
-    const char *present = daemon_start(NULL).address, *absent = unused_address();
+    const char *present = daemon_start(NULL).address, *absent = socket_reserve_address();
     gkv *kv;
     CHECK_STATUS(gkv_open(&kv, scratch_text("servers=%s,%s connect_timeout=2s", present, absent)),
                  GKV_E_TIMEOUT);

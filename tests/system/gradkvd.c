@@ -1,6 +1,6 @@
 /* The daemon as a process: flags, ports, signals, limits and the service manager. */
-#include "tests/support/support.h"
 #include "tests/system/credentials.h"
+#include "tests/system/workers.h"
 
 #include <signal.h>
 #include <sys/ptrace.h>
@@ -13,9 +13,7 @@ TestSuite(gradkvd, .timeout = 90);
 
 static gkv *open_job(test_daemon daemon, const char *job)
 {
-    gkv *kv;
-    CHECK_OK(gkv_open(&kv, scratch_text("servers=%s job=%s", daemon.address, job)));
-    return kv;
+    return must_open(scratch_text("servers=%s job=%s", daemon.address, job));
 }
 
 static void train_a_step(test_daemon daemon)
@@ -122,21 +120,6 @@ Test(gradkvd, serves_from_a_configuration_file_and_logs_its_choices)
     process_expect(daemon.process, 0);
 }
 
-static void add_ranks(int rank, void *arg)
-{
-    (void)arg;
-    enum { LEN = 300001 };
-    float *x = scratch_alloc(LEN * sizeof *x);
-    for (int i = 0; i < LEN; i++)
-        x[i] = (float)(i + rank);
-    gkv *kv;
-    CHECK_OK(gkv_open(&kv, NULL));
-    CHECK_OK(gkv_allreduce(kv, "x", GKV_F32(x, LEN), NULL));
-    for (int i = 0; i < LEN; i++)
-        CHECK(x[i] == (float)(3 * i + 3));
-    CHECK_OK(gkv_close(kv));
-}
-
 /* By what the operating system says of the CPU. */
 static const char *best_kernels(void)
 {
@@ -151,7 +134,7 @@ Test(gradkvd, sums_by_the_best_simd_kernels_as_allreduce_ranks_do)
 {
     use_servers(0);
     setenv("GRADKV_LOG", "info", 1);
-    process **ranks = ranks_start(3, add_ranks, NULL);
+    process **ranks = ranks_start(3, sum_over_three_ranks, NULL);
     process_await_line(ranks[2], best_kernels());
     ranks_join(ranks);
     CHECK_CONTAINS(process_err(daemon_start(NULL).process), best_kernels());
@@ -162,12 +145,12 @@ Test(gradkvd, sums_by_blas)
     test_daemon daemon = daemon_start(ARGV("--sum", "blas", "--threads", "2"));
     CHECK_CONTAINS(process_err(daemon.process), "blas kernels");
     use_daemon(daemon);
-    ranks_run(3, add_ranks, NULL);
+    ranks_run(3, sum_over_three_ranks, NULL);
 }
 
 Test(gradkvd, restarts_on_its_port_and_a_second_one_does_not)
 {
-    const char *address = scratch_text("127.0.0.1:%d", socket_reserve_port());
+    const char *address = socket_reserve_address();
     test_daemon first = daemon_start(ARGV("--listen", address));
     gkv *kv = open_job(first, "held");
 
@@ -281,11 +264,10 @@ Test(gradkvd, stuck_lane_starves_the_watchdog_and_fails_the_health_check)
     process_await_line(daemon.process, "lane 1 is not responding");
     while (*next_notice(manager, MSG_DONTWAIT))
         continue;
-    cr_assert_str_eq(RUN_OK("curl", "-s", "--noproxy", "*", "-w", "%{http_code}", url),
-                     "lane 1 is not responding\n503");
+    cr_assert_str_eq(CURL("-w", "%{http_code}", url), "lane 1 is not responding\n503");
     cr_assert_str_empty(next_notice(manager, MSG_DONTWAIT));
 
     CHECK(ptrace(PTRACE_DETACH, lane, NULL, NULL) == 0);
     cr_assert_str_eq(next_notice(manager, 0), "WATCHDOG=1");
-    cr_assert_str_eq(RUN_OK("curl", "-s", "--noproxy", "*", url), "ok\n");
+    cr_assert_str_eq(CURL(url), "ok\n");
 }

@@ -21,7 +21,7 @@ static void install(void)
 
 Test(install, units_verify_and_are_hardened)
 {
-    if (RUN("sh", "-c", "command -v systemd-analyze")->status != 0)
+    if (!program_is_installed("systemd-analyze"))
         cr_skip_test("systemd-analyze is missing: deploy/install-deps lint");
     install();
     shell("cd $PREFIX/lib/systemd/system\n"

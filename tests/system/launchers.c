@@ -6,13 +6,12 @@
 
 TestSuite(launchers, .timeout = 90);
 
-#define MINIMAL (BUILD_DIR "/bin/minimal")
 #define ANSWER_OF_THREE "w = (1.00, 10.00)"
 
 /* Two launches at once must not meet. */
 static void launch_in_both_modes(const char *const *argv)
 {
-    if (RUN("sh", "-c", "command -v \"$0\"", argv[0])->status != 0)
+    if (!program_is_installed(argv[0]))
         cr_skip_test("%s is not installed", argv[0]);
     for (int servers = 0; servers < 2; servers++) {
         if (servers)

@@ -83,14 +83,6 @@ Test(limits, deleted_keys_and_finished_jobs_give_their_memory_back)
     }
 }
 
-static char *repeated(const char *text, size_t times)
-{
-    char *all = scratch_alloc(strlen(text) * times + 1);
-    for (char *end = all; times-- > 0;)
-        end = stpcpy(end, text);
-    return all;
-}
-
 #define CHECK_REFUSED(call, limit)                                                                 \
     do {                                                                                           \
         CHECK_STATUS(call, GKV_E_INVALID);                                                         \
@@ -101,24 +93,25 @@ Test(limits, one_past_each_is_refused_with_the_number)
 {
     use_servers(1);
     gkv *kv;
-    CHECK_REFUSED(gkv_open(&kv, scratch_text("job=%s", repeated("j", 256))), "255");
-    CHECK_REFUSED(gkv_open(&kv, scratch_text("servers=%s", repeated("127.0.0.1:1,", 4097))),
+    CHECK_REFUSED(gkv_open(&kv, scratch_text("job=%s", scratch_repeat("j", 256))), "255");
+    CHECK_REFUSED(gkv_open(&kv, scratch_text("servers=%s", scratch_repeat("127.0.0.1:1,", 4097))),
                   "4096");
     CHECK_REFUSED(gkv_open(&kv, "size=4097"), "4096");
     CHECK_REFUSED(gkv_open(&kv, "keep_checkpoints=4097"), "4096");
     CHECK_CONTAINS(RUN(GRADKVD, "--check", "--threads=257")->err, "256");
 
-    kv = must_open(scratch_text("job=%s", repeated("j", 255)));
+    kv = must_open(scratch_text("job=%s", scratch_repeat("j", 255)));
     gkv_tensor w = ramp(1, 1);
     uint64_t id = 0;
-    CHECK_REFUSED(gkv_init(kv, repeated("k", 1025), w, NULL), "1024");
-    CHECK_REFUSED(gkv_init(kv, "w", w, scratch_text("shape=%s1", repeated("1x", 16))), "16");
+    CHECK_REFUSED(gkv_init(kv, scratch_repeat("k", 1025), w, NULL), "1024");
+    CHECK_REFUSED(gkv_init(kv, "w", w, scratch_text("shape=%s1", scratch_repeat("1x", 16))), "16");
     CHECK_REFUSED(gkv_init(kv, "w", GKV_U8(w.data, (UINT64_C(1) << 48) + 1), NULL), "2^48");
     CHECK_REFUSED(gkv_init_table(kv, "t", "dim=65537"), "65536");
     CHECK_REFUSED(gkv_delete_rows(kv, "t", &id, 16777217), "16777216");
     CHECK_REFUSED(gkv_execute(kv, OP(GKV_BARRIER), 1048577, NULL), "1048576");
 
-    CHECK_OK(gkv_init(kv, repeated("k", 1024), w, scratch_text("shape=%s1", repeated("1x", 15))));
+    CHECK_OK(gkv_init(kv, scratch_repeat("k", 1024), w,
+                      scratch_text("shape=%s1", scratch_repeat("1x", 15))));
     CHECK_OK(gkv_init_table(kv, "t", "dim=65536"));
     CHECK_OK(gkv_pull_rows(kv, "t", &id, 1, ramp(65536, 0)));
     CHECK_OK(gkv_close(kv));

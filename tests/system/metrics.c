@@ -1,4 +1,4 @@
-#include "tests/support/support.h"
+#include "tests/system/workers.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -22,12 +22,11 @@ static test_daemon start(void)
     return daemon;
 }
 
-#define CURL(path, ...)                                                                            \
-    RUN_OK("curl", "-s", "--noproxy", "*", __VA_ARGS__, scratch_text("%s%s", endpoint, path))
+#define REQUEST(path, ...) CURL(__VA_ARGS__, scratch_text("%s%s", endpoint, path))
 
 static const char *scrape(void)
 {
-    return CURL("/metrics", "--fail");
+    return REQUEST("/metrics", "--fail");
 }
 
 static double value_of(const char *page, const char *series)
@@ -39,7 +38,7 @@ static double value_of(const char *page, const char *series)
 
 static void check_with_promtool(const char *page)
 {
-    if (RUN("sh", "-c", "command -v promtool")->status != 0) {
+    if (!program_is_installed("promtool")) {
         /* Not cr_log_warn(), which Criterion counts as a failed assertion. */
         fputs("promtool is missing, so the format is not checked: deploy/install-deps lint\n",
               stderr);
@@ -48,12 +47,10 @@ static void check_with_promtool(const char *page)
     (void)RUN_OK("sh", "-c", "promtool check metrics <\"$0\"", scratch_write("page", page));
 }
 
-static void train_with_rank_1_late(int rank, void *arg)
+static void train_with_rank_1_late(int rank, void *arg UNUSED)
 {
-    (void)arg;
-    gkv *kv;
+    gkv *kv = must_open(JOB_OPTION);
     gkv_tensor x = GKV_F32(scratch_alloc(LEN * sizeof(float)), LEN);
-    CHECK_OK(gkv_open(&kv, JOB_OPTION));
     CHECK_OK(gkv_init(kv, "w", x, "codec=bf16"));
     for (int round = 0; round < ROUNDS; round++) {
         if (rank == 1)
@@ -106,12 +103,11 @@ Test(metrics, count_errors)
 Test(metrics, count_the_rows_of_tables)
 {
     start();
-    gkv *kv;
+    gkv *kv = must_open("job=j");
     uint64_t ids[1000];
     float rows[2 * COUNT_OF(ids)] = {0};
     for (size_t i = 0; i < COUNT_OF(ids); i++)
         ids[i] = i;
-    CHECK_OK(gkv_open(&kv, "job=j"));
     CHECK_OK(gkv_init_table(kv, "t", "dim=2 max_rows=100"));
     CHECK_OK(gkv_set_rows(kv, "t", ids, COUNT_OF(ids), GKV_F32(rows, COUNT_OF(rows))));
     const char *page = scrape();
@@ -127,7 +123,7 @@ Test(metrics, endpoint_is_on_loopback_and_has_limits)
 {
     start();
     CHECK_CONTAINS(endpoint, "127.0.0.1:");
-#define STATUS(path, ...) CURL(path, "-o", "/dev/null", "-w", "%{http_code}", __VA_ARGS__)
+#define STATUS(path, ...) REQUEST(path, "-o", "/dev/null", "-w", "%{http_code}", __VA_ARGS__)
     cr_assert_str_eq(STATUS("/healthz", "--head"), "200");
     cr_assert_str_eq(STATUS("/other", "--get"), "404");
     cr_assert_str_eq(STATUS("/metrics", "-X", "DELETE"), "501");

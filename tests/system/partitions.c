@@ -108,7 +108,7 @@ static void play(const partition *p)
     s->partition = p;
     bool has_servers = strcmp(p->options, "mode=allreduce") != 0;
     if (has_servers)
-        setenv("GRADKV_SERVERS", "10.77.0.4,10.77.0.5", 1);
+        use_addresses("10.77.0.4,10.77.0.5");
     else
         setenv("GRADKV_ROOT", "10.77.0.1:7411", 1);
 

@@ -267,7 +267,7 @@ Test(publications, metrics_tell_how_far_behind_a_follower_is)
     publish_cube(kv, 3);
 
     const char *endpoint = process_await_line(daemon.process, "metrics on ");
-    const char *page = RUN_OK("curl", "-s", "--noproxy", "*", scratch_text("%s/metrics", endpoint));
+    const char *page = CURL(scratch_text("%s/metrics", endpoint));
     CHECK_CONTAINS(page, "gradkv_publication_version{job_name=\"j\",publication=\"p\"} 3\n");
     const char *line = strstr(page, "gradkv_follower_versions_behind{");
     CHECK_CONTAINS(line, "publication=\"p\",follower=\"a \\\"reader\\\"\",address=");

@@ -8,8 +8,7 @@ TestSuite(reconnect, .timeout = 120);
 
 static test_daemon start_at_fixed_port(void)
 {
-    test_daemon d =
-        daemon_start(ARGV("--listen", scratch_text("127.0.0.1:%d", socket_reserve_port())));
+    test_daemon d = daemon_start(ARGV("--listen", socket_reserve_address()));
     use_daemon(d);
     return d;
 }

@@ -14,7 +14,6 @@ static void enter_scratch(void)
 TestSuite(run, .init = enter_scratch, .timeout = 60);
 
 #define SHELL "--", "sh", "-c"
-#define MINIMAL (BUILD_DIR "/bin/minimal")
 #define TABLE(name) (SOURCE_DIR "/tests/data/rank-tables/" name ".json")
 
 static size_t occurrences(const char *text, const char *part)

@@ -1,6 +1,6 @@
 /* Authentication and rights, between the library and the daemon and between allreduce ranks. */
-#include "tests/support/support.h"
 #include "tests/system/credentials.h"
+#include "tests/system/workers.h"
 
 #include <signal.h>
 
@@ -20,13 +20,6 @@ static const char *with_certificate(tls_files files, const char *options)
 {
     return scratch_text("tls_ca=%s tls_cert=%s tls_key=%s %s", files.ca, files.cert, files.key,
                         options);
-}
-
-static gkv *admitted(const char *options)
-{
-    gkv *kv;
-    CHECK_OK(gkv_open(&kv, options));
-    return kv;
 }
 
 static void check_no_secret(const char *text)
@@ -54,26 +47,13 @@ static process *serve_keys(const char *lines)
     return serve(ARGV("--threads", "2", "--log", "debug", "--keys", scratch_write("keys", lines)));
 }
 
-static void sum_over_ranks(int rank, void *options)
-{
-    enum { LEN = 700001 };
-    float *x = scratch_alloc(LEN * sizeof *x);
-    for (int i = 0; i < LEN; i++)
-        x[i] = (float)(i * (rank + 1));
-    gkv *kv = admitted(options);
-    CHECK_OK(gkv_allreduce(kv, "x", GKV_F32(x, LEN), NULL));
-    for (int i = 0; i < LEN; i++)
-        CHECK(x[i] == (float)(i * 6));
-    CHECK_OK(gkv_close(kv));
-}
-
 Test(security, only_the_right_key_gets_in)
 {
     process *daemon = serve_keys(OPS TEAM);
     refused(NULL, "the server requires TLS: give key_file");
     refused(with_key("ops " SECRET_B " admin *\n", ""), "key 'ops': it has another secret");
     refused(with_key(VIEWER, ""), "key 'viewer': it has none of that name");
-    ranks_run(3, sum_over_ranks, (void *)with_key(OPS, ""));
+    ranks_run(3, sum_over_three_ranks, (void *)with_key(OPS, ""));
 
     process_await_line(daemon, "it has the wrong secret for key 'ops'");
     process_await_line(daemon, "its key 'viewer' is unknown here");
@@ -85,7 +65,7 @@ Test(security, keygen_makes_a_file_for_both_ends)
 {
     const char *line = RUN_OK(GRADKV, "keygen");
     serve_keys(line);
-    CHECK_OK(gkv_close(admitted(with_key(line, ""))));
+    CHECK_OK(gkv_close(must_open(with_key(line, ""))));
 }
 
 Test(security, client_with_a_key_refuses_a_plain_server)
@@ -101,7 +81,7 @@ Test(security, certificates_are_checked_both_ways)
         daemon_start(ARGV("--tls-cert", own.cert, "--tls-key", own.key, "--tls-ca", own.ca));
     use_daemon(daemon);
     tls_files good = make_certificate(ca, "worker", "DNS:worker.invalid", 1);
-    ranks_run(3, sum_over_ranks, (void *)with_certificate(good, ""));
+    ranks_run(3, sum_over_three_ranks, (void *)with_certificate(good, ""));
 
     refused(with_certificate(good, scratch_text("servers=localhost:%d", daemon.port)),
             "hostname mismatch");
@@ -119,7 +99,7 @@ Test(security, roles_and_job_patterns_hold)
     float x = 7, y = 8;
     const char *const owners[][2] = {{TEAM, "job=vision-1"}, {OPS, "job=speech"}};
     for (size_t i = 0; i < COUNT_OF(owners); i++) {
-        gkv *kv = admitted(with_key(owners[i][0], owners[i][1]));
+        gkv *kv = must_open(with_key(owners[i][0], owners[i][1]));
         CHECK_OK(gkv_init(kv, "w", GKV_F32(&x, 1), NULL));
         CHECK_OK(gkv_close(kv));
     }
@@ -128,7 +108,7 @@ Test(security, roles_and_job_patterns_hold)
     refused(with_key("team " SECRET_B " admin *\n", "job=speech"), "speech");
     refused(with_key(VIEWER, "job=vision-1"), "viewer");
 
-    gkv *kv = admitted(with_key(VIEWER, "role=observer job=vision-1"));
+    gkv *kv = must_open(with_key(VIEWER, "role=observer job=vision-1"));
     CHECK_STATUS(gkv_set(kv, "w", GKV_F32(&y, 1)), GKV_E_DENIED);
     CHECK_CONTAINS(gkv_error(), "viewer");
     CHECK_STATUS(gkv_delete(kv, "w"), GKV_E_DENIED);
@@ -137,18 +117,20 @@ Test(security, roles_and_job_patterns_hold)
     CHECK_OK(gkv_close(kv));
 
     gkv_list *jobs;
-    kv = admitted(with_key(TEAM, "role=observer job=vision-1"));
+    kv = must_open(with_key(TEAM, "role=observer job=vision-1"));
     CHECK_OK(gkv_jobs(kv, &jobs));
     CHECK(gkv_list_count(jobs) == 1);
     gkv_list_free(jobs);
     CHECK_STATUS(gkv_drop(kv), GKV_E_DENIED);
     CHECK_OK(gkv_close(kv));
 
-    if (gkv_open(&kv, with_key(TEAM, "role=observer job=speech")) == GKV_OK) {
-        CHECK_STATUS(gkv_pull(kv, "w", GKV_F32(&y, 1)), GKV_E_DENIED);
+    gkv_status status = gkv_open(&kv, with_key(TEAM, "role=observer job=speech"));
+    if (status == GKV_OK) {
+        status = gkv_pull(kv, "w", GKV_F32(&y, 1));
         gkv_close(kv);
     }
-    kv = admitted(with_key(OPS, "role=observer job=vision-1"));
+    CHECK_STATUS(status, GKV_E_DENIED);
+    kv = must_open(with_key(OPS, "role=observer job=vision-1"));
     CHECK_OK(gkv_drop(kv));
     CHECK_OK(gkv_close(kv));
 }
@@ -156,7 +138,7 @@ Test(security, roles_and_job_patterns_hold)
 Test(security, reload_changes_keys_and_a_bad_file_does_not)
 {
     process *daemon = serve_keys(OPS);
-    gkv *earlier = admitted(with_key(OPS, "job=earlier"));
+    gkv *earlier = must_open(with_key(OPS, "job=earlier"));
     scratch_write("keys", TEAM);
     process_signal(daemon, SIGHUP);
     process_await_line(daemon, "reloaded");
@@ -166,7 +148,7 @@ Test(security, reload_changes_keys_and_a_bad_file_does_not)
     process_signal(daemon, SIGHUP);
     CHECK_CONTAINS(process_await_line(daemon, "keeping the old keys"), "line 2");
     refused(with_key(OPS, ""), "it has none of that name");
-    CHECK_OK(gkv_close(admitted(with_key(TEAM, "job=vision-2"))));
+    CHECK_OK(gkv_close(must_open(with_key(TEAM, "job=vision-2"))));
     CHECK_OK(gkv_barrier(earlier));
     CHECK_OK(gkv_close(earlier));
 }
@@ -180,7 +162,7 @@ Test(security, reload_renews_the_certificate)
     make_certificate(ca, "server", "IP:127.0.0.1", 1);
     process_signal(daemon, SIGHUP);
     process_await_line(daemon, "reloaded");
-    CHECK_OK(gkv_close(admitted(trusting)));
+    CHECK_OK(gkv_close(must_open(trusting)));
 }
 
 Test(security, daemon_stays_on_loopback_unless_secured)
@@ -209,13 +191,13 @@ Test(security, allreduce_ranks_use_a_key)
 {
     use_servers(0);
     const char *options = with_key(OPS, "");
-    process *ranks[4] = {rank_start(0, 3, sum_over_ranks, (void *)options)};
+    process *ranks[4] = {rank_start(0, 3, sum_over_three_ranks, (void *)options)};
     refused("rank=1 size=3", "requires TLS");
     refused(scratch_text("rank=1 size=3 key_file=%s",
                          scratch_write("wrong.key", "ops " SECRET_B " admin *\n")),
             "it has another secret");
     for (int rank = 1; rank < 3; rank++)
-        ranks[rank] = rank_start(rank, 3, sum_over_ranks, (void *)options);
+        ranks[rank] = rank_start(rank, 3, sum_over_three_ranks, (void *)options);
     ranks_join(ranks);
 }
 
@@ -227,7 +209,7 @@ Test(security, allreduce_ranks_use_certificates_and_only_the_root_is_named)
     for (int rank = 0; rank < 3; rank++) {
         tls_files own = make_certificate(ca, scratch_text("rank%d", rank),
                                          rank == 0 ? "DNS:localhost" : "DNS:node.invalid", 1);
-        ranks[rank] = rank_start(rank, 3, sum_over_ranks, (void *)with_certificate(own, ""));
+        ranks[rank] = rank_start(rank, 3, sum_over_three_ranks, (void *)with_certificate(own, ""));
     }
     ranks_join(ranks);
 }

@@ -61,6 +61,19 @@ void check_names_rank(const char *file, int line, const char *message, int rank)
         check_fail(file, line, "expected rank %d in: %s", rank, message);
 }
 
+void sum_over_three_ranks(int rank, void *options)
+{
+    enum { LEN = 700001 };
+    float *x = scratch_alloc(LEN * sizeof *x);
+    for (int i = 0; i < LEN; i++)
+        x[i] = (float)(i * (rank + 1));
+    gkv *kv = must_open(options);
+    CHECK_OK(gkv_allreduce(kv, "x", GKV_F32(x, LEN), NULL));
+    for (int i = 0; i < LEN; i++)
+        CHECK(x[i] == (float)(i * 6));
+    CHECK_OK(gkv_close(kv));
+}
+
 void check_servers_work(void)
 {
     gkv *kv = must_open("job=witness if_exists=replace rank=0 size=1");

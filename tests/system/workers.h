@@ -54,5 +54,8 @@ void check_ramp(const char *file, int line, gkv_tensor tensor, float factor);
 #define CHECK_NAMES_RANK(message, rank) check_names_rank(__FILE__, __LINE__, message, rank)
 void check_names_rank(const char *file, int line, const char *message, int rank);
 
+/* A body for three ranks, which opens with those options and checks an allreduce. */
+void sum_over_three_ranks(int rank, void *options);
+
 /* Runs a small job of its own from this process, to show that the servers are well. */
 void check_servers_work(void);

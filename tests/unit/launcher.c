@@ -1,9 +1,8 @@
 #include "client/lib/launcher.h"
 
 #include "base/text.h"
+#include "tests/support/support.h"
 
-#include <criterion/criterion.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -88,7 +87,7 @@ Test(launcher, nonsense_is_named)
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
         launcher found;
         cr_assert_eq(detect_in(rows[i][0], &found), GKV_E_INVALID);
-        cr_assert(strstr(err.message, rows[i][1]), "%s", err.message);
+        CHECK_CONTAINS(err.message, rows[i][1]);
     }
 }
 
@@ -131,13 +130,8 @@ Test(launcher, root_is_loopback_on_one_host_and_otherwise_rank_0s)
 
 Test(launcher, a_rank_table_of_one_server_means_one_host)
 {
-    char path[] = "/tmp/gradkv-table-XXXXXX", variables[128];
-    int fd = mkstemp(path);
-    dprintf(fd, "{\"server_count\": \"1\"}");
-    close(fd);
-    snprintf(variables, sizeof variables, "RANK_ID=1 RANK_SIZE=2 RANK_TABLE_FILE=%s", path);
-    launcher found = detect(variables);
-    unlink(path);
+    const char *path = scratch_write("table.json", "{\"server_count\": \"1\"}");
+    launcher found = detect(scratch_text("RANK_ID=1 RANK_SIZE=2 RANK_TABLE_FILE=%s", path));
     cr_assert(strstr(found.root, "127.0.0.1:") && *found.run_id);
 }
 
@@ -158,10 +152,8 @@ Test(launcher, ranks_of_one_launch_agree_and_launches_differ)
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
         launcher found[3];
         for (int k = 0; k < 3; k++) {
-            char variables[256];
-            snprintf(variables, sizeof variables, "%s=%d %s %s", rows[i][0], k % 2,
-                     k == 2 ? rows[i][2] : "", rows[i][1]);
-            found[k] = detect(variables);
+            found[k] = detect(scratch_text("%s=%d %s %s", rows[i][0], k % 2,
+                                           k == 2 ? rows[i][2] : "", rows[i][1]));
             cr_assert(port_of(&found[k]) > 1024 && port_of(&found[k]) < 32768);
         }
         cr_assert_str_eq(found[0].run_id, found[1].run_id);
@@ -175,10 +167,7 @@ Test(launcher, the_port_is_never_torchruns_own)
 {
     launcher found = detect(TORCHRUN "MASTER_ADDR=a GRADKV_RUN_ID=x");
     long taken = port_of(&found);
-    char variables[128];
-    snprintf(variables, sizeof variables, TORCHRUN "MASTER_ADDR=a GRADKV_RUN_ID=x MASTER_PORT=%ld",
-             taken);
-    found = detect(variables);
+    found = detect(scratch_text(TORCHRUN "MASTER_ADDR=a GRADKV_RUN_ID=x MASTER_PORT=%ld", taken));
     cr_assert_neq(port_of(&found), taken);
 }
 
@@ -194,10 +183,7 @@ Test(launcher, our_own_run_id_beats_any_launchers)
 Test(launcher, long_ids_that_differ_at_the_end_stay_apart)
 {
     launcher found[2];
-    for (int i = 0; i < 2; i++) {
-        char variables[512];
-        snprintf(variables, sizeof variables, "GRADKV_RUN_ID=%0300d", i);
-        found[i] = detect(variables);
-    }
+    for (int i = 0; i < 2; i++)
+        found[i] = detect(scratch_text("GRADKV_RUN_ID=%0300d", i));
     cr_assert_str_neq(found[0].run_id, found[1].run_id);
 }

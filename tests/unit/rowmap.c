@@ -8,7 +8,6 @@ TestSuite(rowmap, .timeout = 60);
 
 static void add(rowmap *m, uint64_t id)
 {
-
     *row_values(rowmap_add(m, id)) = (float)id;
 }
 
