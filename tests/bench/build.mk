@@ -27,13 +27,9 @@ $(BENCH)/mpi: $(call bench_objects,mpi)
 $(BENCH)/redis: $(call bench_objects,redis) $(call objects,client/cli/bench/skew.c) $(COMMON)
 	$(BENCH_LINK) -lhiredis $(CORE_LIBS)
 
-$(BENCH)/scenario: $(call bench_objects,scenario) $(BUILD)/lib/libgradkv.a
-	$(BENCH_LINK) $(CORE_LIBS)
-
-$(BENCH)/crowd: $(call bench_objects,crowd) $(BUILD)/lib/libgradkv.a
-	$(BENCH_LINK) $(CORE_LIBS)
-
-$(BENCH)/metered: $(call bench_objects,metered) $(BUILD)/lib/libgradkv.a
+BENCH_WORKERS := $(addprefix $(BENCH)/,scenario crowd metered)
+$(BENCH_WORKERS): $(BENCH)/%: $(call bench_objects) $(BUILD)/obj/tests/bench/%.o \
+		$(BUILD)/lib/libgradkv.a
 	$(BENCH_LINK) $(CORE_LIBS)
 
 # The release with this tree's scenarios, laid out as a build directory. It may have no history.
@@ -46,7 +42,7 @@ bench-release: release-peer-optimized $(call bench_objects)
 		$(OLD)/lib/libgradkv.a $(CORE_LIBS)
 
 .PHONY: bench bench-programs
-bench-programs: $(addprefix $(BENCH)/,bare bare_memory delay scenario crowd metered) \
+bench-programs: $(addprefix $(BENCH)/,bare bare_memory delay) $(BENCH_WORKERS) \
 	$(if $(MPICC),$(BENCH)/mpi) $(if $(shell pkg-config --exists hiredis && echo yes),$(BENCH)/redis)
 
 # A peer that could not be installed is reported as skipped.

@@ -1,7 +1,6 @@
 """What clipping in the store costs a step, in time and in bytes."""
 
 import sys
-from pathlib import Path
 
 from . import network
 from .crew import hire
@@ -15,7 +14,7 @@ PLAIN, CLIPPED = "plain", "max_grad_norm"
 def clipping(setup: Setup, table: Table) -> None:
     """an update of 4 MiB by 4 workers at 200 Mbit/s, with and without max_grad_norm"""
     turns, steps = (1, 3) if setup.quick else (3, 5)
-    path = f"PYTHONPATH={setup.build / 'python'}:{Path(__file__).parents[1]}"
+    path = f"PYTHONPATH={setup.python_path}"
     argv = ("env", path, sys.executable, "-m", "bench.clipping_rank", turns, steps)
     with network.shaped(WORKERS + SERVERS, 200) as net:
         for system in Gradkv(SERVERS), Gradkv():

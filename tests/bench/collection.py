@@ -1,13 +1,11 @@
 """A step of 26 tables on a distant server: in a collection, with prefetch, and as separate bags."""
 
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 from . import network
-from .crew import Absent, hire
+from .crew import hire
 from .results import Table
-from .systems import Gradkv, Setup, Stage
+from .systems import Gradkv, Setup, Stage, require_torch
 
 RATE_MBIT, DELAY_MS = 200, 20
 SEPARATE, TOGETHER, PREFETCHED = "26 EmbeddingBags", "a collection", "a collection with prefetch"
@@ -16,11 +14,10 @@ SMALL_STEP, LARGE_FORWARD = "wait in a step of 8 samples", "forward pass of 512"
 
 def collection(setup: Setup, table: Table) -> None:
     """26 tables at 200 Mbit/s, with 20 ms of delay in each direction"""
-    if not find_spec("torch"):
-        raise Absent("PyTorch is not installed")
+    require_torch()
     turns, steps = (1, 3) if setup.quick else (3, 6)
     with network.distant(RATE_MBIT, DELAY_MS, setup.helper("delay")) as net, hire() as crew:
-        path = f"PYTHONPATH={setup.build / 'python'}:{Path(__file__).parents[1]}"
+        path = f"PYTHONPATH={setup.python_path}"
         argv = ("env", path, "OMP_NUM_THREADS=1", sys.executable, "-m", "bench.collection_rank")
         rank = Gradkv(1).deploy(Stage(setup, net, crew, 1)).run_workers(*argv, turns, steps)
         lines = rank.json_lines()

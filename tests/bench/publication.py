@@ -25,27 +25,19 @@ def publication(setup: Setup, table: Table) -> None:
         raise Absent("transformers is not installed: run deploy/install-deps frameworks")
     with network.shaped(READERS + 2, RATE_MBIT) as net, hire() as crew:
         env: dict[str, object] = {
-            "PYTHONPATH": f"{setup.build / 'python'}:{Path(__file__).parents[1]}",
+            "PYTHONPATH": setup.python_path,
             "HF_HUB_DISABLE_TELEMETRY": 1,
         }
         # The hosts have no route to where the model comes from.
         crew.join([crew.start("the download", [python, "-m", "bench.publication_model"], env)])
-        options = Gradkv(1).deploy(Stage(setup, net, crew, READERS + 1)).options
+        stage = Stage(setup, net, crew, READERS + 1)
+        options = Gradkv(1).deploy(stage).options
         arguments = json.dumps(options), 1 if setup.quick else 3, int("gloo" in setup.families)
         argv = (python, "-m", "bench.publication_rank", *arguments)
-        env |= {
-            "HF_HUB_OFFLINE": 1,
-            "OMP_NUM_THREADS": 1,  # as torchrun sets it
-            "STORE": (crew.folder / "store").as_uri(),
-            "GLOO_SOCKET_IFNAME": net.interface,
-        }
-        ranks = [
-            crew.start(f"rank {rank}", net.worker(rank).run(*argv), env | {"RANK": rank})
-            for rank in range(READERS + 1)
-        ]
+        ranks = stage.start_ranks(argv, env | stage.gloo_variables | {"HF_HUB_OFFLINE": 1})
         warm_up = (f"warming up {step}" for step in range(WARM_UP_STEPS))
-        for stage in (*warm_up, *RATES, EVERYTHING):  # together they take longer than one wait may
-            crew.await_output(ranks[0], stage)
+        for phase in (*warm_up, *RATES, EVERYTHING):  # together they take longer than one wait may
+            crew.await_output(ranks[0], phase)
         for line in crew.join(ranks).json_lines():
             row = line.pop("row")
             for column, figure in line.items():

@@ -58,7 +58,7 @@ def deploy(stage: Stage) -> Deployment:
 
 
 def run_ranks(deployment: Deployment, *arguments: object) -> list[Any]:
-    path = f"PYTHONPATH={deployment.stage.setup.build / 'python'}:{Path(__file__).parents[1]}"
+    path = f"PYTHONPATH={deployment.stage.setup.python_path}"
     argv = ("env", path, sys.executable, "-m", "bench.replicas_rank", *arguments)
     return deployment.run_workers(*argv).json_lines()
 

@@ -47,6 +47,16 @@ class Setup:
     def program(self, name: str) -> Path:
         return self.build / "bin" / name
 
+    @property
+    def python_path(self) -> str:
+        """For a rank that imports gradkv and this package."""
+        return f"{self.build / 'python'}:{Path(__file__).parents[1]}"
+
+
+def require_torch() -> None:
+    if not find_spec("torch"):
+        raise Absent("PyTorch is not installed")
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -56,6 +66,25 @@ class Stage:
     network: Network
     crew: Crew
     workers: int
+
+    @property
+    def gloo_variables(self) -> dict[str, object]:
+        return {
+            "STORE": (self.crew.folder / "store").as_uri(),
+            "GLOO_SOCKET_IFNAME": self.network.interface,
+            "OMP_NUM_THREADS": 1,  # as torchrun sets it
+        }
+
+    def start_ranks(
+        self, argv: Sequence[object], env: Mapping[str, object], variable: str = "RANK"
+    ) -> list[Member]:
+        """Each runs on its host, and has its number in that variable."""
+        return [
+            self.crew.start(
+                f"rank {rank}", self.network.worker(rank).run(*argv), {**env, variable: rank}
+            )
+            for rank in range(self.workers)
+        ]
 
 
 @dataclass(frozen=True)
@@ -92,13 +121,7 @@ class Deployment:
         env["GRADKV_SIZE"] = stage.workers
         if not self.daemons or self.options.get("mode") == "hybrid":
             env["GRADKV_ROOT"] = f"{stage.network.worker(0).address}:{free_ports(1)[0]}"
-        ranks = [
-            stage.crew.start(
-                f"rank {rank}", stage.network.worker(rank).run(*argv), env | {"GRADKV_RANK": rank}
-            )
-            for rank in range(stage.workers)
-        ]
-        return stage.crew.join(ranks)
+        return stage.crew.join(stage.start_ranks(argv, env, "GRADKV_RANK"))
 
     def bench(self, trial: Trial) -> Any:
         size = trial.tensor_bytes[0]
@@ -292,16 +315,12 @@ class Gloo(System):
     family, title = "gloo", "Gloo"
 
     def measure(self, stage: Stage, trials: Sequence[Trial]) -> list[float]:
-        if not find_spec("torch"):
-            raise Absent("PyTorch is not installed")
+        require_torch()
         # Under the default policy its threads preempt each other, and small steps are far slower.
         argv = ("chrt", "-b", 0, sys.executable, PEER_SCRIPT, "gloo", *(t.spelling for t in trials))
-        env = {
-            "STORE": (stage.crew.folder / "store").as_uri(),
+        env = stage.gloo_variables | {
             "WORLD_SIZE": stage.workers,
             "RANKS_PER_HOST": stage.network.ranks_per_host,
-            "GLOO_SOCKET_IFNAME": stage.network.interface,
-            "OMP_NUM_THREADS": 1,  # as torchrun sets it
         }
         ranks = [
             stage.crew.start(

@@ -6,9 +6,6 @@ descriptors that grow. Time in which it is stopped, by Ctrl-Z for one, does not 
 
 import argparse
 import contextlib
-import multiprocessing
-import os
-import socket
 import sys
 import tempfile
 import time
@@ -21,6 +18,7 @@ import gradkv
 
 from . import jobs
 from .gauges import Gauge
+from .setting import clear_environment, forking, reserve_address
 
 KILL_PERIOD_S = 4
 STUCK_S = 120
@@ -28,8 +26,6 @@ STEP_PAUSE_S = 0.1
 
 # A killed process is noticed at once. These only have to outlast a pause of the whole soak.
 PATIENT = {"timeout": "30m", "connect_timeout": "30m", "log": "error"}
-
-forking = multiprocessing.get_context("fork")
 
 
 class Worker:
@@ -116,9 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("minutes", type=int, choices=range(1, 10_000), metavar="MINUTES")
     minutes = parser.parse_args().minutes
-    for variable in [name for name in os.environ if name.startswith("GRADKV_")]:
-        if variable != "GRADKV_BIN_DIR":
-            del os.environ[variable]
+    clear_environment()
 
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradkv-soak-"))
@@ -126,11 +120,9 @@ def main() -> None:
             stack.enter_context(gradkv.Server(threads=2, data_dir=f"{directory}/{i}", log="error"))
             for i in range(2)
         ]
-        # Bound but not listening, it keeps the port for a root that binds it in the same way.
-        reserved = stack.enter_context(socket.socket())
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        lasting, mortal = start_workers(servers, f"127.0.0.1:{reserved.getsockname()[1]}")
+        reserved, root = reserve_address()
+        stack.enter_context(reserved)
+        lasting, mortal = start_workers(servers, root)
         for worker in lasting + mortal:
             stack.callback(worker.kill)
         gauges = [Gauge(f"daemon {i}", server.pid) for i, server in enumerate(servers)]

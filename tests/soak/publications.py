@@ -7,11 +7,9 @@ of progress, and memory or descriptors that grow.
 import argparse
 import contextlib
 import ctypes
-import multiprocessing
 import os
 import random
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -24,6 +22,7 @@ import gradkv
 
 from . import versions
 from .gauges import Gauge
+from .setting import clear_environment, forking, reserve_address
 from .versions import Stage
 
 NAMES = ["policy", "critic", "folder"]
@@ -31,8 +30,6 @@ MEAN_PAUSE_S = 0.5
 STUCK_S = 60
 GAUGED_FROM_S = 60
 PR_SET_CHILD_SUBREAPER = 36
-
-forking = multiprocessing.get_context("fork")
 
 
 class Actor:
@@ -67,11 +64,7 @@ class Daemon:
     kind = "daemon"
 
     def __init__(self, data_dir: Path) -> None:
-        # Bound but not listening, it keeps the port for a daemon that binds it in the same way.
-        self.reserved = socket.socket()
-        self.reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.reserved.bind(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self.reserved.getsockname()[1]}"
+        self.reserved, self.address = reserve_address()
         self.data_dir = data_dir
         self.start()
 
@@ -182,9 +175,7 @@ def main() -> None:
     parser.add_argument("seconds", type=int)
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
-    for variable in [name for name in os.environ if name.startswith("GRADKV_")]:
-        if variable != "GRADKV_BIN_DIR":
-            del os.environ[variable]
+    clear_environment()
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # to wait for an actor's programs
 
     with contextlib.ExitStack() as stack:
