@@ -22,6 +22,9 @@ ALL_CPPFLAGS = -D_GNU_SOURCE -Iinclude -Icommon -I. $(CPPFLAGS) $(EXTRA_CPPFLAGS
 LINK = $(CC) -pthread $(SANITIZER) $(CFLAGS) $(LDFLAGS)
 CORE_LIBS := -levent_core -lssl -lcrypto -lzstd -lm
 
+# For a make that this one starts: all cores, unless the user has chosen.
+PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
 .PHONY: all clean

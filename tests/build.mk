@@ -4,9 +4,6 @@
 # The environment that deploy/install-deps makes.
 PYTHON ?= $(shell deploy/install-deps --where)/python/bin/python
 
-# For a make that this one starts: all cores, unless the user has chosen.
-PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-
 TEST_SUPPORT := $(call objects,$(wildcard tests/support/*.c))
 $(BUILD)/obj/tests/%.o: EXTRA_CPPFLAGS += -DBUILD_DIR='"$(abspath $(BUILD))"' \
 	-DSOURCE_DIR='"$(CURDIR)"'

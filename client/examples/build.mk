@@ -13,5 +13,5 @@ $(BUILD)/bin/fashion-mnist: EXAMPLE_LIBS := -lopenblas -lz -lm
 demo demo-failover codec-accuracy:
 	@deploy/install-deps build demo $(if $(filter demo-failover,$@),etcd)
 	@echo "Building..."
-	@$(MAKE) --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all
+	@$(MAKE) --no-print-directory --silent $(PARALLEL) all
 	@client/examples/$@ $(BUILD)/bin

@@ -23,6 +23,9 @@ $(PYTHON_FILES): $(BUILD)/python/%: client/python/%
 .PHONY: python test-python
 python: $(PYTHON_PACKAGE)/_core.abi3.so $(PYTHON_FILES) $(BUILD)/bin/gradkvd $(BUILD)/bin/gradkv
 
+# The variables with which Python takes this build's package and programs.
+USE_BUILD = PYTHONPATH='$(abspath $(BUILD))/python' GRADKV_BIN_DIR='$(abspath $(BUILD))/bin'
+
 # An interpreter that was built without ASan has to load it first, and leaks on purpose.
 PYTHON_ASAN = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0
@@ -31,8 +34,8 @@ PYTHON_ASAN = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-
 # two cores busy while tests wait.
 PYTEST_FLAGS ?= --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 test-python: python all
-	$(if $(findstring address,$(SANITIZE)),$(PYTHON_ASAN)) PYTHONPATH='$(abspath $(BUILD))/python' \
-		GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' timeout 1200 $(PYTHON) -m pytest $(PYTEST_FLAGS)
+	$(if $(findstring address,$(SANITIZE)),$(PYTHON_ASAN)) $(USE_BUILD) \
+		timeout 1200 $(PYTHON) -m pytest $(PYTEST_FLAGS)
 
 # More of the seeds that `make test` runs a few of.
 REPLICA_SEEDS ?= 200
@@ -45,6 +48,5 @@ test-replica-seeds:
 test-frameworks:
 	deploy/install-deps build frameworks
 	$(MAKE) $(PARALLEL) all python
-	PYTHONPATH='$(abspath $(BUILD))/python' GRADKV_BIN_DIR='$(abspath $(BUILD))/bin' \
-		"$$(deploy/install-deps --where)/frameworks/bin/python" -m pytest tests/python/frameworks.py \
-		$(TEST_FLAGS)
+	$(USE_BUILD) "$$(deploy/install-deps --where)/frameworks/bin/python" -m pytest \
+		tests/python/frameworks.py $(TEST_FLAGS)
