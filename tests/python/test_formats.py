@@ -6,9 +6,13 @@ folder's path, in the environment that `make test-python` sets. Its name says wh
     format-N        a checkpoint, a save and a dump; 1.1 is version 1 with what was appended to it
     publication-N   a publication's files
     slots-N         a job's map as etcd has it, and the files of its slots
+    follow-N        a folder that `gradkv follow` keeps
+    torch-N         a checkpoint of Optimizer, DiLoCo and the embedding modules, with their states
 """
 
 import contextlib
+import fcntl
+import io
 import os
 import re
 import shutil
@@ -20,7 +24,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from cli_support import cli, cli_json
+from cli_support import cli, cli_json, refusal
 from conftest import PATIENCE_S, ROOT, Job, free_port, until
 from durable import DurableJob
 from etcd_keys import get_from_etcd, put_in_etcd
@@ -78,7 +82,7 @@ def recorded(pattern):
 
 @pytest.fixture
 def files(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / request.param.name)
+    return shutil.copytree(request.param, tmp_path / request.param.name, symlinks=True)
 
 
 # ---- Checkpoints, saves and dumps
@@ -267,8 +271,124 @@ def write_slots(scratch, folder):
         (folder / "map").write_bytes(get_from_etcd(etcd, MAP_KEY))
 
 
+# ---- The folder of `gradkv follow`
+
+
+@recorded("follow-*")
+def test_an_old_folder_is_followed_on(files, ps):
+    hidden = files / ".gradkv-follow"
+    old = (hidden / "current").resolve()
+    with (hidden / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # as a follower does that still runs
+        assert "another 'gradkv follow'" in refusal("follow", "policy", files, "-w", "1s", job=ps)
+    for version in 2, 3:
+        assert old.exists()
+        with ps.observe() as kv:
+            kv.publish("policy", {"w": np.full(2, version, np.float32)}, b"step %d" % version)
+        cli("follow", "policy", files, "--once", job=ps)
+        assert_equal(safetensors.numpy.load_file(files / "model.safetensors"), {"w": [version] * 2})
+        assert (hidden / "current/.note").read_text() == f"step {version}"
+        assert (files / "config.json").read_text() == "{}\n"  # published only with the old version
+        assert (files / "mine.txt").read_text() == "the user's own\n"
+    assert not old.exists()
+
+
+def write_follow(scratch, folder):
+    safetensors.numpy.save_file({"w": np.ones(2, np.float32)}, scratch / "model.safetensors")
+    (scratch / "config.json").write_text("{}\n")
+    with gradkv.Server() as server:
+        job = Job([server])
+        cli("publish", "policy", scratch, "--note", "step 1", job=job)
+        cli("follow", "policy", folder, "--once", job=job)
+    (folder / "mine.txt").write_text("the user's own\n")
+
+
+# ---- PyTorch
+
+
+class Training:
+    """Every gradient is 1. A model's untrained values are `start`, unless the job has others."""
+
+    def __init__(self, kv, start):
+        import torch
+
+        from gradkv.torch import DiLoCo, EmbeddingBag, EmbeddingBagCollection, Optimizer
+
+        def model_of(*names):
+            return torch.nn.ParameterDict({name: torch.zeros(2) for name in names})
+
+        self.model = model_of("w", "frozen")
+        self.model["tied"] = self.model["w"]
+        self.model["frozen"].requires_grad_(False).fill_(start)
+        self.model.register_buffer("seen", torch.tensor(start))
+        self.model.register_buffer("phase", torch.tensor([start * 1j]))
+        self.optimizer = Optimizer(kv, self.model, prefix="model.", **MOMENTUM)
+
+        self.local = model_of("a", "b")
+        inner = torch.optim.SGD(self.local.parameters(), lr=1)
+        schedule = {"every": 4, "fragments": 2, "overlap": 1}
+        self.diloco = DiLoCo(kv, self.local, inner, prefix="local.", lr=0.5, momentum=0, **schedule)
+
+        self.bag = EmbeddingBag(kv, "bag", 2, init="zeros", **MOMENTUM)
+        self.features = EmbeddingBagCollection(kv, {"user": {"dim": 2}}, prefix="features.")
+        self.stateful = self.optimizer, self.local, self.diloco, self.bag.optimizer
+
+    def step(self, local_steps):
+        import torch
+
+        turns = [(self.model, self.optimizer)] + [(self.local, self.diloco)] * local_steps
+        for model, optimizer in turns:
+            optimizer.zero_grad()
+            sum(p.sum() for p in model.parameters()).backward()
+            optimizer.step()
+        self.bag(torch.tensor([[5]])).sum().backward()
+
+    def unseen_row(self):
+        return self.features.tables["user"].pull([9]).tolist()
+
+
+@recorded("torch-*")
+def test_an_old_training_goes_on(files, daemon):
+    import torch
+
+    with job_in(daemon, files).open() as kv:
+        states, unseen_row = torch.load(io.BytesIO(kv.restore()))
+        keys = kv.keys()
+        training = Training(kv, start=0)
+        for part, state in zip(training.stateful, states, strict=True):
+            part.load_state_dict(state)
+        assert (training.diloco.outer_step, training.diloco.local_steps) == (1, 3)
+        training.step(local_steps=1)
+
+        assert kv.keys() == keys
+        w = [-1 - 0.25 * 1.5] * 2  # the momentum, and the rate in the state
+        found = {name: tensor.tolist() for name, tensor in training.model.state_dict().items()}
+        assert found == {"w": w, "tied": w, "frozen": [7, 7], "seen": 7, "phase": [7j]}
+        assert training.bag.table.pull([5]).tolist() == [w]
+        assert training.unseen_row() == unseen_row
+        # Each outer step undoes half of what was sent: 3 and 4 steps of a, and 1 and 4 of b.
+        assert [p.tolist() for p in training.local.values()] == [[-4.5] * 2, [-5.5] * 2]
+        assert training.diloco.outer_step == 2
+
+
+def write_torch(scratch, folder):
+    import torch
+
+    job = job_in(gradkv.Server, scratch)
+    with job.open() as kv:
+        training = Training(kv, start=7)
+        training.step(local_steps=7)  # so DiLoCo has an exchange under way
+        for optimizer in training.optimizer, training.bag.optimizer:
+            optimizer.param_groups[0]["lr"] = 0.25
+        states = [training.optimizer.state_dict(moments=False)]
+        states += [part.state_dict() for part in training.stateful[1:]]
+        torch.save((states, training.unseen_row()), state := io.BytesIO())
+        kv.checkpoint(state.getvalue())
+    job.stop()
+    shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("lock", "saved"))
+
+
 if __name__ == "__main__":
-    writers = {"format": write_format, "publication": write_publication, "slots": write_slots}
     target = Path(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
-        writers[target.name.partition("-")[0]](Path(scratch), target)
+        globals()["write_" + target.name.partition("-")[0]](Path(scratch), target)
