@@ -8,31 +8,21 @@
 
 #define MOST_OBSERVATIONS 12
 
-static void write_log(void *arg, gkv_log_level level, const char *line)
-{
-    (void)arg, (void)level;
-    sim_say("log: %s", line);
-}
-
 gkv_status actor_open(actor *a, const char *options, gkv **kv)
 {
     const plan *p = &a->attempt->world->plan;
-    int connect_s =
-        p->replicas ? 16 : 4; /* a slot that moves waits anew for the last run's ranks */
     char all[512] = "";
-    text_append(all, sizeof all, "job=j name=%s timeout=%dms connect_timeout=%ds log=%s %s",
-                a->process.name, TIMEOUT_US / 1000, connect_s, sim_verbose ? "warn" : "off",
-                options);
+    text_append(all, sizeof all, "log=%s %s", sim_verbose ? "warn" : "off", options);
     if (p->rooted && a != &a->attempt->observer)
         text_append(all, sizeof all, " root=%s:1", a->attempt->actors[0].process.name);
     if (p->servers == 0 && p->durable)
         text_append(all, sizeof all, " data_dir=/");
     if (p->replicas && a != &a->attempt->observer)
         text_append(all, sizeof all, " replicas=%u slots=%u", p->replicas, p->slots);
-    for (uint32_t i = 0; i < p->first_servers; i++)
-        text_append(all, sizeof all, "%ssrv%u:1", i ? "," : " servers=", i);
-    sim_say("opens %s", all);
-    return gkv_open_with(kv, all, &(gkv_hooks){sizeof(gkv_hooks), .log = write_log});
+    /* A slot that moves waits anew for the last run's ranks. */
+    int connect_timeout_s = p->replicas ? 16 : 4;
+    return play_open(kv, &a->process, p->first_servers, connect_timeout_s, all,
+                     (gkv_hooks){.log = play_log});
 }
 
 void actor_kill(actor *a)

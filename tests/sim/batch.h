@@ -1,6 +1,4 @@
-/* A rank's requests. A batch owns its tensors, and frees them as soon as the library gives them
- * back.
- */
+/* A rank's requests. A batch owns its tensors, and frees them once the library gives them back. */
 #pragma once
 
 #include "base/list.h"

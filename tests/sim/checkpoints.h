@@ -1,4 +1,4 @@
-/* Promise 5: a checkpoint that was acknowledged survives, as one cut with the ranks' own state. */
+/* A checkpoint that was acknowledged survives, as one cut with the ranks' own state. */
 #pragma once
 
 #include "tests/sim/oracle.h"

@@ -3,7 +3,7 @@
 #include "tests/sim/census.h"
 #include "tests/sim/os/kernel.h"
 
-verdict real_verdict(condition_kind kind, job_action action) __asm__("__real_condition_verdict");
+REAL(verdict, condition_verdict, condition_kind kind, job_action action);
 
 STAND_IN(verdict, condition_verdict, condition_kind kind, job_action action)
 {
@@ -30,5 +30,5 @@ STAND_IN(verdict, condition_verdict, condition_kind kind, job_action action)
         [JOB_STALE] = "stale",
     };
     census_note(actions[action], conditions[kind]);
-    return real_verdict(kind, action);
+    return real_condition_verdict(kind, action);
 }

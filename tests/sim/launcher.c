@@ -1,7 +1,4 @@
 /* Runs the script to its end, starting it again for as long as it fails. */
-#include "tests/sim/launcher.h"
-
-#include "tests/sim/os/disk.h"
 #include "tests/sim/replicas/register.h"
 #include "tests/sim/shadow.h"
 #include "tests/sim/world.h"
@@ -9,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define LIMIT_US (240 * (uint64_t)SECOND_US)
+#define LIMIT_S 240
 #define WATCH_US 20000
 
 static void cast(attempt *t, actor *a, uint32_t index, const char *role)
@@ -66,8 +63,7 @@ static void run_attempt(attempt *t)
         census_note("membership", "the ranks are started again");
     if (t->index == 0 || one_in(&w->dice, 2))
         w->housing = plan_housing(&w->plan, &w->dice);
-    for (uint32_t i = 0; i < w->plan.servers; i++)
-        server_start(&w->cluster, i);
+    servers_start(&w->cluster);
     cast(t, &t->observer, 0, "obs");
     for (uint32_t i = 0; i < MAX_ACTORS; i++) {
         cast(t, &t->actors[i], i, "w");
@@ -128,8 +124,7 @@ static void await_stragglers(world *w)
 static void drop_job(attempt *t)
 {
     world *w = t->world;
-    for (uint32_t i = 0; i < w->plan.servers; i++)
-        server_start(&w->cluster, i);
+    servers_start(&w->cluster);
     gkv *kv;
     REQUIRE(actor_open(&t->observer, "role=observer", &kv) == GKV_OK, "%s", gkv_error());
     if (!w->plan.elastic && !attempt_is_harmed(t))
@@ -140,9 +135,7 @@ static void drop_job(attempt *t)
     }
     gkv_close(kv);
     fiber_sleep(w->plan.replicas ? 2 * TIMEOUT_US : 0); /* until all have read the map */
-    for (uint32_t i = 0; i < w->plan.servers; i++)
-        REQUIRE(server_reserved_bytes(&w->cluster, i) == 0,
-                "the dropped job still reserves memory");
+    REQUIRE(servers_reserved_bytes(&w->cluster) == 0, "the dropped job still reserves memory");
 }
 
 static void restart_some_servers(world *w)
@@ -179,12 +172,12 @@ static void *launcher_main(void *arg)
     return NULL;
 }
 
-void simulate_training(uint64_t seed, theme about)
+void simulate_training(uint64_t seed, play kind)
 {
     static world w;
     memset(&w, 0, sizeof w);
     w.dice = dice_for(seed, 2);
-    plan_make(&w.plan, seed, about);
+    plan_make(&w.plan, seed, kind);
     w.cluster = (cluster){w.plan.servers, w.plan.durable, &w.dice};
     w.cluster.has_register = w.plan.replicas > 0;
     memcpy(w.cluster.lanes, w.plan.lanes, sizeof w.plan.lanes);
@@ -195,10 +188,7 @@ void simulate_training(uint64_t seed, theme about)
                         : w.plan.servers == 0 ? "allreduce, direct"
                         : w.plan.elastic      ? "servers, on_loss=continue"
                                               : "servers, on_loss=fail");
-    network_start(w.plan.weather);
-    disk_start(w.plan.disk_latency_us);
     register_start(w.plan.weather.latency_us);
-    kernel_run(seed, LIMIT_US, launcher_main, &w);
+    play_run(seed, w.plan.weather, w.plan.disk_latency_us, LIMIT_S, launcher_main, &w);
     register_finish();
-    disk_finish();
 }

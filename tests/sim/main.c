@@ -1,16 +1,12 @@
 /* Runs the library and its servers on a simulated machine, one seed after another. */
 #include "tests/sim/census.h"
-#include "tests/sim/launcher.h"
-#include "tests/sim/life/life.h"
-#include "tests/sim/os/kernel.h"
-#include "tests/sim/publish/publish.h"
+#include "tests/sim/play.h"
 
 #include <getopt.h>
 #include <inttypes.h>
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -20,7 +16,7 @@
 #define SEED_LIMIT_S 300
 #define MOST_FAILURES 20
 
-static const char *only = ""; /* the one kind of seed, as its flag names it */
+static int only = -1; /* the one play of all seeds */
 
 static _Noreturn void usage(const char *program)
 {
@@ -40,16 +36,25 @@ static uint64_t number(const char *program, const char *text)
     return value;
 }
 
+static play play_of(uint64_t seed)
+{
+    if (only >= 0)
+        return (play)only;
+    return seed % 3 == 0    ? PLAY_LIFE
+           : seed % 12 == 1 ? PLAY_PUBLICATION
+           : seed % 12 == 2 ? PLAY_REPLICAS
+                            : PLAY_TRAINING;
+}
+
 static void simulate(uint64_t seed)
 {
-    if (*only ? strcmp(only, "life") == 0 : seed % 3 == 0)
+    play kind = play_of(seed);
+    if (kind == PLAY_LIFE)
         simulate_life(seed);
-    else if (*only ? strcmp(only, "publish") == 0 : seed % 12 == 1)
+    else if (kind == PLAY_PUBLICATION)
         simulate_publication(seed);
     else
-        simulate_training(seed, strcmp(only, "relays") == 0 ? THEME_RELAYS
-                                : *only || seed % 12 == 2   ? THEME_REPLICAS
-                                                            : THEME_ANY);
+        simulate_training(seed, kind);
 }
 
 /* Runs seeds in a child, which counts `*seed` up to `end`. False if it fails. */
@@ -73,21 +78,22 @@ int main(int argc, char **argv)
     static const struct option options[] = {
         {"seed", required_argument, NULL, 's'},
         {"count", required_argument, NULL, 'n'},
-        {"life", no_argument, NULL, 'l'},
         {"verbose", no_argument, NULL, 'v'},
         {"census", no_argument, NULL, 'c'},
-        {"relays", no_argument, NULL, 'r'},
-        {"publish", no_argument, NULL, 'p'},
-        {"replicas", no_argument, NULL, 'm'},
+        {"life", no_argument, &only, PLAY_LIFE},
+        {"relays", no_argument, &only, PLAY_RELAYS},
+        {"publish", no_argument, &only, PLAY_PUBLICATION},
+        {"replicas", no_argument, &only, PLAY_REPLICAS},
         {0},
     };
     uint64_t first = 1, count = 1, failed = 0;
     bool wants_census = false;
-    for (int c; (c = getopt_long(argc, argv, "s:n:lrpmvc", options, NULL)) != -1;) {
+    const char *flag = NULL; /* that names the play */
+    for (int c, index = 0; (c = getopt_long(argc, argv, "s:n:vc", options, &index)) != -1;) {
         if (c == 's' || c == 'n')
             *(c == 's' ? &first : &count) = number(*argv, optarg);
-        else if (c == 'l' || c == 'r' || c == 'p' || c == 'm')
-            only = c == 'l' ? "life" : c == 'r' ? "relays" : c == 'p' ? "publish" : "replicas";
+        else if (c == 0)
+            flag = options[index].name;
         else if (c == 'v')
             sim_verbose = true;
         else if (c == 'c')
@@ -110,7 +116,7 @@ int main(int argc, char **argv)
         if (run_seeds(seed, end))
             continue;
         failed++;
-        printf("FAILED: %s%s%s", *argv, *only ? " --" : "", only);
+        printf("FAILED: %s%s%s", *argv, flag ? " --" : "", flag ? flag : "");
         if (*seed == end)
             printf(" --seed %" PRIu64 " --count %" PRIu64 "\n", from, end - from);
         else

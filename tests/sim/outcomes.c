@@ -1,4 +1,4 @@
-/* Promise 2: a call fails only for a cause, soon after it, and names who was lost. */
+/* A call fails only for a cause, soon after it, and names who was lost. */
 #include "schema/placement.h"
 #include "tests/sim/batch.h"
 

@@ -237,7 +237,7 @@ static void choose_map(plan *p, dice *d)
         p->lanes[i] = 1;
 }
 
-void plan_make(plan *p, uint64_t seed, theme about)
+void plan_make(plan *p, uint64_t seed, play kind)
 {
     dice d = dice_for(seed, 1);
     *p = (plan){.seed = seed};
@@ -246,14 +246,14 @@ void plan_make(plan *p, uint64_t seed, theme about)
     p->weather.small_frames = one_in(&d, 2);
     choose_servers(p, &d);
     p->first_servers = p->servers;
-    if (about == THEME_REPLICAS)
+    if (kind == PLAY_REPLICAS)
         choose_map(p, &d);
     p->ranks = one_in(&d, 2) ? between(&d, 2, 3) : between(&d, 1, MAX_FOUNDERS);
     p->deterministic = one_in(&d, p->hybrid ? 8 : 4);
     p->host_reduce = !one_in(&d, 8);
     p->ring = p->servers == 0 && !p->deterministic && one_in(&d, 3);
     p->elastic = p->servers > 0 && !p->hybrid && one_in(&d, 2);
-    if (about == THEME_RELAYS || (about == THEME_REPLICAS && one_in(&d, 5))) {
+    if (kind == PLAY_RELAYS || (kind == PLAY_REPLICAS && one_in(&d, 5))) {
         p->ranks = between(&d, 3, MAX_FOUNDERS);
         p->deterministic = p->elastic = false;
         p->host_reduce = true;

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "schema/spec.h"
-#include "tests/sim/launcher.h"
-#include "tests/sim/os/network.h"
+#include "tests/sim/play.h"
 #include "tests/sim/server.h"
 
 #define MAX_FOUNDERS 6
@@ -93,7 +92,7 @@ typedef struct housing {
     for (uint32_t i = 0; (mask) >> i; i++)                                                         \
         if ((mask) >> i & 1)
 
-void plan_make(plan *p, uint64_t seed, theme about);
+void plan_make(plan *p, uint64_t seed, play kind);
 housing plan_housing(const plan *p, dice *d);
 
 /* A bit for each key of that role. */

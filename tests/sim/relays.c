@@ -7,9 +7,8 @@
 #include "worker/key.h"
 #include "worker/merge.h"
 
-gkv_status real_handle_bundle(message *m, fault *err) __asm__("__real_handle_bundle");
-gkv_status real_take_offer(worker_link *c, const frame *f, slice payload,
-                           fault *err) __asm__("__real_merge_take_offer");
+REAL(gkv_status, handle_bundle, message *m, fault *err);
+REAL(gkv_status, merge_take_offer, worker_link *c, const frame *f, slice payload, fault *err);
 
 static void note_if(bool happens, const char *what)
 {
@@ -43,7 +42,7 @@ STAND_IN(gkv_status, merge_take_offer, worker_link *c, const frame *f, slice pay
     note_if(!c->sibling, "sums for another host");
     note_if(!c->sibling && c->worker->draining, "sums for another host while it drains");
     note_if(k && key_head(k) && key_head(k)->step.hands_over_residual, "takes restored residuals");
-    return real_take_offer(c, f, payload, err);
+    return real_merge_take_offer(c, f, payload, err);
 }
 
 const float *residual_of(gkv *kv, const char *name)

@@ -6,7 +6,7 @@
 #include "server/saves.h"
 #include "tests/sim/census.h"
 #include "tests/sim/os/disk.h"
-#include "tests/sim/os/network.h"
+#include "tests/sim/play.h"
 #include "tests/sim/replicas/register.h"
 
 #include <event2/event.h>
@@ -46,12 +46,6 @@ static budget *open_budget(void *arg, const char *job)
 static void close_budget(void *arg, budget *b)
 {
     (void)arg, (void)b;
-}
-
-static void write_log(void *arg, gkv_log_level level, const char *line)
-{
-    (void)arg, (void)level;
-    sim_say("log: %s", line);
 }
 
 static void on_arrival(void *arg, arrival *client)
@@ -199,13 +193,19 @@ void server_start(cluster *c, uint32_t index)
         .predecessor = old,
         .welcome = {WIRE_VERSION, lanes, index + 1, sim_now_us},
         .memory = {.limit_bytes = GIB, .label = "the limit"},
-        .log = {sim_verbose ? GKV_LOG_INFO : 0, write_log},
+        .log = {sim_verbose ? GKV_LOG_INFO : 0, play_log},
     };
     s->process.machine = s->welcome.machine = c->machines[index];
     s->process.calendar_skew_s = old ? old->process.calendar_skew_s : 0;
     snprintf(s->process.name, sizeof s->process.name, "srv%u", index);
     snprintf(s->directory, sizeof s->directory, "/srv%u", index);
     s->fiber = fiber_start(&s->process, server_main, s);
+}
+
+void servers_start(cluster *c)
+{
+    for (uint32_t i = 0; i < c->size; i++)
+        server_start(c, i);
 }
 
 void server_stop(cluster *c, uint32_t index)
@@ -240,9 +240,12 @@ const char *server_directory(const cluster *c, uint32_t index)
     return c->servers[index]->directory;
 }
 
-uint64_t server_reserved_bytes(const cluster *c, uint32_t index)
+uint64_t servers_reserved_bytes(const cluster *c)
 {
-    return c->servers[index]->memory.used_bytes;
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < c->size; i++)
+        bytes += c->servers[i]->memory.used_bytes;
+    return bytes;
 }
 
 void server_fill_memory(cluster *c, uint32_t index, uint64_t spare_bytes)
@@ -256,11 +259,13 @@ void server_fill_memory(cluster *c, uint32_t index, uint64_t spare_bytes)
     s->neighbour_bytes += bytes;
 }
 
-void server_free_memory(cluster *c, uint32_t index)
+void servers_free_memory(cluster *c)
 {
-    server *s = c->servers[index];
-    budget_release(&s->memory, s->neighbour_bytes);
-    s->neighbour_bytes = 0;
+    for (uint32_t i = 0; i < c->size; i++) {
+        server *s = c->servers[i];
+        budget_release(&s->memory, s->neighbour_bytes);
+        s->neighbour_bytes = 0;
+    }
 }
 
 typedef struct headcount {

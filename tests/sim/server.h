@@ -22,17 +22,18 @@ typedef struct cluster {
 } cluster;
 
 void server_start(cluster *c, uint32_t index); /* unless it is running */
-void server_stop(cluster *c, uint32_t index);  /* as by SIGTERM */
+void servers_start(cluster *c);
+void server_stop(cluster *c, uint32_t index); /* as by SIGTERM */
 void server_kill(cluster *c, uint32_t index);
 void server_await_end(const cluster *c, uint32_t index);
 
 process *server_process(const cluster *c, uint32_t index);
 const char *server_directory(const cluster *c, uint32_t index);
-uint64_t server_reserved_bytes(const cluster *c, uint32_t index);
+uint64_t servers_reserved_bytes(const cluster *c);
 
 /* A neighbouring job takes all the memory that is free but for `spare_bytes`, and gives it back. */
 void server_fill_memory(cluster *c, uint32_t index, uint64_t spare_bytes);
-void server_free_memory(cluster *c, uint32_t index);
+void servers_free_memory(cluster *c);
 
 /* Whether every server is there, and each of their copies is a primary or a backup for good. */
 bool cluster_is_calm(const cluster *c);

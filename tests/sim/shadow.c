@@ -16,9 +16,8 @@ typedef struct shadow {
 
 const char slot_takes_set;
 
-void real_slot_init(slot *s, scratch *tools, account *memory,
-                    slot_tap tap) __asm__("__real_slot_init");
-void real_slot_fini(slot *s) __asm__("__real_slot_fini");
+REAL(void, slot_init, slot *s, scratch *tools, account *memory, slot_tap tap);
+REAL(void, slot_fini, slot *s);
 
 static size_t page_bytes(const array *a, uint64_t at)
 {
@@ -253,8 +252,7 @@ STAND_IN(void, slot_fini, slot *real)
     free(s);
 }
 
-void real_carry_shard(carrier *c, shard *s, const endpoint *ends,
-                      size_t count) __asm__("__real_carry_shard");
+REAL(void, carry_shard, carrier *c, shard *s, const endpoint *ends, size_t count);
 
 /* A slot that comes as a seed has had no changes, so its shadow begins as a copy. */
 STAND_IN(void, carry_shard, carrier *c, shard *of, const endpoint *ends, size_t count)

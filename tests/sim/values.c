@@ -1,4 +1,4 @@
-/* Promises 1 and 3: every contribution counts once or not at all, and no read is torn.
+/* Every contribution counts once or not at all, and no read is torn.
  *
  * The oracle replays a key's record. Where a failure leaves it open whether something took effect,
  * it follows both ways, and each chunk or row that was read must match one of the outcomes. */
@@ -298,20 +298,20 @@ void judge_reading(actor *a, const reading *r)
         judge_skips(a->attempt, r);
 }
 
-/* Slots of an earlier attempt may live on in its ranks, so only the first is held to it. */
+/* Slots of an earlier attempt may live on in its ranks, so only the first is held to it. With a
+ * map, a copy that nobody waits for may be behind. */
 void judge_rounds_before_barrier(const actor *a)
 {
     const attempt *t = a->attempt;
     const plan *p = &t->world->plan;
     const step *now = &p->steps[a->step];
-    if (t->index > 0 || t->over || p->elastic)
+    if (t->index > 0 || t->over || p->elastic || p->replicas)
         return;
     EACH_BIT (k, plan_keys(p, KEY_EXACT) | plan_keys(p, KEY_LOSSY)) {
         search s = {0};
         if (now->kind != STEP_DELETE || !(now->keys >> k & 1))
             search_history(&s, t, &(reading){k}, a->step - 1 - t->queued[a->step][k]);
-        if (!p->replicas) /* a copy that nobody waits for may be behind */
-            shadows_promise(key_id(p->keys[k].name), s.version);
+        shadows_promise(key_id(p->keys[k].name), s.version);
     }
 }
 

@@ -111,12 +111,11 @@ bool may_be_left_out(const actor *a); /* of the rounds that the others go on wit
 /* replicas/ordeals.c: in place of mishaps_start(). Its fiber ends soon after the attempt. */
 fiber *ordeals_start(attempt *t);
 
-/* actor.c: the bodies of processes, which take their actor. */
+/* actor.c */
 gkv_status actor_open(actor *a, const char *options, gkv **kv);
 void actor_kill(actor *a);
-void *observer_main(void *arg);
-
 void observe_outcome(actor *a, gkv *kv); /* of an attempt in which every rank has closed well */
 
-/* trainer.c */
+/* The bodies of processes, which take their actor. */
+void *observer_main(void *arg);
 void *trainer_main(void *arg);

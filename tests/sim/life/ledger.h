@@ -1,4 +1,4 @@
-/* What has been tried on a job and what was acknowledged, and so what it may hold: promise 8.
+/* What has been tried on a job and what was acknowledged, and so what it may hold.
  *
  * Every write has a stamp of its own, which is in each of its values. A call that changes the job
  * is entered twice. Before it, ledger_expect_*() adds what it may bring about. If it is

@@ -1,28 +1,26 @@
-#include "tests/sim/life/life.h"
-
+/* The life of one job: runs and tools come one after another, and some of them die. In between,
+ * servers crash and lose their directories. All the while, watchers read. */
 #include "codec/codec.h"
 #include "tests/sim/life/visit.h"
 #include "tests/sim/os/disk.h"
-#include "tests/sim/os/network.h"
 
 #include <string.h>
 
-#define LIMIT_US (300 * (uint64_t)SECOND_US)
+#define LIMIT_S 300
 #define MOST_EPISODES 8
 #define BACKUP "/backup"
 #define YEAR_S (365 * 24 * 3600)
 
 /* ---- What happens to servers ---- */
 
-static void note(const char *what, uint32_t server)
+static void note(const life *l, const char *what, uint32_t server)
 {
-    sim_say("MISHAP: srv%u: %s", server, what);
-    census_note("life", what);
+    play_note_mishap("life", server_process(&l->cluster, server), what);
 }
 
 void life_crash(life *l, uint32_t server)
 {
-    note("a server crashes", server);
+    note(l, "a server crashes", server);
     server_kill(&l->cluster, server);
     ledger_note_crash(&l->ledger);
 }
@@ -34,14 +32,14 @@ void life_fill_memory(life *l)
     for (uint32_t i = 0; i < l->cluster.size; i++) {
         if (!(which >> i & 1))
             continue;
-        note("a neighbour fills a server's memory", i);
+        note(l, "a neighbour fills a server's memory", i);
         server_fill_memory(&l->cluster, i, any_scale(&l->dice, 1, 64 * KIB) - 1);
     }
 }
 
 static void restart(life *l, uint32_t server)
 {
-    note("a server saves its jobs and stops", server);
+    note(l, "a server saves its jobs and stops", server);
     server_stop(&l->cluster, server);
     server_await_end(&l->cluster, server);
 }
@@ -65,7 +63,7 @@ static void harm_directory(life *l, uint32_t server)
 
 static void lose_directory(life *l, uint32_t server)
 {
-    note("a directory is lost", server);
+    note(l, "a directory is lost", server);
     harm_directory(l, server);
 }
 
@@ -75,7 +73,7 @@ static void use_backup(life *l, uint32_t server)
     if (l->cluster.size == 1)
         return;
     if (l->has_backup) {
-        note("a directory is put back from a copy", l->backed_up);
+        note(l, "a directory is put back from a copy", l->backed_up);
         harm_directory(l, l->backed_up);
         disk_copy(BACKUP, server_directory(&l->cluster, l->backed_up));
     } else {
@@ -89,7 +87,7 @@ static void use_backup(life *l, uint32_t server)
 /* A server reads the calendar when it starts, and when it writes a checkpoint. */
 static void set_clock(life *l, uint32_t server)
 {
-    note("a calendar jumps", server);
+    note(l, "a calendar jumps", server);
     int64_t skew_s = any_scale(&l->dice, 1, YEAR_S);
     server_process(&l->cluster, server)->calendar_skew_s = one_in(&l->dice, 3) ? skew_s : -skew_s;
     if (!one_in(&l->dice, 3))
@@ -98,12 +96,6 @@ static void set_clock(life *l, uint32_t server)
 
 /* ---- Episodes ---- */
 
-static void start_servers(life *l)
-{
-    for (uint32_t i = 0; i < l->cluster.size; i++)
-        server_start(&l->cluster, i);
-}
-
 static void upset_servers(life *l)
 {
     static void (*const upsets[])(life * l, uint32_t server) = {
@@ -111,7 +103,7 @@ static void upset_servers(life *l)
     dice *d = &l->dice;
     if (one_in(d, l->has_backup ? 2 : 4))
         use_backup(l, below(d, l->cluster.size));
-    for (start_servers(l); one_in(d, 4); start_servers(l))
+    for (servers_start(&l->cluster); one_in(d, 4); servers_start(&l->cluster))
         PICK(d, upsets)(l, below(d, l->cluster.size));
 }
 
@@ -122,10 +114,9 @@ static void see_out(life *l, visit *v)
         fiber_join(v->doom);
     /* What it has set going in the servers comes to its end. */
     fiber_sleep(64 * (uint64_t)l->latency_us + (v->struck ? TIMEOUT_US / 4 : 0));
-    for (uint32_t i = 0; i < l->cluster.size; i++)
-        server_free_memory(&l->cluster, i);
+    servers_free_memory(&l->cluster);
     l->memory_is_full = false;
-    start_servers(l);
+    servers_start(&l->cluster);
 }
 
 static void receive_visit(life *l)
@@ -163,7 +154,7 @@ static void replace_publisher(life *l)
 static void *life_main(void *arg)
 {
     life *l = arg;
-    start_servers(l);
+    servers_start(&l->cluster);
     for (uint32_t left = between(&l->dice, 3, MOST_EPISODES); left > 0; left--) {
         if (l->ledger.live.of[ITEM_GROUP] != ABSENT && one_in(&l->dice, 6))
             replace_publisher(l);
@@ -203,8 +194,5 @@ void simulate_life(uint64_t seed)
     weather typical = {l.latency_us, any_scale(d, 64, 10000)};
     typical.small_frames = one_in(d, 4);
     census_note("mode", "the life of a job");
-    network_start(typical);
-    disk_start(l.disk_latency_us);
-    kernel_run(seed, LIMIT_US, life_main, &l);
-    disk_finish();
+    play_run(seed, typical, l.disk_latency_us, LIMIT_S, life_main, &l);
 }

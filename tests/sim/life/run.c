@@ -1,5 +1,5 @@
 /* A run of one rank. Whoever watches it and however full the servers are, only a mishap of its own
- * may fail it or hold it up: promise 9. */
+ * may fail it or hold it up. */
 #include "tests/sim/life/visit.h"
 
 #define MOST_STEPS 5
@@ -121,8 +121,7 @@ static bool meet_neighbour(visit *v)
 
 static bool be_suspended(visit *v)
 {
-    sim_say("MISHAP: all machines are suspended");
-    census_note("life", "all machines are suspended");
+    play_note_mishap("life", NULL, "all machines are suspended");
     kernel_suspend(between(&v->life->dice, TIMEOUT_US, 3 * TIMEOUT_US));
     return true;
 }

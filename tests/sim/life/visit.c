@@ -1,7 +1,6 @@
 #include "tests/sim/life/visit.h"
 
 #include "base/text.h"
-#include "tests/sim/os/network.h"
 #include "tests/sim/shadow.h"
 
 #include <stdio.h>
@@ -24,9 +23,8 @@ visit *visit_start(life *l, const char *role, void *(*body)(void *))
 
 static void hear(void *arg, gkv_log_level level, const char *line)
 {
-    (void)level;
     visit *v = arg;
-    sim_say("log: %s", line);
+    play_log(arg, level, line);
     v->told.rolled_back |= strstr(line, "goes back to checkpoint") != NULL;
     v->told.emptied |= strstr(line, "starts empty") || strstr(line, "starts afresh since");
 }
@@ -34,14 +32,10 @@ static void hear(void *arg, gkv_log_level level, const char *line)
 gkv_status visit_open(visit *v, const char *options)
 {
     char all[256] = "";
-    text_append(all, sizeof all,
-                "job=j name=%s timeout=%dms connect_timeout=4s stall_warning=400ms log=warn "
-                "keep_checkpoints=%u %s",
-                v->process.name, TIMEOUT_US / 1000, v->life->keep_checkpoints, options);
-    for (uint32_t i = 0; i < v->life->cluster.size; i++)
-        text_append(all, sizeof all, "%ssrv%u:1", i ? "," : " servers=", i);
-    sim_say("opens %s", all);
-    return gkv_open_with(&v->kv, all, &(gkv_hooks){sizeof(gkv_hooks), v, hear});
+    text_append(all, sizeof all, "stall_warning=400ms log=warn keep_checkpoints=%u %s",
+                v->life->keep_checkpoints, options);
+    return play_open(&v->kv, &v->process, v->life->cluster.size, 4, all,
+                     (gkv_hooks){.arg = v, .log = hear});
 }
 
 gkv_status visit_close(visit *v)

@@ -1,9 +1,9 @@
 /* A process that opens the job, and what all such processes do with it. */
 #pragma once
 
-#include "gradkv.h"
 #include "tests/sim/census.h"
 #include "tests/sim/life/ledger.h"
+#include "tests/sim/play.h"
 #include "tests/sim/server.h"
 
 #define GROUP_KEYS 3

@@ -1,7 +1,6 @@
 /* An observer that only reads, across runs and tools, and may freeze or die at any moment. It may
  * be refused, but what it gets must be of one write, and not one that had been replaced before. */
 #include "tests/sim/life/visit.h"
-#include "tests/sim/os/network.h"
 
 #define MOST_LOOKS 6
 
@@ -79,13 +78,10 @@ static void *upset_watcher(void *arg)
     bool dies = one_in(d, 3);
     sim_say("MISHAP: %s %s", v->process.name, dies ? "is killed" : "freezes");
     census_note("life", dies ? "a watcher is killed" : "a watcher freezes");
-    if (dies) {
+    if (dies)
         process_kill(&v->process);
-        return NULL;
-    }
-    v->process.frozen = true;
-    fiber_sleep(any_scale(d, 1000, 2 * TIMEOUT_US));
-    v->process.frozen = false;
+    else
+        play_freeze(&v->process, d);
     return NULL;
 }
 

@@ -3,10 +3,13 @@
 
 #include "tests/sim/os/dice.h"
 
-/* Defines what the product's calls of `name` go to. */
+/* Defines what the product's calls of `name` go to, except those in the file that defines it. */
 #define STAND_IN(type, name, ...)                                                                  \
     type stand_in_##name(__VA_ARGS__) __asm__("__wrap_" #name);                                    \
     type stand_in_##name(__VA_ARGS__)
+
+/* Declares the product's own `name`, as real_`name`. */
+#define REAL(type, name, ...) type real_##name(__VA_ARGS__) __asm__("__real_" #name)
 
 #define NEVER_US UINT64_MAX
 #define SECOND_US 1000000

@@ -161,12 +161,12 @@ static segment *send_segment(descriptor *d, size_t len)
     return s;
 }
 
-size_t real_frame_bytes(const void *pacer, double pace) __asm__("__real_pacer_frame_bytes");
+REAL(size_t, pacer_frame_bytes, const void *pacer, double pace);
 
 STAND_IN(size_t, pacer_frame_bytes, const void *pacer, double pace)
 {
     return climate.small_frames ? any_scale(&sim_dice, 64, 16 * KIB)
-                                : real_frame_bytes(pacer, pace);
+                                : real_pacer_frame_bytes(pacer, pace);
 }
 
 static void shut(descriptor *d)
@@ -308,7 +308,7 @@ uint64_t descriptor_ready_us(int fd, bool to_write, fiber *watcher)
     return d->far->incoming_bytes < d->window_bytes ? 0 : NEVER_US;
 }
 
-int real_close(int fd) __asm__("__real_close");
+REAL(int, close, int fd);
 
 STAND_IN(int, close, int fd)
 {

@@ -1,9 +1,7 @@
-#include "tests/sim/publish/publish.h"
-
-#include "base/text.h"
+/* One publication: publishers race and die, servers crash and fill up, and followers that come
+ * late, freeze or take slices must only ever hold a whole version. */
 #include "tests/sim/census.h"
-#include "tests/sim/os/disk.h"
-#include "tests/sim/os/network.h"
+#include "tests/sim/play.h"
 #include "tests/sim/publish/versions.h"
 #include "tests/sim/server.h"
 
@@ -11,7 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define LIMIT_US (300 * (uint64_t)SECOND_US)
+#define LIMIT_S 300
 #define MOST_EPISODES 6
 #define MOST_FOLLOWERS 3
 #define MOST_CLIENTS (2 * MOST_EPISODES + MOST_FOLLOWERS + MOST_EPISODES + 4)
@@ -47,12 +45,6 @@ static client *cast(stage *s, const char *role, void *(*body)(void *))
     return c;
 }
 
-static void hear(void *arg, gkv_log_level level, const char *line)
-{
-    (void)arg, (void)level;
-    sim_say("log: %s", line);
-}
-
 static bool is_killed(void *arg)
 {
     return ((const client *)arg)->process.killed;
@@ -60,14 +52,9 @@ static bool is_killed(void *arg)
 
 static bool client_open(client *c)
 {
-    char options[256] = "";
-    text_append(options, sizeof options,
-                "job=j role=observer name=%s timeout=%dms connect_timeout=4s", c->process.name,
-                TIMEOUT_US / 1000);
-    for (uint32_t i = 0; i < c->stage->cluster.size; i++)
-        text_append(options, sizeof options, "%ssrv%u:1", i ? "," : " servers=", i);
-    gkv_hooks hooks = {sizeof hooks, c, hear, is_killed};
-    while (!c->process.killed && gkv_open_with(&c->kv, options, &hooks) != GKV_OK)
+    gkv_hooks hooks = {sizeof hooks, c, play_log, is_killed};
+    while (!c->process.killed && play_open(&c->kv, &c->process, c->stage->cluster.size, 4,
+                                           "role=observer", hooks) != GKV_OK)
         fiber_sleep(c->stage->latency_us);
     return c->kv != NULL;
 }
@@ -192,15 +179,7 @@ static void *auditor_main(void *arg)
 
 static void note(const char *what)
 {
-    sim_say("MISHAP: %s", what);
-    census_note("publication", what);
-}
-
-static void freeze(stage *s, client *c)
-{
-    c->process.frozen = true;
-    fiber_sleep(any_scale(&s->dice, 1000, 2 * TIMEOUT_US));
-    c->process.frozen = false;
+    play_note_mishap("publication", NULL, what);
 }
 
 static void strike(stage *s, client *publisher)
@@ -210,10 +189,10 @@ static void strike(stage *s, client *publisher)
     s->troubled |= choice > 0;
     if (choice == 0) {
         note("a follower freezes, which is nothing to a publisher");
-        freeze(s, &s->clients[0]);
+        play_freeze(&s->clients[0].process, d);
     } else if (choice == 1) {
         note("a publisher freezes");
-        freeze(s, publisher);
+        play_freeze(&publisher->process, d);
     } else if (choice == 2) {
         note("a publisher is killed");
         process_kill(&publisher->process);
@@ -260,8 +239,7 @@ static void play_episode(stage *s)
     if (rival)
         fiber_join(rival->fiber);
     fiber_sleep(s->troubled ? 2 * TIMEOUT_US : 0); /* for what the dead have left behind */
-    for (uint32_t i = 0; i < s->cluster.size; i++)
-        server_free_memory(&s->cluster, i);
+    servers_free_memory(&s->cluster);
     if (s->versions.acknowledged && !s->versions.forgetful)
         fiber_join(cast(s, "audit", auditor_main)->fiber);
 }
@@ -271,9 +249,8 @@ static void *remover_main(void *arg)
     client *c = arg;
     REQUIRE(client_open(c) && gkv_unpublish(c->kv, "p") == GKV_OK, "%s", gkv_error());
     gkv_close(c->kv);
-    for (uint32_t i = 0; i < c->stage->cluster.size; i++)
-        REQUIRE(server_reserved_bytes(&c->stage->cluster, i) == 0,
-                "a publication that is gone still reserves memory");
+    REQUIRE(servers_reserved_bytes(&c->stage->cluster) == 0,
+            "a publication that is gone still reserves memory");
     return NULL;
 }
 
@@ -309,8 +286,6 @@ void simulate_publication(uint64_t seed)
     versions_init(&s.versions, d, !s.cluster.durable);
     s.latency_us = any_scale(d, 16, 2000);
     census_note("mode", "a publication");
-    network_start((weather){s.latency_us, any_scale(d, 64, 10000)});
-    disk_start(any_scale(d, 4, 1000));
-    kernel_run(seed, LIMIT_US, stage_main, &s);
-    disk_finish();
+    weather typical = {s.latency_us, any_scale(d, 64, 10000)};
+    play_run(seed, typical, any_scale(d, 4, 1000), LIMIT_S, stage_main, &s);
 }

@@ -2,9 +2,7 @@
  *
  * An *ordeal* begins when every slot is in place, and the ranks wait for that at one of their
  * steps. No run may fail of it. A *storm* cuts any links at any time, and may end the run. */
-#include "tests/sim/census.h"
 #include "tests/sim/os/disk.h"
-#include "tests/sim/os/network.h"
 #include "tests/sim/replicas/register.h"
 #include "tests/sim/world.h"
 
@@ -15,8 +13,7 @@
 
 static void note(const char *what, const process *p)
 {
-    sim_say("MISHAP: %s: %s", p->name, what);
-    census_note("replicas", what);
+    play_note_mishap("replicas", p, what);
 }
 
 static bool is_settled(void)
@@ -30,9 +27,12 @@ static bool is_settled(void)
     return true;
 }
 
-/* The map may still name a backup that a moment ago was lost. */
+/* Waits for a rank to reach the step at which it is held, and then for the slots. The map may still
+ * name a backup that a moment ago was lost. */
 static void await_settling(attempt *t)
 {
+    while (!(t->opened && t->furthest_step >= t->waits_at) && !t->over)
+        fiber_wait(t, NEVER_US);
     uint64_t deadline_us = sim_now_us + SETTLING_US;
     do {
         REQUIRE(sim_now_us < deadline_us, "the slots never get where they are wanted");
@@ -102,8 +102,6 @@ static void hold_ordeals(attempt *t)
     dice *d = &w->dice;
     uint32_t step_us = 32 * w->plan.weather.latency_us + 1000;
     while (t->waits_at < w->plan.step_count && !t->over) {
-        while (!(t->opened && t->furthest_step >= t->waits_at) && !t->over)
-            fiber_wait(t, NEVER_US);
         await_settling(t);
         t->waits_at += between(d, 1, 4);
         fibers_wake(t);
@@ -132,8 +130,6 @@ static void raise_storm(attempt *t, mishap *m)
     world *w = t->world;
     dice *d = &w->dice;
     const process *cuts[MOST_STORM_CUTS][2] = {0};
-    while (!(t->opened && t->furthest_step >= t->waits_at) && !t->over)
-        fiber_wait(t, NEVER_US);
     await_settling(t);
     m->struck_us = t->over ? 0 : sim_now_us;
     census_note("replicas", "a storm");

@@ -1,4 +1,4 @@
-/* Promise 10: two copies of a slot never both answer, and none answers after a later one has. It
+/* Two copies of a slot never both answer, and none answers after a later one has. It
  * also requires that no backup comes to differ, since the simulator gives none a cause. */
 #include "replica/replica.h"
 #include "server/cluster/copy.h"
@@ -8,8 +8,6 @@
 #include <string.h>
 
 #define MOST_WATCHED 256
-
-#define REAL(type, name, ...) type real_##name(__VA_ARGS__) __asm__("__real_" #name)
 
 REAL(replica *, replica_new, const replica_config *config, bool is_primary, uint64_t origin_us);
 REAL(void, replica_stop, replica *r, const fault *why, bool keeps);
