@@ -1,9 +1,11 @@
 #include "tests/sim/play.h"
 
+#include "base/hash.h"
 #include "base/text.h"
 #include "tests/sim/census.h"
 #include "tests/sim/os/disk.h"
 #include "tests/sim/server.h"
+#include "worker/worker.h"
 
 void play_run(uint64_t seed, weather typical, uint32_t disk_latency_us, uint32_t limit_s,
               void *(*body)(void *), void *arg)
@@ -44,4 +46,14 @@ void play_freeze(process *p, dice *d)
     p->frozen = true;
     fiber_sleep(any_scale(d, 1000, 2 * TIMEOUT_US));
     p->frozen = false;
+}
+
+REAL(worker *, worker_new, const worker_config *config);
+
+/* The library mixes an address into the seed of its tags, with which a seed would not repeat. */
+STAND_IN(worker *, worker_new, const worker_config *config)
+{
+    worker_config own = *config;
+    own.seed = hash_text(process_self()->name, sim_now_us ^ sim_dice.state) | 1;
+    return real_worker_new(&own);
 }
