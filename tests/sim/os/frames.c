@@ -9,26 +9,28 @@
 #define TYPE(name) [FRAME_##name] = #name
 
 static const char *const type_names[FRAME_TYPE_LIMIT] = {
-    TYPE(FAIL),      TYPE(DECLARE),   TYPE(CREATE),   TYPE(COMMIT),      TYPE(DELETE),
-    TYPE(CONFIGURE), TYPE(SET),       TYPE(OPEN),     TYPE(PUSH),        TYPE(PULL),
-    TYPE(JOIN),      TYPE(ENTER),     TYPE(DRAIN),    TYPE(LEAVE),       TYPE(MEND),
-    TYPE(WHY),       TYPE(ESTABLISH), TYPE(LIST),     TYPE(SUMMARIZE),   TYPE(JOBS),
-    TYPE(DROP),      TYPE(EVICT),     TYPE(REPLY),    TYPE(REFUSAL),     TYPE(RESULT),
-    TYPE(SKIPPED),   TYPE(RECEIPT),   TYPE(NOTICE),   TYPE(CUT),         TYPE(AWAIT),
-    TYPE(CATALOG),   TYPE(VERIFY),    TYPE(LOAD),     TYPE(INSTALL),     TYPE(PRUNE),
-    TYPE(PUSH_ROWS), TYPE(PULL_ROWS), TYPE(SET_ROWS), TYPE(DELETE_ROWS), TYPE(SCAN),
-    TYPE(BUNDLE),    TYPE(CLIP),      TYPE(SQUARES),  TYPE(DESCRIBE),    TYPE(OFFER),
-    TYPE(SHARE),     TYPE(EXCUSE),    TYPE(GOODBYE),  TYPE(RETURN),      TYPE(LOOK),
-    TYPE(DRAFT),     TYPE(STAGE),     TYPE(SEAL),     TYPE(PROMOTE),     TYPE(READ),
-    TYPE(UNPUBLISH), TYPE(ACK),       TYPE(RESUME),   TYPE(FILL),        TYPE(BLOB),
-    TYPE(SEED),      TYPE(LOG),       TYPE(FILE),     TYPE(PROGRESS),
+    TYPE(FAIL),         TYPE(DECLARE),   TYPE(CREATE),   TYPE(COMMIT),      TYPE(DELETE),
+    TYPE(CONFIGURE),    TYPE(SET),       TYPE(OPEN),     TYPE(PUSH),        TYPE(PULL),
+    TYPE(JOIN),         TYPE(ENTER),     TYPE(DRAIN),    TYPE(LEAVE),       TYPE(MEND),
+    TYPE(WHY),          TYPE(ESTABLISH), TYPE(LIST),     TYPE(SUMMARIZE),   TYPE(JOBS),
+    TYPE(DROP),         TYPE(EVICT),     TYPE(REPLY),    TYPE(REFUSAL),     TYPE(RESULT),
+    TYPE(SKIPPED),      TYPE(RECEIPT),   TYPE(NOTICE),   TYPE(CUT),         TYPE(AWAIT),
+    TYPE(CATALOG),      TYPE(VERIFY),    TYPE(LOAD),     TYPE(INSTALL),     TYPE(PRUNE),
+    TYPE(PUSH_ROWS),    TYPE(PULL_ROWS), TYPE(SET_ROWS), TYPE(DELETE_ROWS), TYPE(SCAN),
+    TYPE(BUNDLE),       TYPE(CLIP),      TYPE(SQUARES),  TYPE(DESCRIBE),    TYPE(OFFER),
+    TYPE(SHARE),        TYPE(EXCUSE),    TYPE(GOODBYE),  TYPE(RETURN),      TYPE(LOOK),
+    TYPE(DRAFT),        TYPE(STAGE),     TYPE(SEAL),     TYPE(PROMOTE),     TYPE(READ),
+    TYPE(UNPUBLISH),    TYPE(ACK),       TYPE(RESUME),   TYPE(FILL),        TYPE(BLOB),
+    TYPE(SEED),         TYPE(LOG),       TYPE(FILE),     TYPE(PROGRESS),    TYPE(FETCH),
+    TYPE(UNPIN),        TYPE(CHANGES),   TYPE(REPORT),   TYPE(BEGIN_WRITE), TYPE(CONFIRM),
+    TYPE(PUBLICATIONS),
 };
 
 static const char *const flag_names[] = {
-    "first",    "last",      "zstd",     "receipt",  "empty",     "skip",    "want",
-    "base",     "delta",     "overflow", "torn",     "not-yet",   "home",    "lookup",
-    "claim",    "new",       "adopt",    "everyone", "all-parts", "failed",  "orphan",
-    "unsigned", "exclusive", "keep",     "pin",      "fresh",     "relayed", "carried",
+    "first", "last",     "zstd",      "receipt", "empty",    "skip",     "want",      "base",
+    "delta", "overflow", "torn",      "not-yet", "home",     "lookup",   "claim",     "new",
+    "adopt", "everyone", "all-parts", "failed",  "orphan",   "unsigned", "exclusive", "keep",
+    "pin",   "fresh",    "relayed",   "carried", "in-place", "clip",     "unused",
 };
 
 /* The simulator's keys and collectives have names of one letter. */

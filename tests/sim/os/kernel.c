@@ -46,7 +46,8 @@ uint64_t sim_now_us;
 dice sim_dice;
 bool sim_verbose;
 
-static fiber fibers[MAX_FIBERS], scheduler, *running = &scheduler;
+static process world = {"world"};
+static fiber fibers[MAX_FIBERS], scheduler = {&world, .begun = true}, *running = &scheduler;
 static size_t fiber_count;
 static fiber *alive[MAX_FIBERS];
 static size_t alive_count;
@@ -194,14 +195,11 @@ static size_t choose(uint64_t *due_us)
 
 void kernel_run(uint64_t seed, uint64_t limit_us, void *(*body)(void *), void *arg)
 {
-    static process world = {"world"};
     if (!locals) {
         dl_iterate_phdr(find_locals, NULL);
         REQUIRE(locals && locals_bytes <= MAX_LOCALS_BYTES, "too many thread-local variables");
         memcpy(scheduler.locals, locals, locals_bytes);
     }
-    scheduler.owner = &world;
-    scheduler.begun = true;
     sim_dice = dice_for(seed, 0);
     sim_now_us = SECOND_US;
     fiber_count = 0;
@@ -215,6 +213,7 @@ void kernel_run(uint64_t seed, uint64_t limit_us, void *(*body)(void *), void *a
         if (alive[i]->ended)
             alive[i] = alive[--alive_count];
     }
+    sim_now_us = 0; /* at which the next seed's plan is shown */
 }
 
 static PRINTF_LIKE(1, 0) void say(const char *format, va_list args)
