@@ -126,7 +126,7 @@ static gkv_status fetch_next(client *c, following *f, double timeout_s)
     uint64_t least = v->forgetful ? 0 : v->acknowledged;
     const gkv_fetched *got;
     gkv_status status = gkv_follower_fetch(f->follower, timeout_s, &got);
-    if (c->process.killed || status == GKV_E_PENDING)
+    if (status == GKV_E_PENDING)
         return status;
     REQUIRE(status == GKV_OK, "a follower gets %s", gkv_error());
     REQUIRE(got->version >= least, "version %" PRIu64 " has been lost", least);
@@ -139,14 +139,15 @@ static gkv_status fetch_next(client *c, following *f, double timeout_s)
     return GKV_OK;
 }
 
-static bool begin_following(client *c, following *f)
+static void begin_following(client *c, following *f)
 {
     dice *d = &c->stage->dice;
     uint64_t len = c->stage->versions.lens[0], start = below(d, len - 1);
     *f = (following){
         NULL, {FIRST_TENSOR, 0, start, start + 1 + below(d, len - start)}, one_in(d, 3)};
-    return client_open(c) &&
-           gkv_follow(c->kv, "p", &f->slice, f->slices, 0, &f->follower) == GKV_OK;
+    REQUIRE(client_open(c) &&
+                gkv_follow(c->kv, "p", &f->slice, f->slices, 0, &f->follower) == GKV_OK,
+            "it cannot follow: %s", gkv_error());
 }
 
 static void *follower_main(void *arg)
@@ -154,11 +155,10 @@ static void *follower_main(void *arg)
     client *c = arg;
     stage *s = c->stage;
     following f;
-    if (begin_following(c, &f)) {
-        while (!c->process.killed && !(s->over && f.try == s->last_try)) {
-            fetch_next(c, &f, one_in(&s->dice, 4) ? 0 : 0.5);
-            fiber_sleep(any_scale(&s->dice, 8, 64 * s->latency_us));
-        }
+    begin_following(c, &f);
+    while (!(s->over && f.try == s->last_try)) {
+        fetch_next(c, &f, one_in(&s->dice, 4) ? 0 : 0.5);
+        fiber_sleep(any_scale(&s->dice, 8, 64 * s->latency_us));
     }
     gkv_close(c->kv);
     return NULL;
@@ -169,8 +169,8 @@ static void *auditor_main(void *arg)
 {
     client *c = arg;
     following f;
-    REQUIRE(begin_following(c, &f) && fetch_next(c, &f, 0) == GKV_OK, "an auditor gets %s",
-            gkv_error());
+    begin_following(c, &f);
+    REQUIRE(fetch_next(c, &f, 0) == GKV_OK, "an auditor gets %s", gkv_error());
     gkv_close(c->kv);
     return NULL;
 }
