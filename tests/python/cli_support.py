@@ -71,6 +71,12 @@ def flags(help_text):
     return [tuple(filter(None, spellings)) for spellings in found]
 
 
+def write_secret(path, text):
+    path.touch(0o600)
+    path.write_text(text)
+    return path
+
+
 def fill(job, arrays, **options):
     with job.open() as kv:
         for name, value in arrays.items():

@@ -12,7 +12,6 @@ import threading
 import time
 from pathlib import Path
 
-import etcd_server
 import mishaps
 import pytest
 
@@ -21,10 +20,12 @@ import gradkv
 ROOT = Path(__file__).parents[2]
 BIN = Path(os.environ.get("GRADKV_BIN_DIR") or Path(shutil.which("gradkv") or ".").parent)
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "60"))
+SPANS = 300_001  # elements: enough for a key to lie on every lane of the shared daemons
 
 for variable in [name for name in os.environ if name.startswith("GRADKV_")]:
     del os.environ[variable]
 os.environ.update(GRADKV_BIN_DIR=str(BIN), OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 job_numbers = itertools.count()
 reserved_ports = contextlib.ExitStack()
@@ -36,6 +37,10 @@ def free_port():
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
     return holder.getsockname()[1]
+
+
+def free_address():
+    return f"127.0.0.1:{free_port()}"
 
 
 def pytest_runtest_teardown():
@@ -73,6 +78,37 @@ def in_threads(count, work):
     return results
 
 
+def together(*calls):
+    """As in_threads, with a function of its own for each."""
+    return in_threads(len(calls), lambda index: calls[index]())
+
+
+def while_repeating(step, work):
+    """Calls work() while another thread calls step() again and again."""
+    enough = threading.Event()
+
+    def repeat():
+        while not enough.is_set():
+            step()
+
+    def work_and_stop():
+        try:
+            work()
+        finally:
+            enough.set()
+
+    try:
+        together(repeat, work_and_stop)
+    finally:
+        enough.set()
+
+
+def describe(kv):
+    """What the servers tell of that store's job."""
+    [found] = [job for job in kv.jobs() if job.name == kv.job]
+    return found
+
+
 class Job:
     """A job of its own: on `servers`, or in allreduce mode if there are none."""
 
@@ -81,9 +117,9 @@ class Job:
         self.name = f"test-{next(job_numbers)}"
         self.options = {"job": self.name, "connect_timeout": PATIENCE_S / 2}
         if servers:
-            self.options["servers"] = ",".join(map(str, servers))
+            self.options["servers"] = mishaps.addresses(servers)
         else:
-            self.options["root"] = f"127.0.0.1:{free_port()}"
+            self.options["root"] = free_address()
 
     def open(self, rank=0, size=1, **options):
         return gradkv.open(**{**self.options, "rank": rank, "size": size, **options})
@@ -124,17 +160,14 @@ def daemon():
 
 
 @pytest.fixture
-def etcd(tmp_path):
-    """etcd(count) starts an etcd_server.Cluster of that many members, for this test alone."""
-    with contextlib.ExitStack() as stack:
+def durable(daemon, tmp_path):
+    """A job on a daemon of its own, which has a data directory."""
+    return Job([daemon(threads=1, data_dir=tmp_path / "data")])
 
-        def start(count=1):
-            members = [etcd_server.Member(tmp_path, free_port(), free_port()) for _ in range(count)]
-            cluster = stack.enter_context(contextlib.closing(etcd_server.Cluster(members, until)))
-            cluster.restart()
-            return cluster
 
-        yield start
+@pytest.fixture
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def compile_library(name, folder):
@@ -199,3 +232,48 @@ def python():
     for process in started:
         with process:
             process.kill()
+
+
+# ---- Hosts and replicas, whose modules import this one
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    """A hosts.Network, which a file's tests share."""
+    from hosts import Network
+
+    with Network(tmp_path_factory.mktemp("network")) as network:
+        yield network
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    """etcd() starts an etcd_server.Etcd for this test alone."""
+    from replicated import running_etcd
+
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(running_etcd(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def shared_etcd(tmp_path_factory):
+    """Do not harm it."""
+    from replicated import running_etcd
+
+    with running_etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+@pytest.fixture
+def cluster(tmp_path, shared_etcd):
+    """cluster(count, **flags) gives a replicated.Cluster of that many daemons."""
+    from hosts import LOOPBACK
+    from replicated import Cluster
+
+    with contextlib.ExitStack() as stack:
+
+        def make(count=3, etcd=shared_etcd, **flags):
+            job = Cluster(tmp_path, etcd, (LOOPBACK,) * count, **flags)
+            return stack.enter_context(contextlib.closing(job))
+
+        yield make

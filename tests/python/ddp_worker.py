@@ -1,4 +1,4 @@
-"""Run under torchrun by test_torch.py: trains with Gloo and with the hook, and compares."""
+"""Run under torchrun by test_hook.py: trains with Gloo and with the hook, and compares."""
 
 import contextlib
 import os

@@ -1,11 +1,10 @@
 """Jobs that keep checkpoints, and a small training whose every bit depends on what they keep."""
 
 import functools
-import os
-import signal
 
 import numpy as np
-from conftest import Job
+from conftest import Job, free_address
+from mishaps import addresses, kill
 
 LARGE = 300_007  # several chunks on every lane
 
@@ -74,9 +73,9 @@ class DurableJob(Job):
     def start(self, *which, threads=2, **flags):
         for index in which or range(len(self.daemons)):
             self.daemons[index] = self._start_daemon(
-                data_dir=self.root / f"rank-{index}", threads=threads, **flags
+                data_dir=self.root and self.root / f"rank-{index}", threads=threads, **flags
             )
-            self.options["servers"] = ",".join(map(str, self.daemons))
+            self.options["servers"] = addresses(self.daemons)
 
     def stop(self, *which):
         for index in which or range(len(self.daemons)):
@@ -84,8 +83,7 @@ class DurableJob(Job):
 
     def kill(self, *which):
         for index in which or range(len(self.daemons)):
-            os.kill(self.daemons[index].pid, signal.SIGKILL)
-            self.daemons[index].stop()
+            kill(self.daemons[index])
 
     def files(self, generation):
         """Those of one checkpoint, or of "saved", on all servers."""
@@ -94,6 +92,18 @@ class DurableJob(Job):
     def generations(self):
         """The checkpoints of which any server has anything, the newest first."""
         return sorted({path.name for path in self.root.glob("*/*/*-*")}, reverse=True)
+
+
+class RestartingJob(DurableJob):
+    """On two daemons that come back at the same addresses, with their data if there is a `root`."""
+
+    def __init__(self, start_daemon, root=None):
+        self._addresses = [free_address() for _ in range(2)]
+        super().__init__(start_daemon, root, 2)
+
+    def start(self, *which, **flags):
+        for index in which or range(2):
+            super().start(index, listen=self._addresses[index], **flags)
 
 
 def flip_bit(path, at):

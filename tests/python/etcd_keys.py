@@ -10,14 +10,15 @@ def _ask(etcd, verb, **fields):
     body = json.dumps({name: base64.b64encode(value).decode() for name, value in fields.items()})
     with contextlib.closing(http.client.HTTPConnection(etcd.urls.removeprefix("http://"))) as link:
         link.request("POST", f"/v3/kv/{verb}", body)
-        answer = link.getresponse()
-        assert answer.status == 200
-        return json.load(answer)
+        return json.load(link.getresponse())
 
 
 def put_in_etcd(etcd, key, value):
-    _ask(etcd, "put", key=key.encode(), value=value)
+    answer = _ask(etcd, "put", key=key.encode(), value=value)
+    assert "header" in answer, answer
 
 
 def get_from_etcd(etcd, key):
-    return base64.b64decode(_ask(etcd, "range", key=key.encode())["kvs"][0]["value"])
+    """None if etcd has no such key, or cannot tell just now."""
+    found = _ask(etcd, "range", key=key.encode()).get("kvs")
+    return base64.b64decode(found[0]["value"]) if found else None

@@ -21,7 +21,7 @@ import torch
 import transformers
 from cli_support import GRADKV, cli
 from conftest import ROOT, Job, free_port
-from test_docs import FENCE, page
+from manual import FENCE, page
 from torch.testing import assert_close
 
 PATIENCE_S = 600
@@ -39,7 +39,6 @@ def run(command, folder, restarts=False, **variables):
         "PYTHON_EXEC": sys.executable,
         "PET_MASTER_ADDR": "127.0.0.1",
         "PET_MASTER_PORT": port,
-        "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         **variables,
     }

@@ -22,7 +22,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cli_support import cli, environment
+from cli_support import cli, environment, write_secret
 from conftest import BIN, PATIENCE_S, job_numbers
 
 import gradkv
@@ -133,6 +133,21 @@ class Host:
         return int(counters[8]), int(counters[0])
 
 
+class Loopback:
+    """Stands where a Host would, for what runs on this machine as it is."""
+
+    address = "127.0.0.1"
+
+    def command(self, *words):
+        return list(map(str, words))
+
+    def enter(self):
+        pass
+
+
+LOOPBACK = Loopback()
+
+
 class Network(contextlib.ExitStack):
     """HOST_COUNT hosts, each with one link to a switch. Where none can be made, it skips."""
 
@@ -146,8 +161,7 @@ class Network(contextlib.ExitStack):
             stack.push(super().__exit__)
             self.switch = self._make_switch()
             self.hosts = [self._make_host(index) for index in range(HOST_COUNT)]
-            self.key_file.touch(0o600)
-            self.key_file.write_text(cli("keygen", "team").stdout)
+            write_secret(self.key_file, cli("keygen", "team").stdout)
             stack.pop_all()
 
     def _start(self, command, **popen):

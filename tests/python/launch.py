@@ -1,4 +1,4 @@
-"""Starting a script's ranks under real launchers, on the loopback interface."""
+"""Running programs, and a script's ranks under real launchers on the loopback interface."""
 
 import multiprocessing
 import os
@@ -10,11 +10,28 @@ from conftest import BIN, free_port
 
 PATIENCE_S = 240
 ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }
+
+
+def run_program(*words, status=0, timeout_s=PATIENCE_S, **popen):
+    """Checks its exit status, and returns all that it prints."""
+    with subprocess.Popen(
+        [str(word) for word in words],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **popen,
+    ) as process:
+        try:
+            output = process.communicate(timeout=timeout_s)[0]
+        finally:
+            process.terminate()  # which launchers pass on to their ranks
+    assert process.returncode == status, output
+    return output
 
 
 def command(launcher, size):
@@ -32,20 +49,9 @@ def launch(launcher, size, *script, **variables):
     """Returns all that the launcher and the ranks print. They have to succeed."""
     if launcher == "torchrun":
         return torchrun(size, *script, fork=False, **variables)
-    with subprocess.Popen(
-        [str(word) for word in (*command(launcher, size), *script)],
-        env={**os.environ, **ENVIRONMENT, **variables},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            output = process.communicate(timeout=PATIENCE_S)[0]
-        finally:
-            process.terminate()  # which launchers pass on to their ranks
-    assert process.returncode == 0, output
-    return output
+    return run_program(
+        *command(launcher, size), *script, env={**os.environ, **ENVIRONMENT, **variables}
+    )
 
 
 def torchrun(size, script, *arguments, fork=True, status=0, **variables):

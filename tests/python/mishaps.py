@@ -1,12 +1,35 @@
-"""Disks that fail, and links on loopback that are slow, stuck or cut."""
+"""Processes that die or freeze, disks that fail, and links that are slow, stuck or cut."""
 
 import contextlib
 import math
 import os
+import resource
+import signal
 import socket
 import threading
 import time
 from unittest import mock
+
+
+def kill(server):
+    os.kill(server.pid, signal.SIGKILL)
+    server.stop()
+
+
+@contextlib.contextmanager
+def frozen(*processes):
+    try:
+        for process in processes:
+            os.kill(process.pid, signal.SIGSTOP)
+        yield
+    finally:
+        for process in processes:
+            os.kill(process.pid, signal.SIGCONT)
+
+
+def files_limited_to(size_bytes):
+    """A preexec_fn, for a program whose disk is to seem full."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, size_bytes))
 
 
 def preloading(library, **variables):
@@ -19,14 +42,18 @@ class Disk:
     """Gives orders to bad_disk.c, in the programs that were started in a `with disk.mounted()`."""
 
     def __init__(self, library, order):
-        self._library, self._order = library, order
+        self.library, self._order = library, order
 
     def mounted(self):
-        return preloading(self._library, BAD_DISK=str(self._order))
+        return preloading(self.library, BAD_DISK=str(self._order))
+
+    def order(self, fault):
+        """One of the faults that bad_disk.c knows by name, which strike every path."""
+        self._order.write_text(fault)
 
     def fail(self, call, error, path):
         """Makes that kind of call fail on every path that contains `path`."""
-        self._order.write_text(f"{call} {error} {path}")
+        self.order(f"{call} {error} {path}")
 
     def stall(self, call, path):
         self.fail(call, 0, path)

@@ -1,10 +1,7 @@
 """A job on daemons that share an etcd, and training that goes on while a test harms them."""
 
-import base64
 import contextlib
-import http.client
 import io
-import json
 import logging
 import os
 import signal
@@ -14,36 +11,24 @@ import tempfile
 import zlib
 from dataclasses import dataclass
 
-import etcd_server
 import numpy as np
 from cli_support import environment
 from conftest import BIN, PATIENCE_S, Job, free_port, until
-from hosts import Processes, assert_same, data, forks, total
+from etcd_keys import get_from_etcd, put_in_etcd
+from etcd_server import Etcd
+from hosts import LOOPBACK, Processes, assert_same, data, forks, total
 
 import gradkv
 
 
-class Loopback:
-    """Stands where a host of hosts.py would."""
-
-    address = "127.0.0.1"
-
-    def command(self, *words):
-        return list(map(str, words))
-
-    def enter(self):
-        pass
-
-
-LOOPBACK = Loopback()
-
-
 @contextlib.contextmanager
 def running_etcd(folder, host=LOOPBACK):
-    member = etcd_server.Member(folder, free_port(), free_port(), host)
-    with contextlib.closing(etcd_server.Cluster([member], until)) as cluster:
-        cluster.restart()
-        yield cluster
+    etcd = Etcd(folder, host)
+    try:
+        etcd.restart()
+        yield etcd
+    finally:
+        etcd.kill()
 
 
 class Daemon:
@@ -124,6 +109,7 @@ class Cluster(Job):
         self.daemons = [Daemon(folder, host, flags) for host in hosts]
         super().__init__(self.daemons)
         self.options["replicas"] = 2
+        self._map_key = f"/gradkv/{self.name}/{self.name}"
         for daemon in self.daemons:
             daemon.flags |= {"etcd": etcd.urls, "cluster": self.name}
 
@@ -138,29 +124,19 @@ class Cluster(Job):
             if daemon.process:
                 print(f"---- {daemon}\n{daemon.log}")  # which pytest shows if the test fails
 
-    def _ask_etcd(self, method, **fields):
-        fields["key"] = f"/gradkv/{self.name}/{self.name}".encode()
-        request = {name: base64.b64encode(value).decode() for name, value in fields.items()}
-        etcd = http.client.HTTPConnection(self.etcd.urls.removeprefix("http://"))
-        with contextlib.closing(etcd):
-            etcd.request("POST", f"/v3/kv/{method}", json.dumps(request))
-            return json.load(etcd.getresponse())
-
     def read_map(self):
-        found = self._ask_etcd("range").get("kvs")
-        return base64.b64decode(found[0]["value"]) if found else None
+        return get_from_etcd(self.etcd, self._map_key)
 
     def write_map(self, value):
-        self._ask_etcd("put", value=value)
+        put_in_etcd(self.etcd, self._map_key, value)
 
     def _read_slots(self, _=None):
         return parse_map(value) if (value := self.read_map()) else []
 
     def slots(self):
-        host = self.etcd.members[0].host
-        if host in (None, LOOPBACK):
+        if self.etcd.host is LOOPBACK:
             return self._read_slots()
-        with Processes([host], self._read_slots) as reader:
+        with Processes([self.etcd.host], self._read_slots) as reader:
             return reader.results()[0]
 
     def primary_of(self, slot):
@@ -168,8 +144,8 @@ class Cluster(Job):
         return next(daemon for daemon in self.daemons if daemon.address == address)
 
     def is_redundant_without(self, *daemons):
-        absent = {None, *map(str, daemons)}
-        return all(not {slot.primary, slot.backup} & absent for slot in self.slots())
+        absent, slots = {None, *map(str, daemons)}, self.slots()
+        return slots and all(not {slot.primary, slot.backup} & absent for slot in slots)
 
     def is_settled(self):
         slots = self.slots()
@@ -361,3 +337,12 @@ class Training:
     def __exit__(self, *exception):
         with self._log:
             self._ranks.__exit__(*exception)
+
+
+@contextlib.contextmanager
+def training(job, workloads, **options):
+    """A Training that begins once every slot has its backup."""
+    with Training(job, workloads, **options) as run:
+        run.go_on()
+        run.until(job.is_settled)
+        yield run

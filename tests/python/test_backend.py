@@ -7,21 +7,19 @@ import os
 import re
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import backend_models as models
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import PATIENCE_S, free_port, until
-from hosts import Network, Processes, forks
+from conftest import PATIENCE_S, free_address, until
+from hosts import LOOPBACK, Network, Processes, forks
 from launch import torchrun
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import gradkv.torch
 
-HERE = SimpleNamespace(enter=lambda: None)
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
 OPS = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
@@ -37,9 +35,8 @@ def mode(request, daemon, monkeypatch):
 
 
 @pytest.fixture
-def world(tmp_path, monkeypatch):
+def world(tmp_path):
     """world(size, program) starts program(rank) in a process for each rank of a new group."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     stores = (tmp_path / f"store-{n}" for n in itertools.count())
 
     def start(size, program, timeout_s=PATIENCE_S, **options):
@@ -51,7 +48,7 @@ def world(tmp_path, monkeypatch):
             dist.init_process_group("gradkv", store, timeout, size, rank, **options)
             return program(rank)
 
-        return Processes([HERE] * size, one_rank)
+        return Processes([LOOPBACK] * size, one_rank)
 
     return start
 
@@ -333,7 +330,7 @@ def test_it_stays_exact_under_a_lossy_codec_and_warns(tmp_path, monkeypatch):
         dist.all_reduce(tensor := torch.linspace(0, 1, 9_999))
         assert tensor.equal(2 * torch.linspace(0, 1, 9_999))
 
-    with Processes([HERE] * 2, program) as ranks:
+    with Processes([LOOPBACK] * 2, program) as ranks:
         ranks.results()
 
 
@@ -436,8 +433,7 @@ def spawned(rank, folder, mode):
     assert models.compare_backends(folder, rank=rank, world_size=4) == mode
 
 
-def test_models_train_as_on_gloo_when_no_variable_tells_the_rank(mode, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_models_train_as_on_gloo_when_no_variable_tells_the_rank(mode, tmp_path):
     torch.multiprocessing.start_processes(spawned, (tmp_path, mode), 4, start_method="fork")
 
 
@@ -549,7 +545,7 @@ def test_an_average_of_integers_rounds_toward_zero(world):
 
 
 def test_allreduce_mode_in_capitals_needs_no_servers(world, monkeypatch):
-    monkeypatch.setenv("GRADKV_SERVERS", f"127.0.0.1:{free_port()}")
+    monkeypatch.setenv("GRADKV_SERVERS", free_address())
     monkeypatch.setenv("GRADKV_MODE", "ALLREDUCE")
 
     def program(rank):

@@ -1,6 +1,5 @@
 """A disk that is full, fails or stalls costs the checkpoint in hand, and nothing else."""
 
-import os
 import resource
 import socket
 import subprocess
@@ -8,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from cli_support import GRADKV, cli_json, environment, fill
-from conftest import PATIENCE_S, in_threads, until
+from conftest import PATIENCE_S, together, until
 from durable import DurableJob
 
 import gradkv
@@ -17,21 +16,13 @@ LEN = 300_007
 
 
 @pytest.fixture
-def order(tmp_path):
-    """The file that says how the second server's disk fails."""
-    return tmp_path / "order"
-
-
-@pytest.fixture
-def job(daemon, tmp_path, order, bad_disk, monkeypatch):
+def job(daemon, tmp_path, disk):
+    """On two servers, of which the second has the disk that can fail."""
     job = DurableJob(daemon, tmp_path / "data", 2)
     job.stop(1)
-    with monkeypatch.context() as patch:
-        patch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {bad_disk}")
-        patch.setenv("BAD_DISK", str(order))
+    with disk.mounted():
         job.start(1)
-    yield job
-    order.unlink(missing_ok=True)
+    return job
 
 
 def weights(number):
@@ -53,10 +44,10 @@ def advance(kv, number):
         ("rename", r"cannot rename \S+\.tmp: Input/output error"),
     ],
 )
-def test_a_failed_checkpoint_leaves_the_one_before(job, order, fault, complaint):
+def test_a_failed_checkpoint_leaves_the_one_before(job, disk, fault, complaint):
     def set_fault(kv, on):
         if kv.rank == 0:
-            order.write_text(fault if on else "")
+            disk.order(fault if on else "")
             limit = 100_000 if on and fault == "limit" else resource.RLIM_INFINITY
             limits = limit, resource.RLIM_INFINITY
             resource.prlimit(job.daemons[1].pid, resource.RLIMIT_FSIZE, limits)
@@ -83,8 +74,8 @@ def test_a_failed_checkpoint_leaves_the_one_before(job, order, fault, complaint)
     assert f"job '{job.name}': cannot " in job.daemons[1].log
 
 
-def test_an_error_of_writeback_fails_the_checkpoint_although_the_sync_succeeds(job, order):
-    order.write_text("writeback")
+def test_an_error_of_writeback_fails_the_checkpoint_although_the_sync_succeeds(job, disk):
+    disk.order("writeback")
     job.options["servers"] = job.daemons[1].address
     with job.open() as kv:
         kv.set("w", np.tile(weights(0), 60))
@@ -92,8 +83,8 @@ def test_an_error_of_writeback_fails_the_checkpoint_although_the_sync_succeeds(j
             kv.checkpoint()
 
 
-def test_a_failure_in_the_background_is_told_even_if_nobody_asks(job, order, caplog):
-    order.write_text("full")
+def test_a_failure_in_the_background_is_told_even_if_nobody_asks(job, disk, caplog):
+    disk.order("full")
     with job.open() as kv:
         advance(kv, 1)
         with pytest.raises(gradkv.OperatingSystemError, match="No space left on device"):
@@ -103,39 +94,39 @@ def test_a_failure_in_the_background_is_told_even_if_nobody_asks(job, order, cap
     assert "No space left on device" in caplog.text
 
 
-def test_training_goes_on_while_the_disk_stalls_and_leaves_the_cut_alone(job, order):
+def test_training_goes_on_while_the_disk_stalls_and_leaves_the_cut_alone(job, disk):
     with job.open() as kv:
         kv.init("w", weights(0), optimizer="sgd", lr=1, momentum=0.5)
         at_cut = kv.pushpull("w", weights(1))
-        order.write_text("stall")
+        disk.order("stall")
         written = kv.checkpoint(b"cut", wait=False)
         next_step = kv.pushpull("w", weights(2))
         kv.pushpull("w", weights(3))
         assert not written.done()
-        order.unlink()
+        disk.mend()
         written.wait()
         assert kv.restore() == b"cut"
         assert (kv.pull("w") == at_cut).all()
         assert (kv.pushpull("w", weights(2)) == next_step).all()
 
 
-def test_the_name_of_a_failed_checkpoint_is_not_used_again(job, order):
+def test_the_name_of_a_failed_checkpoint_is_not_used_again(job, disk):
     with job.open() as kv:
         advance(kv, 1)
-        order.write_text("full")
+        disk.order("full")
         with pytest.raises(gradkv.Error, match="No space left"):
             kv.checkpoint()
-        order.unlink()
+        disk.mend()
         kv.checkpoint()
         assert [c.id[-7:] for c in kv.checkpoints()] == ["-000002"]
 
 
-def test_a_checkpoint_that_a_crash_cut_short_does_not_count(job, order, caplog):
+def test_a_checkpoint_that_a_crash_cut_short_does_not_count(job, disk, caplog):
     with pytest.raises(gradkv.LostError), job.open() as kv:
         advance(kv, 1)
         kv.checkpoint(b"1")
         advance(kv, 2)
-        order.write_text("stall")
+        disk.order("stall")
         written = kv.checkpoint(b"2", wait=False)
         until(lambda: len(job.files("*-000002")) == 2)
         job.kill(1)
@@ -149,12 +140,12 @@ def test_a_checkpoint_that_a_crash_cut_short_does_not_count(job, order, caplog):
     assert "unusable" not in caplog.text
 
 
-def test_a_failed_save_is_logged_and_the_job_goes_back_to_its_checkpoint(job, order):
+def test_a_failed_save_is_logged_and_the_job_goes_back_to_its_checkpoint(job, disk):
     with job.open() as kv:
         advance(kv, 1)
         kv.checkpoint()
         advance(kv, 2)
-    order.write_text("full")
+    disk.order("full")
     job.stop()
     assert [server._process.returncode for server in job.daemons] == [0, 1]
     assert "cannot save" in job.daemons[1].log
@@ -164,9 +155,7 @@ def test_a_failed_save_is_logged_and_the_job_goes_back_to_its_checkpoint(job, or
         assert (kv.pull("w") == weights(1)).all()
 
 
-def test_systemd_is_asked_for_time_for_as_long_as_a_save_takes(
-    daemon, tmp_path, order, bad_disk, monkeypatch
-):
+def test_systemd_is_asked_for_time_for_as_long_as_a_save_takes(daemon, tmp_path, disk, monkeypatch):
     def hear(*expected):
         for lines in expected:
             while not lines <= set(systemd.recv(4096).decode().splitlines()):
@@ -176,36 +165,35 @@ def test_systemd_is_asked_for_time_for_as_long_as_a_save_takes(
         try:
             hear({"STOPPING=1"}, saving, saving)
         finally:
-            order.unlink()
+            disk.mend()
 
     saving = {"STATUS=saving jobs", "EXTEND_TIMEOUT_USEC=30000000", "WATCHDOG=1"}
     loading = {"STATUS=loading jobs", "EXTEND_TIMEOUT_USEC=30000000"}
     monkeypatch.chdir(tmp_path)  # a socket's path must be short
     monkeypatch.setenv("NOTIFY_SOCKET", "notify")
-    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {bad_disk}")
-    monkeypatch.setenv("BAD_DISK", str(order))
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+    with disk.mounted(), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind("notify")
         systemd.settimeout(PATIENCE_S)
         job = DurableJob(daemon, tmp_path / "data", 1)
         job.run(1, lambda kv: advance(kv, 1))
-        order.write_text("stall")
-        in_threads(2, lambda index: (job.stop, let_it_save)[index]())
+        disk.order("stall")
+        together(job.stop, let_it_save)
         job.start()
         hear(loading, {"READY=1"})
         assert (job.run(1, lambda kv: kv.pull("w"))[0] == weights(1)).all()
 
 
-def test_a_dump_notices_that_the_job_was_used_meanwhile(ps, tmp_path, order, bad_disk):
+def test_a_dump_notices_that_the_job_was_used_meanwhile(ps, tmp_path, disk):
     fill(ps, {"w": weights(1)})
-    order.write_text("stall")
-    stalled = {"LD_PRELOAD": str(bad_disk), "ASAN_OPTIONS": "verify_asan_link_order=0"}
-    env, folder = environment(ps, BAD_DISK=str(order)) | stalled, tmp_path / "dump"
+    disk.order("stall")
+    stalled = {"LD_PRELOAD": str(disk.library), "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    with disk.mounted():
+        env, folder = environment(ps) | stalled, tmp_path / "dump"
     with subprocess.Popen([GRADKV, "dump", folder], env=env, stderr=subprocess.PIPE) as dump:
         try:
             until(folder.exists)
             fill(ps, {"w": weights(2)})
         finally:
-            order.unlink()
+            disk.mend()
         assert b"was in use during the dump" in dump.communicate(timeout=PATIENCE_S)[1]
     assert (dump.returncode, folder.exists()) == (1, False)

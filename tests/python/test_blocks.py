@@ -33,12 +33,6 @@ def job(request, servers):
     return job
 
 
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with hosts.Network(tmp_path_factory.mktemp("blocks")) as network:
-        yield network
-
-
 def own_block(kv, values):
     return values.reshape(kv.size, values.size // kv.size)[kv.rank]
 

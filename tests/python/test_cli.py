@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import termios
-import threading
 
 import numpy as np
 import pytest
@@ -23,7 +22,8 @@ from cli_support import (
     refusal,
     strict_json,
 )
-from conftest import PATIENCE_S, Job, in_threads, until
+from conftest import PATIENCE_S, Job, free_address, in_threads, until, while_repeating
+from mishaps import frozen
 
 import gradkv
 
@@ -89,10 +89,7 @@ def test_every_command_has_help_and_a_version():
     ],
 )
 def test_wrong_usage_exits_with_2(words, message):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        servers = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert message in refusal(*words.split(), status=2, env={"GRADKV_SERVERS": servers})
+    assert message in refusal(*words.split(), status=2, env={"GRADKV_SERVERS": free_address()})
 
 
 def test_a_command_says_if_it_sees_only_part_of_a_job(ps, servers):
@@ -104,10 +101,8 @@ def test_a_command_says_if_it_sees_only_part_of_a_job(ps, servers):
 
 
 def test_an_absent_server_is_named():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert address in refusal("jobs", "--servers", address, "-o", "connect_timeout=200ms")
+    address = free_address()
+    assert address in refusal("jobs", "--servers", address, "-o", "connect_timeout=200ms")
 
 
 def test_the_only_job_needs_no_name(daemon):
@@ -233,44 +228,36 @@ def test_workers_train_on_from_an_import(ps, tmp_path):
 
 
 def test_an_export_of_a_live_job_is_one_cut(ps, tmp_path):
-    keys, stop, started = ["a", "b", "c"], threading.Event(), threading.Event()
+    keys = ["a", "b", "c"]
 
-    def train():
-        with ps.open(optimizer="add") as kv:
-            kv.init(keys, [ones(300_000) for _ in keys])
-            while not stop.is_set():
-                kv.pushpull(keys, [ones(300_000) for _ in keys])
-                started.set()
+    def step():
+        kv.pushpull(keys, [ones(300_000) for _ in keys])
 
     def export():
-        try:
-            assert started.wait(PATIENCE_S)
-            steps = set()
-            while len(steps) < 5:
-                cli("export", path := tmp_path / "cut.safetensors", job=ps)
-                (step,) = np.unique(list(safetensors.numpy.load_file(path).values()))
-                steps.add(step)
-            samples = cli("top", "--json", "-n", 2, "-d", "200ms", job=ps).stdout.splitlines()
-            (first,), (second,) = map(strict_json, samples)
-            assert first["rounds_per_s"] is None
-            assert (second["rounds_per_s"] > 0) == (second["rounds"] > first["rounds"])
-        finally:
-            stop.set()
+        steps = set()
+        while len(steps) < 5:
+            cli("export", path := tmp_path / "cut.safetensors", job=ps)
+            (value,) = np.unique(list(safetensors.numpy.load_file(path).values()))
+            steps.add(value)
+        samples = cli("top", "--json", "-n", 2, "-d", "200ms", job=ps).stdout.splitlines()
+        (first,), (second,) = map(strict_json, samples)
+        assert first["rounds_per_s"] is None
+        assert (second["rounds_per_s"] > 0) == (second["rounds"] > first["rounds"])
 
-    in_threads(2, lambda index: (train, export)[index]())
+    with ps.open(optimizer="add") as kv:
+        kv.init(keys, [ones(300_000) for _ in keys])
+        step()
+        while_repeating(step, export)
 
 
 def test_a_torn_key_is_read_only_on_request(daemon, tmp_path):
-    healthy, frozen = daemon(), daemon()
-    job, w = Job([healthy, frozen]), ones(8 << 20)  # more than a frozen server's sockets hold
+    healthy, ill = daemon(), daemon()
+    job, w = Job([healthy, ill]), ones(8 << 20)  # more than a frozen server's sockets hold
     with pytest.raises(gradkv.LostError), job.open(timeout="2s") as kv:
         kv.init("w", w)
         kv.set("w", w)  # a first write waits for every server
-        os.kill(frozen.pid, signal.SIGSTOP)
-        try:
+        with frozen(ill):
             kv.pushpull("w", 2 * w)
-        finally:
-            os.kill(frozen.pid, signal.SIGCONT)
     until(lambda: cli_json("jobs", job=job)[0]["state"] == "failed")
 
     path = tmp_path / "w.npy"
@@ -315,22 +302,18 @@ def test_status_top_and_abort_go_on_without_a_frozen_server(daemon, absent):
     job = Job(daemons)
     job.options["timeout"] = PATIENCE_S
     hurry = ["-o", "connect_timeout=0.5s"]
-    with stuck_run(job) as requests:
-        os.kill(daemons[absent].pid, signal.SIGSTOP)
-        try:
-            status = cli("status", "--json", *hurry, job=job, status=1)
-            assert f"1 of 2 servers answer: cannot connect to {daemons[absent]}" in status.stderr
-            (seen,) = strict_json(status.stdout)
-            assert (seen["state"], len(seen["ranks"])) == ("running", 4)
-            top = cli("top", "--count", 1, *hurry, job=job).stdout
-            assert "1 of 2 servers answer" in top
-            assert "running" in top
-            cli("abort", "--force", "--reason", "a server hangs", *hurry, job=job)
-            for request in requests:
-                with pytest.raises(gradkv.AbortedError, match="a server hangs"):
-                    request.wait()
-        finally:
-            os.kill(daemons[absent].pid, signal.SIGCONT)
+    with stuck_run(job) as requests, frozen(daemons[absent]):
+        status = cli("status", "--json", *hurry, job=job, status=1)
+        assert f"1 of 2 servers answer: cannot connect to {daemons[absent]}" in status.stderr
+        (seen,) = strict_json(status.stdout)
+        assert (seen["state"], len(seen["ranks"])) == ("running", 4)
+        top = cli("top", "--count", 1, *hurry, job=job).stdout
+        assert "1 of 2 servers answer" in top
+        assert "running" in top
+        cli("abort", "--force", "--reason", "a server hangs", *hurry, job=job)
+        for request in requests:
+            with pytest.raises(gradkv.AbortedError, match="a server hangs"):
+                request.wait()
 
 
 def test_top_and_status_outlast_a_server_that_goes_down(daemon):

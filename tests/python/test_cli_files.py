@@ -4,18 +4,18 @@ import os
 import pickle
 import resource
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from cli_support import Terminal, cli, cli_json, fill, refusal
+from durable import flip_bit
+from mishaps import files_limited_to
+
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 rng = np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def noise(dtype, *shape):
@@ -133,11 +133,8 @@ def test_other_numbers_are_widened_with_a_notice(ps):
 
 
 def flip_a_bit_of_the_last_member(path):
-    with zipfile.ZipFile(path) as archive, open(path, "r+b") as file:
-        file.seek(archive.start_dir - 100)
-        byte = file.read(1)[0]
-        file.seek(-1, os.SEEK_CUR)
-        file.write(bytes([byte ^ 1]))
+    with zipfile.ZipFile(path) as archive:
+        flip_bit(Path(path), archive.start_dir - 100)
 
 
 def test_a_bad_file_is_refused_by_name_and_changes_nothing(ps):
@@ -188,10 +185,9 @@ def test_a_failed_export_leaves_the_old_file_and_no_other(ps, tmp_path, name):
     fill(ps, {"w": np.ones(1 << 20, "f4")})
     (tmp_path / name).write_text("old")
 
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-
-    assert f"{name}: cannot write" in refusal("export", name, job=ps, preexec_fn=small_disk)
+    assert f"{name}: cannot write" in refusal(
+        "export", name, job=ps, preexec_fn=files_limited_to(1 << 20)
+    )
     assert os.listdir() == [name]
     assert (tmp_path / name).read_text() == "old"
 

@@ -21,8 +21,7 @@ MODEL = {
 
 
 @pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _models(in_own_folder):
     save_sharded("sharded", MODEL)
     os.mkdir("single")
     safetensors.numpy.save_file(MODEL, "single/model.safetensors")

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import random
-import resource
 import struct
 import subprocess
 import sys
@@ -26,16 +25,15 @@ from cli_support import (
     save_sharded,
     strict_json,
 )
-from conftest import PATIENCE_S, ROOT, Job, free_port, until
+from conftest import PATIENCE_S, ROOT, Job, free_address, until
+from launch import run_program
+from mishaps import files_limited_to
 
 import gradkv
 
+pytestmark = pytest.mark.usefixtures("in_own_folder")
+
 FILES = ".gradkv/files/"
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -235,7 +233,7 @@ def test_exec_gets_the_version_the_note_and_the_folder(ps, tmp_path):
 
 
 def test_a_follower_starts_first_and_outlasts_a_restart_and_a_failing_hook(daemon, follow):
-    address = f"127.0.0.1:{free_port()}"
+    address = free_address()
     job = Job([address])
     follower = follow(job, "-o", "connect_timeout=0.2s", "--exec", "false")
     assert "waiting: cannot connect" in follower.stderr.readline()
@@ -265,19 +263,16 @@ def test_with_no_job_named_a_follower_waits_for_the_first(daemon, follow):
 def test_a_wait_has_a_limit(ps):
     said = refusal("follow", "p", "out", "--once", "--wait", "0.1s", job=ps)
     assert "no version of 'p' came within 100 ms" in said
-    nobody = ["--servers", f"127.0.0.1:{free_port()}", "-o", "connect_timeout=0.1s"]
+    nobody = ["--servers", free_address(), "-o", "connect_timeout=0.1s"]
     assert "cannot connect" in refusal("follow", "p", "out", "--once", *nobody)
 
 
 def test_a_full_disk_leaves_the_last_version(ps):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-
     publish(ps, 1, {"config.json": b"1"})
     cli("follow", "p", "out", "--once", job=ps)
     publish(ps, 2, {"config.json": b"2"}, size=1 << 19)
     words = ["follow", "p", "out", "--once", "-o", "shared_memory=off"]
-    assert "cannot write 2 MiB" in refusal(*words, job=ps, preexec_fn=small_disk)
+    assert "cannot write 2 MiB" in refusal(*words, job=ps, preexec_fn=files_limited_to(1 << 20))
     assert (weights()["w"][0], Path("out/config.json").read_text()) == (1, "1")
     assert len(list(Path("out/.gradkv-follow").glob("v*"))) == 1
 
@@ -396,12 +391,5 @@ def test_a_load_that_fails_keeps_the_jobs_publications(ps, daemon):
 
 def test_a_few_seconds_of_the_soak():
     path = os.pathsep.join([*sys.path, str(ROOT / "tests")])
-    done = subprocess.run(
-        [sys.executable, "-m", "soak.publications", "3"],
-        env={**os.environ, "PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-        timeout=3 * PATIENCE_S,
-        check=False,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    env = {**os.environ, "PYTHONPATH": path}
+    run_program(sys.executable, "-m", "soak.publications", 3, env=env)

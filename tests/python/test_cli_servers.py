@@ -6,7 +6,6 @@ import signal
 import subprocess
 import threading
 import time
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,10 @@ from typing import Any
 import numpy as np
 import pytest
 import safetensors.numpy
-from cli_support import cli, cli_json, environment, fill, refusal
+from cli_support import cli, cli_json, environment, fill, refusal, write_secret
 from conftest import BIN, PATIENCE_S, ROOT, Job, free_port, until
+from metrics import get, scrape
+from mishaps import kill
 
 import gradkv
 
@@ -48,11 +49,6 @@ def made(servers: list[gradkv.Server], **options: Any) -> Job:
 def stored(job: Job) -> np.ndarray:
     with job.observe() as kv:
         return kv.pull("w")
-
-
-def kill(server: gradkv.Server) -> None:
-    os.kill(server.pid, signal.SIGKILL)
-    server.stop()
 
 
 def holders(job: Job, role: str) -> list[str]:
@@ -102,7 +98,7 @@ def test_status_tells_of_lost_redundancy_and_of_etcd(member: Start, registry: An
     assert "replicas=2, 2 slots on 2 servers: redundant, settled" in cli("status", job=job).stdout
     assert holders(job, "backup") == sorted([a.address, b.address])
 
-    registry.members[0].kill()
+    registry.kill()
     until(lambda: not gradkv.read_map(**job.options).etcd_reached)
     assert "failover cannot happen" in cli("status", job=job).stdout
     assert "cannot reach etcd" in refusal("servers", "remove", b, job=job)
@@ -204,8 +200,7 @@ def test_a_credential_sees_and_changes_only_what_it_may(member: Start, tmp_path:
         for name, role, jobs in [("root", "admin", "*"), ("guest", "read", "ours*")]
     }
     for name, text in {**keys, "all": "".join(keys.values())}.items():
-        (tmp_path / name).touch(0o600)
-        (tmp_path / name).write_text(text)
+        write_secret(tmp_path / name, text)
     a, b = (member(keys=tmp_path / "all", peer_key=tmp_path / "root") for _ in range(2))
     root, guest = ({"servers": a, "key_file": tmp_path / name} for name in keys)
     for name in "ours", "theirs":
@@ -284,12 +279,6 @@ def test_a_follower_that_names_no_job_is_told_that_the_only_one_is_unreachable(
     assert "slot" in refusal("follow", "p", tmp_path, "--wait", "0.01s", "--servers", a)
 
 
-def page(port: int, path: str) -> str:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{port}/{path}") as response:
-        return response.read().decode()
-
-
 def test_metrics_and_health_tell_of_slots_and_etcd(member: Start, registry: Any) -> None:
     port = free_port()
     a, b = member(metrics=port), member()
@@ -300,10 +289,8 @@ def test_metrics_and_health_tell_of_slots_and_etcd(member: Start, registry: Any)
         kv.init("w", VALUES.copy())
         kv.publish("policy", {"w": VALUES[:4]})
 
-    def value(name: str, labels: str = "") -> int | None:
-        series = f'gradkv_{name}{{job_name="say \\"hi\\""{labels}}} '
-        lines = page(port, "metrics").splitlines()
-        return next((int(line.split()[-1]) for line in lines if line.startswith(series)), None)
+    def value(name: str, labels: str = "") -> float | None:
+        return scrape(port).get(f'gradkv_{name}{{job_name="say \\"hi\\""{labels}}}')
 
     assert value("job_value_bytes") == VALUES.nbytes // 2
     assert value("slot_copies", ',slot="0",role="primary"') == 1
@@ -312,17 +299,17 @@ def test_metrics_and_health_tell_of_slots_and_etcd(member: Start, registry: Any)
     until(lambda: value("slot_backup_bytes_total", ',slot="0"') >= VALUES.nbytes // 2)
     assert value("job_slots_without_backup") == 0
     # The only job has all of the daemon's memory, be it for a primary or for a backup.
-    until(lambda: f"\ngradkv_memory_bytes {value('job_memory_bytes')}\n" in page(port, "metrics"))
-    assert "\ngradkv_etcd_reached 1\n" in page(port, "metrics")
-    assert page(port, "healthz") == "ok\n"
+    until(lambda: scrape(port)["gradkv_memory_bytes"] == value("job_memory_bytes"))
+    assert scrape(port)["gradkv_etcd_reached"] == 1
+    assert get(port, "/healthz") == "ok\n"
 
     kill(b)
     until(lambda: value("job_value_bytes") == VALUES.nbytes)
     assert value("publication_version", ',publication="policy"') == 1
     assert value("job_slots_without_backup") == 2
-    registry.members[0].kill()
-    until(lambda: "\ngradkv_etcd_reached 0\n" in page(port, "metrics"))
-    assert page(port, "healthz").splitlines() == [
+    registry.kill()
+    until(lambda: scrape(port)["gradkv_etcd_reached"] == 0)
+    assert get(port, "/healthz").splitlines() == [
         "ok",
         "warning: etcd is not reached, so no slot can fail over",
         "warning: job 'say \"hi\"': no backup for 2 of 2 slots",

@@ -1,21 +1,17 @@
 """Tables through the real `gradkv` program."""
 
 import subprocess
-import threading
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from cli_support import GRADKV, Terminal, cli, cli_json, environment, fill, refusal
-from conftest import Job, in_threads, until
+from conftest import Job, until, while_repeating
+
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 IDS = [2**64 - 1, 7, 2**53 + 1]
 ROWS = np.array([[1.5, -2], [0.1, 4], [5, 6]], np.float32)
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -102,16 +98,9 @@ def test_what_cannot_hold_a_table_is_refused(small):
 
 def test_a_training_table_is_exported_from_one_round_or_not_at_all(daemon, tmp_path):
     job = Job([daemon(threads=2, data_dir=tmp_path / "data")])
-    started, enough = threading.Event(), threading.Event()
 
-    def train():
-        with job.open() as kv:
-            t = kv.table("t", dim=64, optimizer="add")
-            t.set(range(50_000), np.zeros((50_000, 64), np.float32))
-            kv.checkpoint()
-            while not enough.is_set():
-                t.push([0, 49_999], np.ones((2, 64), np.float32), wait=False).wait()
-                started.set()
+    def step():
+        t.push([0, 49_999], np.ones((2, 64), np.float32), wait=False).wait()
 
     def is_refused():
         (tmp_path / "t.npz").unlink(missing_ok=True)
@@ -123,17 +112,18 @@ def test_a_training_table_is_exported_from_one_round_or_not_at_all(daemon, tmp_p
         return b"changed while it was read" in done.stderr
 
     def export():
-        try:
-            started.wait()
-            cli("export", "-o", "checkpoint=latest", "t.safetensors", job=job)
-            assert not safetensors.numpy.load_file("t.safetensors")["t.rows"].any()
-            until(is_refused)
-            assert not (tmp_path / "t.npz").exists()
-            cli("export", "--allow-torn", "t.npz", job=job)
-            assert np.load("t.npz")["t.rows"][[0, 1, -1], 0].astype(bool).tolist() == [1, 0, 1]
-            first, last = cli_json("get", "t", "0,49999", job=job)["values"]
-            assert first == last
-        finally:
-            enough.set()
+        cli("export", "-o", "checkpoint=latest", "t.safetensors", job=job)
+        assert not safetensors.numpy.load_file("t.safetensors")["t.rows"].any()
+        until(is_refused)
+        assert not (tmp_path / "t.npz").exists()
+        cli("export", "--allow-torn", "t.npz", job=job)
+        assert np.load("t.npz")["t.rows"][[0, 1, -1], 0].astype(bool).tolist() == [1, 0, 1]
+        first, last = cli_json("get", "t", "0,49999", job=job)["values"]
+        assert first == last
 
-    in_threads(2, lambda i: (train, export)[i]())
+    with job.open() as kv:
+        t = kv.table("t", dim=64, optimizer="add")
+        t.set(range(50_000), np.zeros((50_000, 64), np.float32))
+        kv.checkpoint()
+        step()
+        while_repeating(step, export)

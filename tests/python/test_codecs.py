@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from conftest import SPANS
 from numpy.testing import assert_allclose, assert_array_equal
 
-SPANS = 300_001  # elements: enough for a key to lie on every server and lane
 VALUES = np.random.default_rng(0).uniform(-1, 1, SPANS).astype(np.float32)
 CODECS = ["fp16", "bf16", "int8", "int4", "2bit", "1bit", "topk"]
 WITH_FEEDBACK = CODECS[2:]

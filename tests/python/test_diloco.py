@@ -15,13 +15,13 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from cli_support import cli
-from conftest import ROOT, Job, in_threads, until
-from test_torch import WORKERS, loss, new_model
+from conftest import ROOT, Job, describe, in_threads, until
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch_models import WORKERS, loss, new_model
 
 import gradkv
 import gradkv.torch
@@ -76,11 +76,6 @@ def assert_same(models):
 
 
 @pytest.fixture
-def durable(daemon, tmp_path):
-    return Job([daemon(threads=1, data_dir=tmp_path / "data")])
-
-
-@pytest.fixture
 def clock(monkeypatch):
     """A time for each thread, which only the test moves. No result seems to take any."""
     own = threading.local()
@@ -98,18 +93,13 @@ def test_it_matches_its_definition(job):
     every, steps = 4, 14
     models = [new_model(rank) for rank in range(WORKERS)]
 
-    def inner_step(model, optimizer, step, rank):
-        optimizer.zero_grad()
-        loss(model, step, [rank]).backward()
-        optimizer.step()
-
     def worker(kv):
         model = models[kv.rank]
         inner = torch.optim.AdamW(model.parameters(), lr=0.01)
         optimizer = DiLoCo(kv, model, inner, every=every, lr=0.7, momentum=0.9)
         schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
         for step in range(steps):
-            inner_step(model, optimizer, step, kv.rank)
+            train(model, optimizer, [step], kv.rank)
             schedule.step()
         optimizer.sync()
         optimizer.sync()  # with no steps since the last, it changes nothing
@@ -126,7 +116,7 @@ def test_it_matches_its_definition(job):
             model.load_state_dict(shared.state_dict())
             for step in range(start, min(start + every, steps)):
                 inner.param_groups[0]["lr"] = 0.01 * 0.9**step
-                inner_step(model, inner, step, rank)
+                train(model, inner, [step], rank)
         for name, parameter in shared.named_parameters():
             parameter.grad = parameter.data - sum(m.state_dict()[name] for m in copies) / WORKERS
         outer.step()
@@ -178,9 +168,7 @@ def test_it_survives_a_death_and_takes_in_a_newcomer(ps):
                 if kv.size == 1:
                     alone.set()
                 steps_together += alone.is_set() and kv.size == 2
-                optimizer.zero_grad()
-                loss(model, step, [index]).backward()
-                optimizer.step()
+                train(model, optimizer, [step], index)
                 if steps_together == 30:
                     return kv.rank
 
@@ -397,8 +385,7 @@ def test_ranks_of_any_speed_checkpoint_and_end_together(durable, end, options):
 
 def someone_waits(job):
     with job.observe() as kv:
-        ranks = [rank for one in kv.jobs() if one.name == job.name for rank in one.ranks]
-    return any(rank.state == "joining" for rank in ranks)
+        return any(rank.state == "joining" for rank in describe(kv).ranks)
 
 
 @pytest.mark.parametrize("schedule", [STREAMING, {"every_seconds": 0.005}], ids=["steps", "time"])

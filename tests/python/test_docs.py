@@ -3,35 +3,16 @@
 import os
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
-from cli_support import GRADKV, cli, commands, daemon_help, environment, flags
-from conftest import BIN, PATIENCE_S, ROOT
+from cli_support import cli, commands, daemon_help, environment, flags
+from conftest import BIN, ROOT
+from launch import run_program
+from manual import FENCE, as_installed, page
 
 import gradkv
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text()
-
-
-def shell(line, **how):
-    done = subprocess.run(
-        line, shell=True, capture_output=True, text=True, timeout=PATIENCE_S, check=False, **how
-    )
-    assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
-    return done.stdout
-
-
-def as_installed():
-    """An environment that has gradkv's programs, and this Python's, on its path."""
-    path = [os.path.dirname(GRADKV), os.path.dirname(sys.executable), os.environ["PATH"]]
-    return {**os.environ, "PATH": ":".join(path)}
 
 
 def follow_example(text, language, file, folder, env):
@@ -43,7 +24,7 @@ def follow_example(text, language, file, folder, env):
     index = [kind for kind, _ in blocks].index(language)
     (folder / file).write_text(blocks[index][1])
     lines = [line for line in blocks[index + 1][1].splitlines() if " install" not in line]
-    outputs = [(line, shell(line, cwd=folder, env=env)) for line in lines]
+    outputs = [(line, run_program("sh", "-c", line, cwd=folder, env=env)) for line in lines]
     runs = [output for line, output in outputs if line.startswith("gradkv run")]
     assert runs
     return runs
@@ -60,11 +41,11 @@ def test_the_readmes_c_example_runs_from_the_debian_package(tmp_path):
     env = environment(MAKEFLAGS="", DPKG_DEB_COMPRESSOR_TYPE="none")
     inner = shlex.join(["make", *keep])  # make does not pass those flags on
     make = ["make", "-s", f"BUILD={build}", f"DEB_BUILD={build}", f"MAKE={inner}", "deb"]
-    shell(shlex.join(make), cwd=ROOT, env=env)
+    run_program(*make, cwd=ROOT, env=env)
     assert not (build / "obj").exists()
     [package] = build.glob(f"gradkv_{gradkv.__version__}_*.deb")
     root = tmp_path / "root"
-    shell(shlex.join(["dpkg-deb", "--extract", str(package), str(root)]))
+    run_program("dpkg-deb", "--extract", package, root)
     [libraries] = root.glob("usr/lib/*-linux-*")
     env.update(
         PATH=f"{root}/usr/bin:{env['PATH']}",

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import resource
 import shutil
 from pathlib import Path
 
@@ -15,8 +14,11 @@ import safetensors.numpy
 from cli_support import Terminal, cli, cli_json, fill, refusal
 from conftest import ROOT, Job
 from durable import DurableJob, bits, flip_bit, take_steps, train, unbroken
+from mishaps import addresses, files_limited_to
 
 import gradkv
+
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 IDS = np.array([0, 2**53 + 1, 2**63, 2**64 - 1, *range(5, 3000)], np.uint64)
 TABLES = {
@@ -24,11 +26,6 @@ TABLES = {
     "rowwise": {"dim": 3, "optimizer": "adagrad", "rowwise": True, "pull_codec": "int8"},
     "rmsprop": {"dim": 1, "optimizer": "rmsprop", "centered": True},  # it lacks the middle state
 }
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -107,7 +104,7 @@ def test_a_checkpoint_moves_during_a_run_with_the_workers_state_and_residuals(du
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0), (0,)])
 def test_a_checkpoint_replaces_its_job_on_another_list_of_the_same_servers(durable, order):
     job = durable("job", 3)
-    job.options["servers"] = ",".join(map(str, job.daemons[:2]))
+    job.options["servers"] = addresses(job.daemons[:2])
     job.run(2, lambda kv: train(kv, 2, checkpoint_at=[2]))
     cli("dump", "--checkpoint", "latest", "d", job=job)
     job.options["servers"] = ",".join(str(job.daemons[index]) for index in order)
@@ -352,15 +349,12 @@ def test_a_load_that_fails_leaves_no_half_of_a_job(ps, daemon):
 
 
 def test_a_dump_replaces_nothing_and_one_that_fails_leaves_nothing(ps):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
     with ps.open() as kv:
         kv.set("w", np.ones(100_000))
         kv.table("t", dim=1)
     Path("mine").write_text("")
     assert ". is not empty" in refusal("dump", ".", job=ps)
-    assert "File too large" in refusal("dump", "d", job=ps, preexec_fn=limit_files)
+    assert "File too large" in refusal("dump", "d", job=ps, preexec_fn=files_limited_to(100_000))
     assert os.listdir() == ["mine"]
 
 

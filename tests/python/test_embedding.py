@@ -97,8 +97,7 @@ def test_manual_steps_accumulate_and_padding_is_never_stored(job):
     assert job.run(2, worker) == [([[0], [-3]], 1)] * 2
 
 
-def test_ddp_averages_the_rest_of_the_model_as_the_table_does_its_rows(ps, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_ddp_averages_the_rest_of_the_model_as_the_table_does_its_rows(ps):
     dist = torch.distributed
     meeting, head = dist.HashStore(), torch.nn.Linear(DIM, 1)
 

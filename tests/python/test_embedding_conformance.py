@@ -418,8 +418,7 @@ def under_ddp(s):
 
 
 @pytest.fixture
-def kv(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def kv():
     with gradkv.open() as store:
         yield store
 

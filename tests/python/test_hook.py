@@ -1,15 +1,17 @@
-"""Which ranks ddp_hook averages over, and codecs on PyTorch's gradients."""
+"""ddp_hook against Gloo, which ranks it averages over, and codecs on PyTorch's gradients."""
 
 import gc
 import logging
-import multiprocessing
-import os
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import PATIENCE_S
+from hosts import LOOPBACK, Processes
+from launch import torchrun
+from mishaps import addresses
 from torch import nn
 from torch.testing import assert_close
 
@@ -23,9 +25,8 @@ class Subclass(nn.parallel.DistributedDataParallel):
     pass
 
 
-def spawned_rank(rank, folder, servers, results):
+def spawned_rank(rank, folder, servers):
     """One of four, with no launcher's variables. Its gradient is its rank."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=4)
     pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
     warnings = []
@@ -68,28 +69,14 @@ def spawned_rank(rank, folder, servers, results):
             "frozen": mean(world, None, frozen=True),
         }
         gradkv.torch.Optimizer(alone, nn.Linear(1, 1), lr=1)
-    results.put((rank, seen, warnings))
+    return seen, warnings
 
 
 def test_the_hook_averages_over_the_models_group_or_refuses(servers, tmp_path):
-    context = multiprocessing.get_context("fork")
-    results = context.Queue()
-    gc.freeze()  # which spares the ranks a search of all that this process holds
-    ranks = [
-        context.Process(target=spawned_rank, args=(rank, tmp_path, servers, results), daemon=True)
-        for rank in range(4)
-    ]
-    try:
-        for process in ranks:
-            process.start()
-        outcomes = [results.get(timeout=PATIENCE_S) for _ in ranks]
-    finally:
-        gc.unfreeze()
-        for process in ranks:
-            process.kill()
-            process.join()
+    with Processes([LOOPBACK] * 4, lambda rank: spawned_rank(rank, tmp_path, servers)) as ranks:
+        outcomes = ranks.results()
     refusals = "alone", "world for a pair", "a pair for the world", "across", "named across"
-    for rank, seen, warnings in outcomes:
+    for rank, (seen, warnings) in enumerate(outcomes):
         assert seen == {
             **dict.fromkeys(refusals, "refused"),
             **dict.fromkeys(["world", "frozen"], 1.5),
@@ -105,6 +92,12 @@ def hooked(state, gradients):
         buffer=lambda: gradients, parameters=list, index=lambda: 0, is_last=lambda: True
     )
     return gradkv.torch.ddp_hook(state, bucket).wait()
+
+
+def test_the_hook_takes_the_stores_codec_for_results(ps):
+    with ps.open(pull_codec="topk", pull_ratio=0.25) as kv:
+        mean = hooked(kv, torch.arange(1.0, 101))
+    assert mean.tolist() == [0] * 75 + list(range(76, 101))
 
 
 def through(codec, x):
@@ -222,3 +215,11 @@ def test_2bit_under_a_loss_scaler_is_warned_of_once(ps, caplog, options, scale, 
         for factor in torch.inf, 1e-3, 1e-3, 1e-3:
             hooked(kv, scaler.scale(torch.linspace(-2, 2, 1000) * factor))
     assert caplog.text.count("loss scaler") == warns
+
+
+def test_ddp_hook_matches_gloo_and_reports_a_killed_rank(servers):
+    script = Path(__file__).with_name("ddp_worker.py")
+    output = torchrun(2, script, addresses(servers), status=1)
+    assert (output.count("compared ps"), output.count("compared allreduce")) == (2, 2), output
+    assert output.count("bf16 gradients True") == 2, output
+    assert re.search(r"backward raised .*rank 1", output), output

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cli_support import cli
-from conftest import PATIENCE_S, until
+from conftest import PATIENCE_S, describe, until
 from hosts import (
     INTERLEAVED,
     LARGE,
@@ -21,7 +21,6 @@ from hosts import (
     UNEVEN,
     Bfloat16,
     Job,
-    Network,
     assert_carried,
     assert_close,
     assert_same,
@@ -36,12 +35,6 @@ import gradkv
 
 SHORT = 20_001  # still well above what a rank sends by itself
 GROUPED = "shares its host with rank"
-
-
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with Network(tmp_path_factory.mktemp("hosts")) as network:
-        yield network
 
 
 @pytest.fixture(params=MODES)
@@ -668,10 +661,9 @@ def test_a_rank_that_closes_early_is_named(network, mode, early):
     job.each(program)
 
 
-def missing(observer, job):
+def missing(observer):
     """The ranks that `gradkv status` would show the job to wait for."""
-    (info,) = [one for one in observer.jobs() if one.name == job.name]
-    return {rank for wait in info.waits for rank in wait.missing}
+    return {rank for wait in describe(observer).waits for rank in wait.missing}
 
 
 def test_a_stall_names_the_late_rank_and_not_its_host(job, caplog):
@@ -687,7 +679,7 @@ def test_a_stall_names_the_late_rank_and_not_its_host(job, caplog):
             if kv.rank == late:
                 if job.mode == "ps" or (job.mode == "hybrid" and call != kv.allreduce):
                     with job.observe() as reader:
-                        until(lambda late=late: missing(reader, job) == {late})
+                        until(lambda late=late: missing(reader) == {late})
                 job.meet()
             request = call(key, data(kv.rank, LENGTH), wait=False)
             if kv.rank != late:

@@ -13,7 +13,6 @@ from hosts import (
     LARGE,
     LENGTH,
     Job,
-    Network,
     assert_carried,
     assert_same,
     data,
@@ -22,12 +21,6 @@ from hosts import (
 )
 
 import gradkv
-
-
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with Network(tmp_path_factory.mktemp("hybrid")) as network:
-        yield network
 
 
 def hosts_of(n, ranks_each):

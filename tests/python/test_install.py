@@ -1,14 +1,14 @@
 """pip installs into new virtual environments. These fetch NumPy and the build backend."""
 
 import os
-import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from conftest import BIN, ROOT
+from launch import run_program
+from manual import FENCE, page
 
 import gradkv
 
@@ -23,22 +23,12 @@ for variable in "PYTHONPATH", "GRADKV_BIN_DIR", "LD_PRELOAD", "PYTHONDONTWRITEBY
 
 
 def run(*command, cwd, status=0, **variables):
-    result = subprocess.run(
-        [str(word) for word in command],
-        cwd=cwd,
-        env={**ENVIRONMENT, **variables},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    assert result.returncode == status, result.stdout
-    return result.stdout
+    env = {**ENVIRONMENT, **variables}
+    return run_program(*command, status=status, timeout_s=600, cwd=cwd, env=env)
 
 
 def first_example():
-    return re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    return next(text for kind, text in FENCE.findall(page("python.md")) if kind == "python")
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from conftest import ROOT, free_port, in_threads
 from launch import launch
+from mishaps import addresses
 
 import gradkv
 
@@ -37,7 +38,7 @@ def test_a_real_launcher(launcher, mode, servers, tmp_path):
     if mode == "ps" and launcher == "gradkv run":
         launcher += " -s 2"
     elif mode == "ps":
-        variables["GRADKV_SERVERS"] = ",".join(map(str, servers))
+        variables["GRADKV_SERVERS"] = addresses(servers)
     output = launch(launcher, 3, tmp_path / "train.py", **variables)
     assert result(output) == [mode, [0, 1, 2], [1 - 111]]
 
@@ -58,7 +59,7 @@ def test_a_launcher_by_its_variables(launcher, mode, servers, python):
         "MindSpore": ("RANK_ID", {"RANK_SIZE": "2", "DEVICE_NUM": "2", "MS_SCHED_PORT": run}),
     }[launcher]
     if mode == "ps":
-        variables["GRADKV_SERVERS"] = ",".join(map(str, servers))
+        variables["GRADKV_SERVERS"] = addresses(servers)
     ranks = [python(SCRIPT, {**os.environ, **variables, rank: str(i)}) for i in range(2)]
     outputs = [process.communicate(timeout=60)[0] for process in ranks]
     assert [process.returncode for process in ranks] == [0, 0], outputs

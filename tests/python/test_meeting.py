@@ -6,18 +6,12 @@ import os
 import numpy as np
 import pytest
 from conftest import PATIENCE_S, compile_library, free_port, in_threads, until
-from hosts import Network, Processes, forks, use_names
+from hosts import Processes, forks, use_names
 from mishaps import preloading
 
 import gradkv
 
 HOST_OF_RANK = [0, 0, 1]
-
-
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with Network(tmp_path_factory.mktemp("meeting")) as network:
-        yield network
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import os
 import re
 import select
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +19,12 @@ from durable import DurableJob, filled
 
 import gradkv
 
+pytestmark = pytest.mark.usefixtures("in_own_folder")
+
 MIB = 1 << 18  # in f32 elements
 DIM = 256  # so that a row takes 1 KiB
 ROOM_MIB = 16  # for buffers in flight, which the limit does not count
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -339,6 +337,10 @@ def test_memory_that_a_job_gives_up_goes_back_to_the_system(daemon, kind, how):
     with job.open() as kv:
         grow(kv, kind, 96)
         assert SANITIZED or not gauge.is_below(64)
+        if kind == "table":
+            # This only saves time. The daemon looks at its usage once a second, and what came and
+            # went between two looks waits for a sweep that is half a minute away.
+            time.sleep(1.2)
         if how == "delete":
             kv.delete(kv.keys())
             until(lambda: gauge.is_below(32))

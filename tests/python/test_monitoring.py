@@ -1,18 +1,19 @@
 """What an operator is shown of checkpoints that fail and ranks that are stuck."""
 
 import errno
-import http.client
 import json
 import os
 import re
 import shutil
-import subprocess
 import time
 
 import pytest
 from cli_support import cli, cli_json
-from conftest import ROOT, Job, free_port, in_threads, until
+from conftest import ROOT, Job, free_port, together, until
 from durable import DurableJob, filled
+from launch import run_program
+from manual import page
+from metrics import get, scrape
 
 import gradkv
 
@@ -20,24 +21,6 @@ ALERTS = ROOT / "deploy/prometheus/alerts.yml"
 needs_promtool = pytest.mark.skipif(
     not shutil.which("promtool"), reason="promtool is missing: deploy/install-deps lint"
 )
-
-
-def get(port, path):
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request("GET", path)
-    response = connection.getresponse()
-    assert response.status == 200
-    return response.read().decode()
-
-
-def scrape(port):
-    lines = [line for line in get(port, "/metrics").splitlines() if not line.startswith("#")]
-    return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
-
-
-def promtool(*words):
-    done = subprocess.run(["promtool", *words], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.fixture
@@ -59,8 +42,8 @@ def job(daemon, disk, tmp_path, ports):
 def of_checkpoints(job, port):
     """How many failed, whether the last did here, and the time of the newest."""
     names = "failed_checkpoints_total", "checkpoint_failing", "checkpoint_time_seconds"
-    page = scrape(port)
-    return [page.get(f'gradkv_job_{name}{{job_name="{job.name}"}}') for name in names]
+    scraped = scrape(port)
+    return [scraped.get(f'gradkv_job_{name}{{job_name="{job.name}"}}') for name in names]
 
 
 def info(job):
@@ -133,7 +116,7 @@ def test_the_age_outlasts_a_crash_but_not_the_job(job, disk, ports):
 
 
 def straggler_query():
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = page("metrics.md")
     return re.search(r"# The rank that holds the others up.*\n((?:.+\n)+)", manual)[1]
 
 
@@ -155,7 +138,7 @@ def expect_stragglers(folder, earlier, later, samples):
         ],
     }
     (folder / "test.yml").write_text(json.dumps({"tests": [test]}))
-    promtool("test", "rules", folder / "test.yml")
+    run_program("promtool", "test", "rules", folder / "test.yml")
 
 
 @needs_promtool
@@ -189,28 +172,26 @@ def test_the_manuals_query_names_the_rank_that_is_stuck_now(daemon, ports, tmp_p
 def test_a_run_that_waits_for_its_turn_makes_no_rank_look_stuck(daemon, ports):
     job = Job([daemon(metrics=ports[0])])
 
-    def launch(index):
-        if index == 0:
-            with first:
-                until(lambda: any(wait.waiting_s > 0 for wait in info(job).waits))
-                return scrape(ports[0])
-        return job.open().close()
+    def scrape_and_end():
+        with first:
+            until(lambda: any(wait.waiting_s > 0 for wait in info(job).waits))
+            return scrape(ports[0])
 
     first = job.open()
-    page, _ = in_threads(2, launch)
-    assert page[f'gradkv_rank_awaited_seconds{{job_name="{job.name}",rank="0"}}'] == 0
+    scraped, _ = together(scrape_and_end, lambda: job.open().close())
+    assert scraped[f'gradkv_rank_awaited_seconds{{job_name="{job.name}",rank="0"}}'] == 0
 
 
 @needs_promtool
 def test_the_alerts_are_valid_and_fire_as_their_tests_say():
-    promtool("check", "rules", ALERTS)
-    promtool("test", "rules", ALERTS.with_name("alerts.test.yml"))
+    run_program("promtool", "check", "rules", ALERTS)
+    run_program("promtool", "test", "rules", ALERTS.with_name("alerts.test.yml"))
 
 
 def test_the_alerts_and_the_manual_use_the_daemons_metrics(daemon, ports):
     daemon(metrics=ports[0])
     families = set(re.findall(r"^# TYPE (\w+)", get(ports[0], "/metrics"), re.MULTILINE))
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = page("metrics.md")
     used = set(re.findall(r"gradkv_\w+", ALERTS.read_text() + manual.split("## Queries")[1]))
     assert {name.removesuffix("_bucket") for name in used} <= families
     assert [name for name in families if f"`{name.removeprefix('gradkv_')}`" not in manual] == []

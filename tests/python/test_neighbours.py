@@ -2,15 +2,14 @@
 
 import contextlib
 import os
-import signal
 import threading
 import time
 
 import numpy as np
 import pytest
-from conftest import PATIENCE_S, Job, in_threads, until
+from conftest import PATIENCE_S, Job, until, while_repeating
 from durable import LARGE, DurableJob, filled
-from mishaps import addresses
+from mishaps import addresses, frozen
 
 import gradkv
 
@@ -47,30 +46,20 @@ def test_a_huge_operation_on_rows_does_not_silence_the_lane(daemon, python, call
 def test_a_slow_reader_of_a_busy_job_receives_the_model_once(daemon, link):
     keys, length = [f"k{i}" for i in range(100)], 5000
     daemons = [daemon(threads=2), daemon(threads=2)]
-    job, links, enough = Job(daemons), [link(server) for server in daemons], threading.Event()
+    job, links = Job(daemons), [link(server) for server in daemons]
     for path in links:
         path.down.bytes_per_s = 2e6
 
-    def train():
-        while not enough.is_set():
-            kv.pushpull(keys, [filled(1, length) for _ in keys])
-
     def read():
-        try:
-            with job.observe(servers=addresses(links)) as reader:
-                for _ in range(6):
-                    before = reader.bytes_received
-                    assert len(np.unique(reader.pull(keys))) == 1
-                    assert (reader.bytes_received - before) / (4 * length * len(keys)) < 1.3
-        finally:
-            enough.set()
+        with job.observe(servers=addresses(links)) as reader:
+            for _ in range(6):
+                before = reader.bytes_received
+                assert len(np.unique(reader.pull(keys))) == 1
+                assert (reader.bytes_received - before) / (4 * length * len(keys)) < 1.3
 
     with job.open() as kv:
         kv.init(keys, [filled(0, length) for _ in keys], optimizer="add")
-        try:
-            in_threads(2, lambda index: read() if index else train())
-        finally:
-            enough.set()
+        while_repeating(lambda: kv.pushpull(keys, [filled(1, length) for _ in keys]), read)
 
 
 COLLECTIVES = {
@@ -133,14 +122,8 @@ def test_a_pause_of_every_process_is_nobodys_silence_or_stall(daemon, python):
     expect("loaded\n")
     release()
     expect("ready\n")
-    pids = [server.pid, *(rank.pid for rank in ranks)]
-    try:
-        for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
+    with frozen(server, *ranks):
         time.sleep(2.5)
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
     release()
     assert [rank.stdout.read() for rank in ranks] == ["4.0\n"] * len(ranks)
 

@@ -6,19 +6,12 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from conftest import Job
+from conformance import PEERS
+from conftest import SPANS, Job
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradkv
 
-SPANS = 300_001  # elements: enough for a key to lie on every server and lane
-PEERS = {
-    "sgd": torch.optim.SGD,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-    "adagrad": torch.optim.Adagrad,
-    "rmsprop": torch.optim.RMSprop,
-}
 CASES = [
     ("sgd", {}),
     ("sgd", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.01}),

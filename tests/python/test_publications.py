@@ -7,8 +7,9 @@ import threading
 
 import numpy as np
 import pytest
-from cli_support import cli
-from conftest import PATIENCE_S, Job, free_port, in_threads, until
+from cli_support import cli, write_secret
+from conftest import PATIENCE_S, Job, in_threads, until
+from durable import RestartingJob
 from published_weights import SHAPES, SIZE_BYTES, bits, noise, stepped
 
 import gradkv
@@ -372,40 +373,17 @@ def test_of_racing_publishers_each_version_is_one_publishers(ps):
 # ---- Daemons that restart
 
 
-class Restartable(Job):
-    """On two daemons that keep their addresses."""
-
-    def __init__(self, daemon, root):
-        self._daemon, self._root = daemon, root
-        self.daemons = [self._start(i, f"127.0.0.1:{free_port()}") for i in range(2)]
-        super().__init__(self.daemons)
-
-    def _start(self, index, address):
-        return self._daemon(
-            listen=address, threads=2, data_dir=self._root and self._root / str(index)
-        )
-
-    def stop(self, how, which):
-        for index in which:
-            os.kill(self.daemons[index].pid, how)
-            self.daemons[index].stop()
-
-    def start(self, which):
-        for index in which:
-            self.daemons[index] = self._start(index, self.daemons[index].address)
-
-
 @pytest.mark.parametrize("which", [[0], [1], [0, 1]], ids=["first", "second", "both"])
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", ["stop", "kill"])
 def test_with_a_data_directory_all_outlives_a_restart(daemon, tmp_path, background, how, which):
-    job = Restartable(daemon, tmp_path)
+    job = RestartingJob(daemon, tmp_path)
     with job.observe() as kv, job.observe() as reader, reader.follow("policy") as follower:
         for step in range(3):
             kv.publish("policy", stepped(step), b"kept")
         follower.update(PATIENCE_S)
         updating = background(follower.update)
-        job.stop(how, which)
-        job.start(which)
+        getattr(job, how)(*which)
+        job.start(*which)
         assert newest(job) == (3, bits(stepped(2)))
         assert kv.publish("policy", stepped(3)) == updating.result(PATIENCE_S) == 4
         assert bits(follower.tensors) == bits(stepped(3))
@@ -414,16 +392,16 @@ def test_with_a_data_directory_all_outlives_a_restart(daemon, tmp_path, backgrou
 
 @pytest.mark.parametrize("which", [[0], [1], [0, 1]], ids=["first", "second", "both"])
 def test_without_one_the_next_version_makes_all_whole_again(daemon, which):
-    job = Restartable(daemon, None)
+    job = RestartingJob(daemon)
     with job.observe() as kv, job.observe() as reader, reader.follow("policy") as follower:
         for step in range(2):
             kv.publish("policy", stepped(step))
         follower.update(PATIENCE_S)
-        job.stop(signal.SIGKILL, which)
+        job.kill(*which)
         with pytest.raises(gradkv.PendingError):
             follower.update(0.05)
         assert (follower.apply(), bits(follower.tensors)) == (2, bits(stepped(1)))
-        job.start(which)
+        job.start(*which)
         version = kv.publish("policy", stepped(2))
         assert version == 1 or len(which) == 1
         assert follower.update(PATIENCE_S) == version
@@ -438,8 +416,7 @@ def test_a_key_that_may_only_read_follows_and_cannot_publish(daemon, tmp_path):
         role: f"{role} {cli('keygen').stdout.split()[1]} {role} *\n" for role in ("read", "write")
     }
     for name, text in {**lines, "all": "".join(lines.values())}.items():
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o600)
+        write_secret(tmp_path / name, text)
     job = Job([daemon(keys=tmp_path / "all")])
     with job.observe(key_file=tmp_path / "write") as kv:
         kv.publish("policy", noise(1))

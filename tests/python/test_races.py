@@ -3,20 +3,14 @@
 import contextlib
 import os
 import signal
-import threading
 
 import numpy as np
 import pytest
-from conftest import PATIENCE_S, Job, in_threads, until
+from conftest import PATIENCE_S, Job, describe, in_threads, together, until, while_repeating
 from durable import LARGE, DurableJob, filled
-from mishaps import addresses
+from mishaps import addresses, kill
 
 import gradkv
-
-
-def describe(observer):
-    return next(job for job in observer.jobs() if job.name == observer.job)
-
 
 # ---- Elastic membership
 
@@ -43,7 +37,7 @@ def test_a_newcomers_first_restore_gives_the_members_state(
         member.checkpoint(b"7")
     member.init("w", filled(0), optimizer="add")
     member.pushpull("w", filled(8))
-    with in_threads(2, lambda index: admit() if index else job.open())[0] as newcomer:
+    with together(job.open, admit)[0] as newcomer:
         try:
             assert newcomer.restore() == (None if history == "nothing" else b"7")
             assert (newcomer.init("w", filled(0), optimizer="add") == 8).all()
@@ -60,8 +54,7 @@ def test_a_newcomer_is_told_that_a_server_has_restarted(daemon, python):
     assert member.stdout.readline() == "open\n"
     member.send_signal(signal.SIGSTOP)
     os.waitpid(member.pid, os.WUNTRACED)
-    os.kill(daemons[1].pid, signal.SIGKILL)
-    daemons[1].stop()
+    kill(daemons[1])
     daemon(listen=daemons[1].address)
     with pytest.raises(gradkv.Error, match="restart"):
         job.open()
@@ -181,25 +174,21 @@ def test_a_rank_deletes_the_key_that_another_has_put_in_the_place_of_its_own(job
 def test_a_checkpoint_that_is_being_pruned_is_not_called_damaged(
     daemon, tmp_path, link, late, verify
 ):
-    job, finished = DurableJob(daemon, tmp_path, 2), threading.Event()
+    job = DurableJob(daemon, tmp_path, 2)
     links = [link(server) for server in job.daemons]
 
     def take_checkpoints():
-        try:
-            links[late].up.delay_s = 0.005  # so that one server prunes before the other
-            for _ in range(6):
-                kv.checkpoint()
-        finally:
-            finished.set()
+        links[late].up.delay_s = 0.005  # so that one server prunes before the other
+        for _ in range(6):
+            kv.checkpoint()
 
-    def watch():
-        with job.observe() as observer:
-            while not finished.is_set():
-                assert [c for c in observer.checkpoints(verify=verify) if c.damaged] == []
+    def look():
+        assert [c for c in observer.checkpoints(verify=verify) if c.damaged] == []
 
     with job.open(servers=addresses(links), keep_checkpoints=1) as kv:
         kv.set("w", filled(1, 1000))
-        in_threads(2, lambda index: watch() if index else take_checkpoints())
+        with job.observe() as observer:
+            while_repeating(look, take_checkpoints)
 
 
 def test_a_checkpoint_has_a_followers_configure_on_every_part(daemon, tmp_path, link):

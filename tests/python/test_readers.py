@@ -6,12 +6,11 @@ import threading
 
 import numpy as np
 import pytest
-from conftest import Job, in_threads, until
+from conftest import SPANS, Job, in_threads, together, until
 from numpy.testing import assert_array_equal
 
 import gradkv
 
-SPANS = 300_001  # elements: enough for a key to lie on every server and lane
 COUNTER = {"optimizer": "add", "reduce": "sum", "consistency": "async"}
 
 
@@ -158,7 +157,7 @@ def test_an_observer_never_sees_a_mix_of_rounds(ps):
         finally:
             enough.set()
 
-    in_threads(2, lambda index: watch() if index else ps.run(2, train))
+    together(lambda: ps.run(2, train), watch)
 
 
 def test_50_observers_each_read_200_published_keys_at_one_version(daemon):

@@ -6,7 +6,8 @@ import threading
 
 import numpy as np
 import pytest
-from conftest import Job, free_port, in_threads, until
+from conftest import Job, in_threads, until
+from durable import RestartingJob
 
 import gradkv
 
@@ -15,37 +16,15 @@ def filled(value, length=4):
     return np.full(length, value, np.float32)
 
 
-class RestartingJob(Job):
-    """On two daemons that come back at the same addresses, with their data if there is a `root`."""
+def restart(job, observer, **flags):
+    job.stop()
+    until(lambda: is_cut_off(observer))
+    job.start(**flags)
 
-    def __init__(self, start_daemon, root=None):
-        self._addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
-        self._start_daemon, self._root = start_daemon, root
-        super().__init__(self._addresses)
-        self.start()
 
-    def start(self, *which, threads=2):
-        self._daemons = [
-            self._start_daemon(
-                listen=self._addresses[i],
-                threads=threads,
-                data_dir=self._root and self._root / str(i),
-            )
-            for i in which or range(2)
-        ]
-
-    def stop(self):
-        for daemon in self._daemons:
-            daemon.stop()
-
-    def restart(self, observer, **flags):
-        self.stop()
-        until(lambda: is_cut_off(observer))
-        self.start(**flags)
-
-    def fill(self, value, length=4):
-        with self.open() as kv:
-            kv.set("w", filled(value, length))
+def fill(job, value, length=4):
+    with job.open() as kv:
+        kv.set("w", filled(value, length))
 
 
 def is_cut_off(kv):
@@ -59,7 +38,7 @@ def is_cut_off(kv):
 @pytest.fixture
 def kept(daemon, tmp_path):
     job = RestartingJob(daemon, tmp_path)
-    job.fill(1)
+    fill(job, 1)
     return job
 
 
@@ -82,7 +61,7 @@ def test_whichever_call_comes_next_works(kept):
             lambda: kv.drop() or kv.jobs() == [],
         ]
         for number, call in enumerate(calls):
-            kept.restart(kv)
+            restart(kept, kv)
             assert call(), number
             kv.health()
 
@@ -108,17 +87,17 @@ def test_calls_fail_until_every_server_is_back_and_nothing_leaks(kept):
 def test_a_replaced_job_is_read_as_it_is_and_refuses_one_write(opened_first, daemon):
     job = RestartingJob(daemon)
     if not opened_first:
-        job.fill(1)
+        fill(job, 1)
     with job.observe() as kv:
-        job.fill(1)
+        fill(job, 1)
         assert kv.pull("w")[0] == 1
         for lanes, call in [
             (3, lambda: kv.set("w", filled(9, 300_000))),
             (1, lambda: kv.pull("w", newer_than=5)),
             (2, kv.drop),
         ]:
-            job.restart(kv, threads=lanes)
-            job.fill(lanes, 300_000)
+            restart(job, kv, threads=lanes)
+            fill(job, lanes, 300_000)
             assert np.array_equal(kv.pull("w"), filled(lanes, 300_000))
             with pytest.raises(gradkv.DataError, match="lost or replaced while this observer"):
                 call()
@@ -130,7 +109,7 @@ def test_a_series_of_writes_does_not_go_on_into_a_job_that_has_lost_its_start(da
     job = RestartingJob(daemon)
     with job.observe() as kv:
         kv.set("first", filled(1))
-        job.restart(kv)
+        restart(job, kv)
         with pytest.raises(gradkv.DataError, match="lost or replaced"):
             kv.set("second", filled(2))
         assert kv.jobs() == []
@@ -162,7 +141,7 @@ def test_a_scan_does_not_span_a_reconnection(kept):
         t.set(range(100), filled(0, 100))
         pages = t.scan(batch=10)
         next(pages)
-        kept.restart(kv)
+        restart(kept, kv)
         with pytest.raises(gradkv.LostError, match="start it again"):
             next(pages)
         assert sum(len(ids) for ids, _ in t.scan(batch=10)) == 100
@@ -174,7 +153,7 @@ def test_the_latest_checkpoint_stays_the_one_that_was_opened(kept):
         with kept.observe(checkpoint="latest") as view:
             kv.set("w", filled(2))
             kv.checkpoint()
-            kept.restart(view)
+            restart(kept, view)
             until(lambda: is_cut_off(kv))
             assert (view.pull("w")[0], kv.pull("w")[0]) == (1, 2)
 
@@ -184,7 +163,7 @@ def test_a_checkpoint_that_has_gone_does_not_pass_for_one_without_the_key(kept):
         kv.checkpoint()
         with kept.observe(checkpoint="latest") as view:
             kv.checkpoint()
-            kept.restart(view)
+            restart(kept, view)
             with pytest.raises(gradkv.DataError, match="has no checkpoint"):
                 view.pull("w")
 
@@ -192,7 +171,7 @@ def test_a_checkpoint_that_has_gone_does_not_pass_for_one_without_the_key(kept):
 @pytest.mark.parametrize("who", ["worker", "reconnect=false", "aborted"])
 def test_some_stay_cut_off(who, kept):
     kv = kept.open() if who == "worker" else kept.observe(reconnect=who != "reconnect=false")
-    kept.restart(kv)
+    restart(kept, kv)
     if who == "aborted":
         kv.abort()
     for call in lambda: kv.pull("w"), kv.close:

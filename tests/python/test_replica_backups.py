@@ -1,11 +1,8 @@
 """A backup stays in step with a primary whose daemon is unlike its own, or is dropped in time."""
 
 import numpy as np
-import test_replicas
 from conftest import until
 from hosts import assert_same
-
-cluster, shared_etcd = test_replicas.cluster, test_replicas.shared_etcd  # fixtures
 
 MIB = 1 << 18  # in f32 elements
 

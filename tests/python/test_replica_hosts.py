@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 from conftest import until
 from hosts import Network, Processes, assert_same, forks
-from replicated import Cluster, Training, checkpoints, collectives, counting, running_etcd, table
+from replicated import (
+    Cluster,
+    checkpoints,
+    collectives,
+    counting,
+    running_etcd,
+    table,
+    training,
+)
 
 import gradkv
 
@@ -59,17 +67,9 @@ def site(tmp_path):
             yield Site(network, job)
 
 
-@contextlib.contextmanager
-def training(site, workloads, hosts=None, **options):
-    with Training(site.job, workloads, hosts or site.workers, **options) as run:
-        run.go_on()
-        run.until(site.job.is_settled)
-        yield run
-
-
 def test_hosts_that_sum_for_their_ranks_outlive_a_server(site):
     how = {"host_reduce": "auto", "deterministic": False}
-    with training(site, [counting, collectives, table], site.workers * 2, **how) as run:
+    with training(site.job, [counting, collectives, table], hosts=site.workers * 2, **how) as run:
         site.job.daemons[0].kill()
         run.until(lambda: site.job.is_redundant_without(site.job.daemons[0]))
         run.go_on()
@@ -88,7 +88,7 @@ def test_hosts_that_sum_for_their_ranks_outlive_a_server(site):
 )
 def test_a_run_goes_on_while_a_server_is_cut_off_and_after(site, cuts):
     """`counting` checks every sum."""
-    with training(site, [counting, checkpoints]) as run:
+    with training(site.job, [counting, checkpoints], hosts=site.workers) as run:
         site.cut(cuts)
         run.until(lambda: not site.job.is_settled())
         run.go_on()
@@ -100,7 +100,7 @@ def test_a_run_goes_on_while_a_server_is_cut_off_and_after(site, cuts):
 
 @pytest.mark.parametrize("cuts", ["w0 > s0", "s0 w0 | s1 s2 w1 etcd"])
 def test_a_run_ends_by_name_when_a_worker_cannot_reach_a_primary(site, cuts):
-    with training(site, [counting], stall_timeout=3 * TIMEOUT_S) as run:
+    with training(site.job, [counting], hosts=site.workers, stall_timeout=3 * TIMEOUT_S) as run:
         site.cut(cuts)
         cut_off, other = run.outcomes()
     assert isinstance(cut_off.error, gradkv.LostError)

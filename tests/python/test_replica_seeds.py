@@ -3,24 +3,19 @@
 REPLICA_SEEDS says how many, and REPLICA_FIRST_SEED the first.
 """
 
-import contextlib
 import os
 import random
 import time
 
 import pytest
 from cli_support import cli
-from replicated import LOOPBACK, Cluster, Training, lossy_adam, running_etcd, table
+from hosts import LOOPBACK
+from mishaps import addresses
+from replicated import Training, lossy_adam, table
 
 FIRST_SEED = int(os.environ.get("REPLICA_FIRST_SEED", "1"))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("REPLICA_SEEDS", "3")))
 LONGEST_WAIT_S = 0.05  # a few steps
-
-
-@pytest.fixture(scope="module")
-def shared_etcd(tmp_path_factory):
-    with running_etcd(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
 
 
 @pytest.fixture(params=SEEDS)
@@ -29,12 +24,8 @@ def dice(request):
 
 
 @pytest.fixture
-def job(tmp_path, shared_etcd, dice):
-    """On four daemons."""
-    transport = dice.choice(["auto", "off"])
-    cluster = Cluster(tmp_path, shared_etcd, (LOOPBACK,) * 4, shared_memory=transport)
-    with contextlib.closing(cluster):
-        yield cluster.start()
+def job(cluster, dice):
+    return cluster(4, shared_memory=dice.choice(["auto", "off"])).start()
 
 
 def start_training(job, dice):
@@ -61,7 +52,7 @@ def test_one_server_is_killed_and_then_another(job, dice, servers):
 
 def test_servers_are_added_and_removed(job, dice, servers):
     *first, newcomer = job.daemons
-    job.options["servers"] = ",".join(map(str, first))
+    job.options["servers"] = addresses(first)
     job.options["replicas"] = dice.choice([1, 2])
     leaver = dice.choice(first)
     with start_training(job, dice) as run:

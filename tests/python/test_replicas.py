@@ -1,7 +1,6 @@
 """Servers of a job with replicas die, freeze, stop and come back while it trains."""
 
 import concurrent.futures
-import contextlib
 import errno
 import re
 import shutil
@@ -9,13 +8,11 @@ import threading
 
 import numpy as np
 import pytest
-from cli_support import cli
-from conftest import PATIENCE_S, Job, free_port, until
-from hosts import assert_same, data, total
+from cli_support import cli, write_secret
+from conftest import PATIENCE_S, Job, free_address, until
+from hosts import LOOPBACK, assert_same, data, total
 from replicated import (
     LENGTH,
-    LOOPBACK,
-    Cluster,
     Training,
     async_key,
     checkpoints,
@@ -24,41 +21,14 @@ from replicated import (
     counting,
     lossy_adam,
     publication,
-    running_etcd,
     table,
+    training,
 )
 
 import gradkv
 
 WORKLOADS = [lossy_adam, clipping, table, counting, async_key, collectives, publication]
 EVERYTHING = [clipping, table, counting, collectives, publication, checkpoints]
-
-
-@pytest.fixture(scope="module")
-def shared_etcd(tmp_path_factory):
-    with running_etcd(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
-
-
-@pytest.fixture
-def cluster(tmp_path, shared_etcd):
-    """cluster(count, **flags) gives a Cluster of that many daemons."""
-    with contextlib.ExitStack() as stack:
-
-        def make(count=3, etcd=shared_etcd, **flags):
-            job = Cluster(tmp_path, etcd, (LOOPBACK,) * count, **flags)
-            return stack.enter_context(contextlib.closing(job))
-
-        yield make
-
-
-@contextlib.contextmanager
-def training(job, workloads, **options):
-    """Begins once every slot has its backup."""
-    with Training(job, workloads, **options) as run:
-        run.go_on()
-        run.until(job.is_settled)
-        yield run
 
 
 def replace(run, job, daemon, harm):
@@ -181,7 +151,7 @@ def test_ranks_that_sum_within_their_host_first_go_on(cluster):
 
 def test_a_hybrid_run_goes_on(cluster):
     job = cluster().start()
-    how = {"mode": "hybrid", "root": f"127.0.0.1:{free_port()}", "deterministic": False}
+    how = {"mode": "hybrid", "root": free_address(), "deterministic": False}
     with training(job, [counting, collectives, checkpoints], **how) as run:
         replace(run, job, job.daemons[0], job.daemons[0].kill)
         run.finish()
@@ -390,7 +360,7 @@ def test_without_etcd_training_goes_on_and_a_takeover_outwaits_every_timeout(clu
     """The server that is left has the backup of slot 1, and loses that of slot 0."""
     job = cluster(2, etcd=etcd()).start()
     with training(job, [counting], timeout=1, stall_warning=0.5) as run:
-        job.etcd.close()
+        job.etcd.kill()
         run.until(lambda: all("no slot can fail over" in each.log for each in job.daemons))
         run.go_on()
         job.daemons[1].kill()
@@ -405,10 +375,9 @@ def test_without_etcd_training_goes_on_and_a_takeover_outwaits_every_timeout(clu
 
 def test_a_job_whose_map_etcd_has_lost_trains_on_and_is_not_made_anew(cluster, etcd):
     job = cluster(etcd=etcd()).start()
-    (member,) = job.etcd.members
     with training(job, [counting, checkpoints]) as run:
-        member.kill()
-        kept = member.data.rename(job.folder / "kept")
+        job.etcd.kill()
+        kept = job.etcd.data.rename(job.folder / "kept")
         job.etcd.restart()
         run.until(lambda: all("etcd has lost the map" in each.log for each in job.daemons))
         run.go_on()
@@ -418,9 +387,9 @@ def test_a_job_whose_map_etcd_has_lost_trains_on_and_is_not_made_anew(cluster, e
     with pytest.raises(gradkv.DataError, match="put etcd's data back"):
         job.start().open()
 
-    member.kill()
-    shutil.rmtree(member.data)
-    kept.rename(member.data)
+    job.etcd.kill()
+    shutil.rmtree(job.etcd.data)
+    kept.rename(job.etcd.data)
     job.etcd.restart()
     assert_same(resume(job)[1], count_after(steps))
 
@@ -450,7 +419,7 @@ def test_a_job_without_a_map_opens_on_a_server_that_has_never_reached_etcd(clust
     job = cluster(2, etcd=etcd()).start()
     job.options["replicas"] = None
     job.run(1, lambda kv: kv.init("w", data(0, LENGTH)))
-    job.etcd.close()
+    job.etcd.kill()
     job.daemons[0].stop()
     job.daemons[0].start()
     assert_same(job.run(1, lambda kv: kv.pull("w"))[0], data(0, LENGTH))
@@ -505,18 +474,14 @@ def test_a_backup_whose_disk_fails_is_made_again_and_fails_no_checkpoint(cluster
 
 
 def write_key(path, name, rights):
-    path.touch(0o600)
-    path.write_text(" ".join([*cli("keygen", name).stdout.split()[:2], rights]) + "\n")
-    return path
+    return write_secret(path, " ".join([*cli("keygen", name).stdout.split()[:2], rights]) + "\n")
 
 
 @pytest.mark.parametrize("rights", ["admin *", "admin [!-]*", "write *"])
 def test_daemons_with_keys_take_a_backup_only_from_an_admin(cluster, tmp_path, rights):
     team = write_key(tmp_path / "team", "team", "write *")
     peer = write_key(tmp_path / "peer", "peer", rights)
-    keys = tmp_path / "keys"
-    keys.touch(0o600)
-    keys.write_text(team.read_text() + peer.read_text())
+    keys = write_secret(tmp_path / "keys", team.read_text() + peer.read_text())
     job = cluster(keys=keys, peer_key=peer).start()
     with Training(job, [counting], key_file=team) as run:
         run.go_on()

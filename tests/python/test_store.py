@@ -5,12 +5,10 @@ import re
 
 import numpy as np
 import pytest
-from conftest import ROOT, Job, free_port, in_threads, until
+from conftest import ROOT, SPANS, Job, describe, free_address, in_threads, until
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradkv
-
-SPANS = 300_001  # elements: enough for a key to lie on every server and lane
 
 
 def f32(value, count=4):
@@ -267,8 +265,7 @@ def test_ranks_that_declare_different_shapes_all_hear_both(job):
 def test_options_are_quoted_and_checked(ps):
     name = "a \"quoted\\ name' é"
     with ps.open(name=name, deterministic=True, codec=None, timeout="5s") as kv:
-        [mine] = [job for job in kv.jobs() if job.name == ps.name]
-        assert mine.ranks[0].name == name
+        assert describe(kv).ranks[0].name == name
         with pytest.raises(gradkv.InvalidError, match="did you mean 'momentum'"):
             kv.init("w", f32(0), optimizer="sgd", momentun=0.9)
         with pytest.raises(gradkv.InvalidError, match="did you mean 'adam'"):
@@ -296,7 +293,7 @@ def test_only_a_misspelled_variable_is_warned_of(monkeypatch, caplog):
 
 
 def test_a_wait_for_a_server_is_logged_with_its_cause(caplog):
-    address = f"127.0.0.1:{free_port()}"
+    address = free_address()
     with pytest.raises(gradkv.TimedOutError):
         gradkv.open(servers=address, stall_warning="50ms", connect_timeout="1s")
     assert f"for server {address}: Connection refused" in caplog.text

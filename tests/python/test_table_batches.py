@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from conftest import in_threads
+from conftest import in_threads, until
 
 import gradkv
 
@@ -71,7 +71,7 @@ def test_an_observer_reads_all_tables_from_one_round(ps, count):
 
     def watch():
         try:
-            declared.wait()
+            until(declared.is_set)
             with ps.observe() as kv:
                 tables, version = [kv.table(f"t{i}") for i in range(5)], 0
                 for turn in range(40):

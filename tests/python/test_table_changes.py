@@ -1,12 +1,10 @@
 """A table's changes since a cursor, against full scans and against what the test itself wrote."""
 
-import threading
-
 import numpy as np
 import pytest
 import safetensors.numpy
 from cli_support import cli, cli_json, refusal
-from conftest import Job, in_threads, until
+from conftest import Job, until, while_repeating
 from durable import DurableJob
 
 import gradkv
@@ -117,21 +115,16 @@ def test_a_copy_fed_only_by_changes_equals_a_scan(seed, daemon, tmp_path):
 def test_a_copy_made_while_the_table_trains_is_right_once_it_rests(ps):
     with ps.open() as kv, ps.observe() as observer:
         t = kv.table("t", dim=2048, optimizer="sgd", lr=0.1, max_rows=1500)  # 63 rows to a page
-        copy, enough = Copy(), threading.Event()
+        copy, rng = Copy(), np.random.default_rng(1)
 
-        def train():
-            rng = np.random.default_rng(1)
-            while not enough.is_set():
-                t.push(rng.integers(0, 3000, 300), ones(300, 2048))
-                t.delete(rng.integers(0, 3000, 50))
+        def step():
+            t.push(rng.integers(0, 3000, 300), ones(300, 2048))
+            t.delete(rng.integers(0, 3000, 50))
 
         def follow():
-            try:
-                until(lambda: copy.update(observer.table("t")) and kv.stat("t").version > 120)
-            finally:
-                enough.set()
+            until(lambda: copy.update(observer.table("t")) and kv.stat("t").version > 120)
 
-        in_threads(2, lambda i: (train, follow)[i]())
+        while_repeating(step, follow)
         assert not copy.update(observer.table("t")).complete
         assert copy.rows == scanned(t)
 

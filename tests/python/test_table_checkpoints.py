@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from conftest import Job, in_threads
+from mishaps import addresses
 
 import gradkv
 
@@ -24,7 +25,7 @@ def unbroken():
 
 def restart(job, daemon, folder, threads):
     servers = [daemon(threads=n, data_dir=folder / str(i)) for i, n in enumerate(threads)]
-    job.options["servers"] = ",".join(map(str, servers))
+    job.options["servers"] = addresses(servers)
     return servers
 
 

@@ -1,11 +1,10 @@
 """Embedding tables, against NumPy and the optimizers' formulas."""
 
 import math
-import threading
 
 import numpy as np
 import pytest
-from conftest import Job, in_threads
+from conftest import Job, in_threads, while_repeating
 
 import gradkv
 
@@ -323,30 +322,19 @@ def test_an_id_is_admitted_after_so_many_rounds(job):
 
 
 def test_an_observer_never_reads_a_mix_of_rounds(ps):
-    declared, enough = threading.Event(), threading.Event()
-
-    def train():
-        with ps.open() as kv:
-            t = kv.table("t", dim=4, init="zeros", optimizer="add")
-            declared.set()
-            while not enough.is_set():
-                t.push(range(500), ones(500, 4), wait=False).wait()
-
     def watch():
-        try:
-            declared.wait()
-            with ps.observe() as kv:
-                t, version = kv.table("t"), 0
-                for _ in range(30):
-                    request = t.pull(range(500), newer_than=version, wait=False)
-                    version = request.version
-                    assert (request.wait() == version).all()
-                with pytest.raises(gradkv.BusyError):
-                    t.delete([1])
-        finally:
-            enough.set()
+        with ps.observe() as observer:
+            t, version = observer.table("t"), 0
+            for _ in range(30):
+                request = t.pull(range(500), newer_than=version, wait=False)
+                version = request.version
+                assert (request.wait() == version).all()
+            with pytest.raises(gradkv.BusyError):
+                t.delete([1])
 
-    in_threads(2, lambda i: (train, watch)[i]())
+    with ps.open() as kv:
+        trained = kv.table("t", dim=4, init="zeros", optimizer="add")
+        while_repeating(lambda: trained.push(range(500), ones(500, 4), wait=False).wait(), watch)
 
 
 def test_survivors_go_on_without_a_lost_rank(ps):

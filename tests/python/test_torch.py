@@ -1,9 +1,7 @@
-"""gradkv.torch against PyTorch's own DDP and optimizers."""
+"""gradkv.torch.Optimizer against PyTorch's own optimizers, and the examples."""
 
 import copy
 import re
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,25 +10,10 @@ from launch import torchrun
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
+from torch_models import WORKERS, loss, new_model
 
 import gradkv
 import gradkv.torch
-
-WORKERS = 2
-
-
-def new_model(seed=0, norm=nn.Identity):
-    torch.manual_seed(seed)
-    layers = nn.Conv2d(2, 4, 3), norm(4), nn.Tanh(), nn.Flatten(), nn.Linear(36, 3)
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
-
-
-def loss(model, step, ranks):
-    def batch(rank):
-        generator = torch.Generator().manual_seed(100 * step + rank)
-        return torch.randn(3 + rank, 2, 5, 5, generator=generator)
-
-    return (model(torch.cat([batch(rank) for rank in ranks])) - 1).square().mean()
 
 
 def groups(model):
@@ -180,24 +163,6 @@ def test_a_restore_in_the_middle_of_a_run_rewinds_the_model(kind, daemon, tmp_pa
         kv.restore()
         optimizer.pull()
         assert_close(train(0.002), first, rtol=0, atol=0)
-
-
-def test_ddp_hook_matches_gloo_and_reports_a_killed_rank(servers):
-    script = Path(__file__).with_name("ddp_worker.py")
-    output = torchrun(2, script, ",".join(map(str, servers)), status=1)
-    assert (output.count("compared ps"), output.count("compared allreduce")) == (2, 2), output
-    assert output.count("bf16 gradients True") == 2, output
-    assert re.search(r"backward raised .*rank 1", output), output
-
-
-def test_ddp_hook_takes_the_stores_codec_for_results(ps):
-    gradients = torch.arange(1.0, 101)
-    bucket = SimpleNamespace(
-        buffer=lambda: gradients, parameters=list, index=lambda: 0, is_last=lambda: True
-    )
-    with ps.open(pull_codec="topk", pull_ratio=0.25) as kv:
-        mean = gradkv.torch.ddp_hook(kv, bucket).wait()
-    assert mean.tolist() == [0] * 75 + list(range(76, 101))
 
 
 @pytest.mark.parametrize("example", ["ddp", "optimizer", "diloco"])

@@ -33,11 +33,6 @@ def rank():
         yield GradkvRank(kv)
 
 
-@pytest.fixture
-def durable(daemon, tmp_path):
-    return Job([daemon(threads=1, data_dir=tmp_path)])
-
-
 def assert_same(got, expected):
     assert_close(dict(got), dict(expected), rtol=0, atol=0)
 
@@ -363,8 +358,7 @@ def test_what_no_key_can_train_is_refused(rank):
 
 
 @pytest.fixture
-def process_group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def process_group():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield dist.group.WORLD
     dist.destroy_process_group()

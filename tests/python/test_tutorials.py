@@ -12,7 +12,7 @@ import subprocess
 
 import pytest
 from launch import PATIENCE_S
-from test_docs import FENCE, as_installed, page
+from manual import FENCE, as_installed, page
 
 # The tutorials name their ports, so each gets a network of its own.
 ALONE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
