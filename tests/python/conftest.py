@@ -1,5 +1,6 @@
 """Fixtures: real daemons, and the ranks of a run as threads with a connection each."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import os
@@ -163,6 +164,14 @@ def daemon():
 def durable(daemon, tmp_path):
     """A job on a daemon of its own, which has a data directory."""
     return Job([daemon(threads=1, data_dir=tmp_path / "data")])
+
+
+@pytest.fixture
+def background():
+    """background(call) gives its future."""
+    pool = concurrent.futures.ThreadPoolExecutor()
+    yield pool.submit
+    pool.shutdown(wait=False)
 
 
 @pytest.fixture

@@ -389,6 +389,11 @@ class Job:
         return cli(*words, program=program).stdout
 
 
+def uneven_job(network, mode):
+    """Hosts of two, three and one ranks. Hybrid mode has too few servers."""
+    return Job(network, mode, servers=[4] if mode == "hybrid" else [4, 5])
+
+
 def assert_carried(carried, expected, what="a step"):
     """Both are in tensors. Headers, receipts and what TCP sends again come on top."""
     expected = np.asarray(expected)

@@ -1,46 +1,34 @@
 """The ranks of a host reduce among themselves first, and a program notices only the speed."""
 
-import contextlib
 import functools
 import itertools
-import json
-import os
-import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
-from cli_support import cli
-from conftest import PATIENCE_S, describe, until
+from conftest import PATIENCE_S
 from hosts import (
     INTERLEAVED,
     LARGE,
     LENGTH,
     MODES,
     TWO_BY_TWO,
-    UNEVEN,
     Bfloat16,
     Job,
-    assert_carried,
     assert_close,
     assert_same,
     data,
     forks,
-    named_ranks,
     total,
+    uneven_job,
     zeros,
 )
 
-import gradkv
-
 SHORT = 20_001  # still well above what a rank sends by itself
-GROUPED = "shares its host with rank"
 
 
 @pytest.fixture(params=MODES)
 def job(request, network):
-    """Hosts of two, three and one ranks, once in each mode. Hybrid mode has too few servers."""
-    return Job(network, request.param, servers=[4] if request.param == "hybrid" else [4, 5])
+    return uneven_job(network, request.param)
 
 
 def noise(rank, count):
@@ -470,307 +458,3 @@ def test_a_checkpoint_keeps_what_a_codec_holds_back(network, mode):
 
     for run, choice in enumerate(choices):
         job.run(functools.partial(worker, run=run), host_reduce=choice)
-
-
-# ---- Links
-
-
-def traffic_in_tensors(job, **options):
-    """For each kind of step, a row for each host: what its link sent, and what it received."""
-
-    def worker(kv):
-        mine, out = data(kv.rank, LARGE), zeros(LARGE)
-        kv.init("w", out, optimizer="sgd")
-        kv.init("int8", out, optimizer="sgd", codec="int8", pull_codec="int8")
-        kv.pushpull("int8", mine, out)  # the first result is whole, and later ones are changes
-        steps = {
-            "pushpull": lambda: kv.pushpull("w", mine, out, weight=kv.rank + 1),
-            "int8": lambda: kv.pushpull("int8", mine, out),
-            "push": lambda: kv.push("w", mine, wait=False).wait(),
-            "allreduce": lambda: kv.allreduce("x", mine, out),
-            "broadcast": lambda: kv.broadcast("b", out, root=0),
-            "allgather": lambda: kv.allgather("g", mine[: LARGE // kv.size]),
-        }
-        return {name: job.traffic(step) / mine.nbytes for name, step in steps.items()}
-
-    return job.run(worker, **options)[0]
-
-
-@pytest.mark.parametrize(
-    ("options", "copies"),
-    [
-        ({}, [1, 1, 1]),
-        ({"shared_memory": "off", "tls": True}, [1, 1, 1]),
-        ({"host_reduce": "off"}, [2, 3, 1]),
-        ({"deterministic": True}, [2, 3, 1]),
-        ({"on_loss": "continue"}, [2, 3, 1]),
-    ],
-    ids=["auto", "TLS, no shared memory", "off", "deterministic", "continue"],
-)
-def test_what_a_hosts_link_carries_to_servers(network, options, copies):
-    steps = traffic_in_tensors(Job(network, "ps", UNEVEN, **options))
-    copies = np.array(copies)[:, None]
-    assert_carried(steps["pushpull"][:3], copies * [1, 1], "pushpull")
-    assert_carried(steps["pushpull"][4:].sum(0), copies.sum(), "the servers")
-    assert_carried(steps["int8"][:3], copies * [1, 1] / 3.9, "int8")
-    assert_carried(steps["push"][:3], copies * [1, 0], "push")
-    assert_carried(steps["allreduce"][:3], copies * [1, 1], "allreduce")
-    assert_carried(steps["broadcast"][1:3], copies[1:] * [0, 1], "broadcast")
-    assert_carried(steps["allgather"][:3, 0], np.array([2, 3, 1]) / 6, "allgather")
-    assert (steps["allgather"][:3, 1:] < 1.1 * copies).all()
-
-
-def test_a_server_beside_ranks_gets_its_share_off_the_link(network):
-    """Host 0 sends half to the far server, and the near one's half of the result to host 1."""
-    steps = traffic_in_tensors(Job(network, "ps", TWO_BY_TWO, servers=[0, 5]))
-    for name in "pushpull", "allreduce":
-        assert_carried(steps[name][[0, 1, 5]], 1, name)
-
-
-@pytest.mark.parametrize(
-    ("layout", "options", "copies"),
-    [
-        (INTERLEAVED, {}, 1),
-        (INTERLEAVED, {"host_reduce": "off"}, 2),
-        ([[0, 1], [2, 3], [4, 5]], {"shared_memory": "off"}, 1),
-    ],
-    ids=["2x2", "2x2, off", "3x2, no shared memory"],
-)
-def test_what_a_hosts_link_carries_in_allreduce_mode(network, layout, options, copies):
-    steps, n = traffic_in_tensors(Job(network, "allreduce", layout), **options), len(layout)
-    for name, scale in ("pushpull", 1), ("allreduce", 1), ("int8", 1 / 3.9):
-        assert_carried(steps[name][:n], scale * copies * 2 * (n - 1) / n, name)
-    for name in "broadcast", "allgather":
-        assert (steps[name][:n, 1] < 1.1 * copies).all(), name
-
-
-def test_uneven_hosts_in_allreduce_mode_send_as_much_as_one_rank_each(network):
-    steps = traffic_in_tensors(Job(network, "allreduce", UNEVEN))
-    for name in "pushpull", "allreduce":
-        assert_carried(steps[name].sum(0), 2 * (3 - 1), name)
-
-
-# ---- The option
-
-
-@pytest.mark.parametrize(
-    ("mode", "options", "grouped"),
-    [
-        ("ps", {}, [0, 1, 2, 3, 4]),
-        ("allreduce", {}, [0, 1, 2, 3, 4]),
-        ("ps", {"host_reduce": "off"}, []),
-        ("ps", {"servers": [0]}, [1, 2, 4]),
-    ],
-    ids=["ps", "allreduce", "off", "beside the server"],
-)
-def test_the_log_tells_which_ranks_are_in_a_group(network, caplog, mode, options, grouped):
-    caplog.set_level("INFO", "gradkv")
-    job = Job(network, mode, UNEVEN, **options)
-
-    def program(rank):
-        with job.open(rank, log="info") as kv:
-            kv.allreduce("x", zeros())
-        return caplog.text
-
-    assert [rank for rank, log in enumerate(job.each(program)) if GROUPED in log] == grouped
-
-
-def test_status_and_the_trace_tell_of_groups_and_transports(network, tmp_path):
-    job = Job(network, "ps", [[0, 1, 3], [2]], servers=[5])
-    far = "1 by TCP (it is on another host)"
-
-    def worker(kv):
-        kv.barrier()
-        shown = (
-            kv.rank or cli("status", "--servers", job.servers[0].address, "--job", job.name).stdout
-        )
-        kv.barrier()
-        return shown
-
-    shown = job.run(worker, trace=tmp_path / "%r.json")[0]
-    assert f"ranks 0-1, 3: sum on their host; links: {far}, 2 by shared memory\n" in shown
-    assert f"rank 2: links: {far}\n" in shown
-
-    events = json.loads((tmp_path / "1.json").read_text())
-    links = [event["args"] for event in events if event["name"] == "link"]
-    assert sorted(
-        (link["to"].split(" (")[0], link["transport"], link["why"]) for link in links
-    ) == [
-        ("rank 0", "shared memory", ""),
-        ("rank 3", "shared memory", ""),
-        (f"server {job.servers[0].address}", "TCP", "it is on another host"),
-    ]
-    assert {"labels": "host of ranks 0 1 3"} in [event["args"] for event in events[:2]]
-
-
-def test_ranks_must_agree_on_the_option(job):
-    def program(rank):
-        with pytest.raises(gradkv.MismatchError, match="host_reduce"):
-            job.open(rank, host_reduce="off" if rank else "auto")
-
-    job.place([[0, 1]])
-    job.each(program)
-    with pytest.raises(gradkv.InvalidError, match=r"host_reduce.*auto"):
-        gradkv.open(host_reduce="sometimes")
-
-
-# ---- Mistakes and failures
-
-
-MISTAKES = {
-    "a longer tensor": lambda kv: kv.allreduce("x", zeros(LENGTH + 1)),
-    "a tiny tensor": lambda kv: kv.allreduce("x", zeros(3)),
-    "another dtype": lambda kv: kv.allreduce("x", np.zeros(LENGTH, np.int32)),
-    "another reduction": lambda kv: kv.allreduce("x", zeros(), reduce="max"),
-    "a broadcast": lambda kv: kv.broadcast("x", zeros()),
-}
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_collectives_that_differ_are_an_error_for_all(network, mode):
-    cases = [([2], mistake) for mistake in MISTAKES] + [([1, 3], "a longer tensor")]
-    for culprits, mistake in cases:
-        job = Job(network, mode, INTERLEAVED)
-
-        def worker(kv, culprits=culprits, mistake=mistake, job=job):
-            job.meet()
-            if kv.rank in culprits:
-                MISTAKES[mistake](kv)
-            else:
-                kv.allreduce("x", zeros())
-
-        for error in job.errors(worker):
-            assert isinstance(error, gradkv.MismatchError), (mistake, error)
-            assert "'x'" in str(error)
-            assert named_ranks(error) & set(culprits), (mistake, error)
-
-
-@pytest.mark.parametrize("early", [0, 2])
-@pytest.mark.parametrize("mode", MODES)
-def test_a_rank_that_closes_early_is_named(network, mode, early):
-    job = Job(network, mode, INTERLEAVED)
-
-    def program(rank):
-        with contextlib.suppress(gradkv.LostError), job.open(rank) as kv:
-            kv.pushpull("w", kv.init("w", zeros()))
-            if rank != early:
-                with pytest.raises(gradkv.LostError, match="should call drain") as caught:
-                    kv.pushpull("w", zeros())
-                assert named_ranks(caught.value) == {early}
-
-    job.each(program)
-
-
-def missing(observer):
-    """The ranks that `gradkv status` would show the job to wait for."""
-    return {rank for wait in describe(observer).waits for rank in wait.missing}
-
-
-def test_a_stall_names_the_late_rank_and_not_its_host(job, caplog):
-    def worker(kv):
-        kv.init(["3", "1"], [zeros(), zeros()])
-        for late, call in (3, kv.pushpull), (1, kv.pushpull), (0, kv.allreduce):
-            key = str(late)
-
-            def is_named(late=late, key=key):
-                lines = [line for line in caplog.messages if f"'{key}'" in line]
-                return {late} in map(named_ranks, lines)
-
-            if kv.rank == late:
-                if job.mode == "ps" or (job.mode == "hybrid" and call != kv.allreduce):
-                    with job.observe() as reader:
-                        until(lambda late=late: missing(reader) == {late})
-                job.meet()
-            request = call(key, data(kv.rank, LENGTH), wait=False)
-            if kv.rank != late:
-                until(is_named)
-                job.meet()
-            assert_same(request.wait(), total(range(kv.size), LENGTH))
-
-    job.run(worker, stall_warning=0.1)
-
-
-def test_a_stall_that_ends_the_run_names_the_late_rank(network):
-    def start(mode, late):
-        job = Job(network, mode, INTERLEAVED)
-
-        def worker(kv):
-            job.meet()
-            if kv.rank == late:
-                until(kv.health)
-            kv.allreduce("x", zeros())
-
-        return job.start(lambda rank: job.error_of(rank, worker, stall_timeout=2))
-
-    with contextlib.ExitStack() as stack:
-        cases = list(itertools.product(MODES, [0, 2]))
-        runs = [stack.enter_context(start(*case)) for case in cases]
-        for (mode, late), run in zip(cases, runs, strict=True):
-            for error in run.results(but=late):
-                assert isinstance(error, gradkv.TimedOutError), (mode, error)
-                assert named_ranks(str(error).partition("'x'")[2]) == {late}, (mode, error)
-
-
-def holdings(pid="self"):
-    """A process's counts of descriptors, threads and shared rings."""
-    rings = Path(f"/proc/{pid}/maps").read_text().count("memfd:gradkv")
-    return len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task")), rings
-
-
-def start_losing(job, victim, mishap, midway):
-    """Each survivor returns its error, once it has given back all that it held."""
-
-    def worker(kv):
-        w = kv.init("w", zeros(LARGE))
-        kv.pushpull("w", w)
-        job.meet()
-        if kv.rank == victim:
-            if midway:
-                before, request = kv.bytes_sent, kv.pushpull("w", w, wait=False)
-                while kv.bytes_sent - before < w.nbytes / 8 and not request.done():
-                    os.sched_yield()
-            os.kill(os.getpid(), mishap)
-        for _ in range(2):
-            kv.pushpull("w", w)
-
-    def program(rank):
-        before = holdings()
-        error = job.error_of(rank, worker, timeout=2)
-        until(lambda: holdings() == before)
-        return error
-
-    return job.start(program)
-
-
-@pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
-@pytest.mark.parametrize("mode", MODES)
-def test_a_lost_rank_is_named_and_nothing_is_left(network, mode, mishap):
-    server = network.start_server(4)
-    before = holdings(server.process.pid)
-    cases = list(itertools.product(INTERLEAVED[0], [False, True]))
-    with contextlib.ExitStack() as stack:
-        runs = []
-        for victim, midway in cases:
-            job = Job(network, mode, INTERLEAVED, [server])
-            runs.append(stack.enter_context(start_losing(job, victim, mishap, midway)))
-        for (victim, midway), run in zip(cases, runs, strict=True):
-            for error in run.results(but=victim):
-                assert isinstance(error, gradkv.LostError), (victim, midway, error)
-                assert victim in named_ranks(error), (victim, midway, error)
-    until(lambda: holdings(server.process.pid) == before)
-
-
-def test_under_continue_a_rank_outlives_its_sibling(network):
-    job = Job(network, "ps", INTERLEAVED, on_loss="continue")
-
-    def program(rank):
-        with job.open(rank) as kv:
-            kv.init("w", zeros())
-            assert_same(kv.pushpull("w", data(rank, LENGTH)), total(range(4), LENGTH))
-            job.meet()
-            if rank == 0:
-                os.kill(os.getpid(), signal.SIGKILL)
-            assert_same(kv.pushpull("w", data(rank, LENGTH)), total([1, 2, 3], LENGTH))
-
-    with job.start(program) as ranks:
-        ranks.results(but=0)

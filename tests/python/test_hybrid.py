@@ -1,6 +1,6 @@
 """mode=hybrid: collectives spread over workers and spare servers, and keys stay on the servers.
 
-test_hosts.py checks the results and failures that all modes have in common.
+test_hosts.py and test_host_failures.py check what all modes have in common.
 """
 
 import os
