@@ -77,6 +77,7 @@ static void carry_queued(carrier *c, outbox *box, heap_entry *e)
     CARRY(c, item.how.cast);
     CARRY(c, item.how.zstd);
     CARRY(c, item.own_bytes);
+    c->failed |= item.how.cast >= CODEC_COUNT;
     if (!c->reads)
         return;
     box->frames.next_order = e->order;
