@@ -478,7 +478,8 @@ gkv_status gkv_execute_sized(gkv *kv, const gkv_op *ops, size_t count, size_t op
  *
  * - Inits share a batch only with inits, and deletes with deletes. A barrier or drain goes alone.
  * - Several pushes of one key are reduced here and count as one, with the first one's weight.
- * - If a tensor does not fit its key, the request fails before any of it is pushed.
+ * - If a tensor does not fit its key, the request fails before any of it is pushed. Its sets may
+ *   have created the keys that were missing.
  * - If a gradient for an optimizer is not finite, or is beyond its codec's range, the round of
  *   every key that the request pushes is skipped.
  * - The pushes that have a `max_grad_norm` are clipped together: if the norm of all their reduced

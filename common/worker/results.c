@@ -37,7 +37,7 @@ static void take_refusal(const worker_link *c, op *o, reader *body)
     op_explain(o, &why);
     /* A key that was deleted and made again is looked up once more, and then it is no failure. */
     bool stale = why.status == GKV_E_NOT_FOUND && o->request->reading != READ_FETCHING && o->key &&
-                 o->key->known && !o->looked_again &&
+                 o->key->known && !o->looked_again && o->state != OP_LOOKING_UP &&
                  (o->kind == GKV_PULL || o->kind == GKV_SET || o->kind == GKV_CONFIGURE ||
                   (o->kind == GKV_DELETE && !worker_of(o)->config.observer));
     if (stale)

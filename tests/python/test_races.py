@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 
 import numpy as np
@@ -148,6 +149,42 @@ def test_a_reader_notices_that_a_key_has_another_shape(ps, length):
         reader.pull("w")
         ps.run(1, lambda kv: kv.init("w", filled(2, length)), if_exists="replace")
         assert np.array_equal(reader.pull("w"), filled(2, length))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_an_observer_knew_of_a_key_never_decides_a_call(ps, seed):
+    """Two take turns at random, and a dictionary says what each call must come to."""
+    dice, held = random.Random(seed), {}
+    ps.run(1, lambda kv: kv.init("other", filled(0)))
+    with ps.observe() as first, ps.observe() as second:
+        for turn in range(400):
+            kv = dice.choice([first, second])
+            values = {
+                name: np.full(dice.choice([2, 40_000]), turn, dice.choice(["f4", "f4", "i8"]))
+                for name in dice.sample("ab", dice.choice([1, 1, 2]))
+            }
+            names, tensors = list(values), list(values.values())
+            absent = values.keys() - held.keys()
+            unfit = any(
+                (held[name].shape, held[name].dtype) != (values[name].shape, values[name].dtype)
+                for name in values.keys() - absent
+            )
+            call = dice.choice(["set", "pull", "pull", "delete"])
+            if call == "delete":
+                with contextlib.suppress(gradkv.NotFoundError):
+                    kv.delete(names[0])
+                held.pop(names[0], None)
+            elif unfit or (absent and call == "pull"):
+                missing = [gradkv.NotFoundError] * bool(absent and call == "pull")
+                with pytest.raises((*missing, *[gradkv.MismatchError] * unfit)):
+                    getattr(kv, call)(names, tensors)
+                held |= {name: values[name] for name in absent.intersection(kv.keys())}
+            elif call == "set":
+                kv.set(names, tensors)
+                held |= values
+            else:
+                kv.pull(names, tensors)
+                assert all(np.array_equal(values[name], held[name]) for name in names)
 
 
 def test_a_rank_deletes_the_key_that_another_has_put_in_the_place_of_its_own(job):
