@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from conftest import Job, until
+from conftest import PATIENCE_S, Job, until
 from durable import DurableJob
 
 import gradkv
@@ -117,6 +117,17 @@ def test_a_drain_and_a_checkpoint_come_after_the_pushes_before_them(daemon, tmp_
     expected = -sum(clipped(step, 1)[1][0] for step in steps)
     for weights in DurableJob(daemon, tmp_path, 2).run(2, worker):
         np.testing.assert_allclose(weights, expected, atol=1e-8)
+
+
+def test_a_run_that_waits_for_its_turn_does_not_cut_the_last_round_off(daemon, link, background):
+    near, far = daemon(threads=1), daemon(threads=1)
+    job, slow = Job([near, far]), link(far)
+    with job.open(servers=f"{near.address},{slow}", shared_memory="off") as kv:
+        kv.init("a", np.zeros(2, np.float32), optimizer="sgd", lr=1)  # which the second server gets
+        successor = background(lambda: job.run(1, lambda kv: kv.pull("a")))
+        slow.up.delay_s = 0.1
+        kv.push("a", np.float32([3, 4]), max_grad_norm=1, wait=False)
+    np.testing.assert_allclose(successor.result(PATIENCE_S)[0], [-0.6, -0.8], rtol=1e-5)
 
 
 @pytest.mark.parametrize(("limit", "complaint"), [(None, "without"), (2, "same max_grad_norm")])

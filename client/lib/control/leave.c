@@ -7,6 +7,16 @@
 #include "client/lib/control/hosts.h"
 #include "client/lib/control/mesh.h"
 
+/* A round that is clipped or relayed needs more of its ranks after their pushes, and the next run
+ * would cut it off. The wait is limited, since a round may itself be waiting for this rank to go.
+ */
+static gkv_status let_last_rounds_close(gkv *kv, fault *err)
+{
+    uint64_t until_us = clock_now_us() + kv->settings.timeout_us / 2;
+    gkv_status status = client_run_until(kv, client_is_idle, until_us, err);
+    return status == GKV_E_PENDING ? GKV_OK : status;
+}
+
 static gkv_status take_leave(gkv *kv, fault *err)
 {
     TRY(await_checkpoint(kv, err));
@@ -14,6 +24,8 @@ static gkv_status take_leave(gkv *kv, fault *err)
     /* The first shard last, since it may start the next run as soon as this one is over. */
     audience others = {1, shard_count(kv) - 1 + rank_shards(kv).count};
     TRY(call_all(kv, others, (frame){FRAME_LEAVE}, NULL, NULL, err));
+    if (others.count > 0 && has_servers(kv))
+        TRY(let_last_rounds_close(kv, err));
     return call_shard(kv, 0, (frame){FRAME_LEAVE}, NULL, NULL, err);
 }
 
