@@ -108,10 +108,12 @@ void ledger_expect_write(ledger *l, item what, stamps stamp, bool by_run)
     contents more = {.mixed = by_run && what == ITEM_GROUP};
     more.of[what] = stamp;
     allow(l, more);
+    l->accepted |= l->pieced && what == ITEM_GROUP ? stamp : 0;
 }
 
 void ledger_confirm_write(ledger *l, item what, stamps stamp)
 {
+    l->pieced &= what != ITEM_GROUP;
     l->live.of[what] = stamp;
     l->live.mixed &= what != ITEM_GROUP;
     l->interrupted &= ~(1U << what);

@@ -37,6 +37,7 @@ typedef struct ledger {
     contents ever_saved; /* in any */
     contents recent;     /* live, at any time since ledger_begin_watch() */
     stamps accepted;     /* those that a mix may have, which a run or a recovery has taken over */
+    bool pieced; /* a run has added keys to the group, and no write of all has been acknowledged */
 
     bool has_checkpoint; /* one was acknowledged, and nothing has touched its files */
     bool files_harmed;   /* so that an older one may be the newest that is whole */

@@ -63,6 +63,7 @@ static bool declare(visit *v)
     if (creates)
         ledger_expect_write(l, ITEM_GROUP, stamp, true);
     l->accepted |= creates && !is_new ? l->live.of[ITEM_GROUP] : 0;
+    l->pieced |= creates && !is_new;
     gkv_status status = visit_write(v, GKV_INIT, ITEM_GROUP, stamp);
     if (creates ? !visit_succeeds(v, status, GKV_OK) : !visit_must_succeed(v, status))
         return false;
