@@ -274,8 +274,9 @@ def memory(setup: Setup, table: Table) -> None:
 def growth(setup: Setup, table: Table) -> None:
     """the time per unit of work through one server, as the work grows"""
     flat = 1.25  # the noise of loopback
+    turns = 1 if setup.quick else 3
     with network.loopback() as net:
-        for count in (10_000, 100_000) * (1 if setup.quick else 3):
+        for count in (10_000, 100_000) * turns:
             with hire() as crew:
                 deployment = PS.deploy(Stage(setup, net, crew, 2))
                 argv = (setup.helper("scenario"), "keys", count, 256, 500_000 // count)
@@ -285,7 +286,7 @@ def growth(setup: Setup, table: Table) -> None:
             table.add("step per key, 10,000 and 100,000 keys", column, times["p50_us"] / count)
 
         largest = 256 * MIB if setup.quick else GIB
-        for column, size, steps in (("small", 64 * MIB, 8), ("large", largest, 3)):
+        for column, size, steps in (("small", 64 * MIB, 8), ("large", largest, 3)) * turns:
             with hire() as crew:
                 (time_us,) = PS.measure(Stage(setup, net, crew, 2), [one_tensor(size, steps)])
             table.add(
