@@ -444,7 +444,7 @@ static bool add_segment(rowmap *m)
 {
     if (!grow_directory(&m->segments, &m->segment_capacity, m->segment_count + 1))
         return false;
-    m->segments[m->segment_count] = malloc(sizeof(segment));
+    m->segments[m->segment_count] = calloc(1, sizeof(segment)); /* a seed sends all of it */
     return m->segments[m->segment_count] && ++m->segment_count;
 }
 

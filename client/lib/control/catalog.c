@@ -49,7 +49,8 @@ static void note_pruned(catalog *c, reader reply)
     for (reader r = reply; get_holding(&r, &h);)
         if (h.confirmed && generation_compare(h.generation, newest) > 0)
             newest = h.generation;
-    for (catalog_entry *e = c->entries; e < c->entries + c->count; e++) {
+    for (size_t i = 0; i < c->count; i++) {
+        catalog_entry *e = &c->entries[i];
         bool kept = e->whole || generation_compare(e->generation, newest) >= 0;
         for (reader r = reply; !kept && get_holding(&r, &h);)
             kept =
@@ -81,9 +82,11 @@ static bool looks_damaged(const catalog_entry *e)
 
 static bool has_damaged(const catalog *c, const generation *only)
 {
-    for (const catalog_entry *e = c->entries; e < c->entries + c->count; e++)
-        if (looks_damaged(e) && (!only || generation_compare(e->generation, *only) == 0))
+    for (size_t i = 0; i < c->count; i++) {
+        const catalog_entry *e = &c->entries[i];
+        if (looks_damaged(e) && (!only || generation_equal(e->generation, *only)))
             return true;
+    }
     return false;
 }
 
@@ -96,8 +99,10 @@ gkv_status catalog_read(gkv *kv, catalog *out, fault *err)
         return GKV_OK;
     catalog first = *out;
     gkv_status status = read_once(kv, out, err);
-    for (catalog_entry *e = out->entries; e < out->entries + out->count; e++)
+    for (size_t i = 0; i < out->count; i++) {
+        catalog_entry *e = &out->entries[i];
         e->confirmed &= e->whole || has_damaged(&first, &e->generation);
+    }
     catalog_fini(&first);
     return status;
 }

@@ -14,8 +14,8 @@ gkv_status await_checkpoint(gkv *kv, fault *err)
     return client_run_until(kv, is_written, UINT64_MAX, err);
 }
 
-/* After the newest, even if the calendar has gone back. No name is used twice, not even that of one
- * which failed, since a copy of a data directory may bring some of its files back. */
+/* After the newest, even if the calendar has gone back. The name of one that failed is not used
+ * again, since a copy of a data directory may bring some of its files back. */
 static generation name_next(const gkv *kv, const catalog *c)
 {
     generation last = kv->last_cut;
