@@ -23,7 +23,7 @@ typedef struct series {
 static const series daemon_series[] = {
     {OF_DAEMON(start_time_s), "start_time_seconds", "When the daemon started, in Unix time."},
     {OF_DAEMON(lanes), "lanes", "Threads that serve jobs without a map."},
-    {OF_DAEMON(memory_bytes), "memory_bytes", "Memory reserved by all jobs."},
+    {OF_DAEMON(memory_bytes), "memory_bytes", "Memory that all jobs hold or cache."},
     {OF_DAEMON(memory_limit_bytes), "memory_limit_bytes", "The value of --max-memory."},
     {OF_DAEMON(job_memory_limit_bytes), "memory_quota_bytes",
      "The value of --max-job-memory, or 0."},
@@ -230,7 +230,7 @@ static void write_jobs(FILE *out, const job_samples *jobs)
 static void write_job_memory(FILE *out, const reading *r)
 {
     const char *name = "job_memory_bytes";
-    write_family(out, name, "gauge", "Memory reserved by the job, with its backups here.");
+    write_family(out, name, "gauge", "Memory that the job holds or caches, with its backups here.");
     for (size_t i = 0; i < r->jobs.count; i++) {
         const job_sample *job = &r->jobs.items[i];
         if (!slot_samples_find(&r->slots, job->name))

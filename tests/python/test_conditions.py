@@ -22,10 +22,7 @@ LENGTHS = {"w": LARGE} | {f"k{i}": 4 for i in range(6)}
 IDS = range(50)
 SGD = {"optimizer": "sgd", "lr": 1}
 
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 
 @pytest.fixture
