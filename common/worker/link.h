@@ -9,7 +9,6 @@ typedef struct worker_link {
     worker *worker;
     uint32_t index;   /* among the worker's links, of which the shards' come first */
     uint32_t rank;    /* whose relay it leads to, or RANK_ANY */
-    uint32_t version; /* of the protocol, as both ends have agreed */
     uint64_t machine; /* of the other end */
     link_traits traits;
     bool sibling; /* it leads to a rank of this one's group, and to no shard */

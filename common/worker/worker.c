@@ -74,7 +74,6 @@ bool worker_add_link(worker *w, const link_config *config, endpoint *out)
     c->rank = config->role >= TO_RANK ? config->rank : RANK_ANY;
     c->machine = config->machine;
     c->sibling = config->role == TO_SIBLING;
-    c->version = config->version;
     c->traits = config->traits;
     c->pacer = config->within_host ? &w->host_pacer : &w->network_pacer;
     c->out = (outbox){.tools = &w->tools, .wake = config->wake, .wake_arg = config->wake_arg};

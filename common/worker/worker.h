@@ -47,7 +47,6 @@ typedef struct link_config {
     void (*wake)(void *arg);
     void *wake_arg;
 
-    uint32_t version; /* of the protocol, as both ends have agreed */
     uint32_t rank;    /* for TO_RANK and TO_SIBLING */
     uint64_t machine; /* of a shard */
     bool within_host;

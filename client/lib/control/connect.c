@@ -57,7 +57,6 @@ gkv_status link_by_pointer(gkv *kv, link_config config, local_link *carrier, end
     config.traits = LINK_IN_PROCESS;
     config.wake = local_link_wake;
     config.wake_arg = carrier;
-    config.version = WIRE_VERSION;
     config.machine = kv->machine;
     return add_link(kv, &config, NULL, NULL, "", out) ? GKV_OK : fault_no_memory(err);
 }
@@ -122,8 +121,8 @@ gkv_status link_to(attempt *a, const address *to, uint32_t lane, dial_config how
         stream_close(&got.stream);
         return GKV_OK;
     }
-    link_config config = {a->label, lane == 0 ? a->role : TO_NEXT_LANE, .version = answer->version,
-                          a->rank, answer->machine};
+    link_config config = {a->label, lane == 0 ? a->role : TO_NEXT_LANE, .rank = a->rank,
+                          answer->machine};
     driver_claim(&kv->driver);
     status = link_by_stream(kv, got.stream, config, answer->declined, err);
     driver_release(&kv->driver);

@@ -283,7 +283,6 @@ static gkv_status link_slot(search *s, fault *err)
                           TO_SLOT,
                           .wake = lifeline_wake,
                           route->lifeline,
-                          WIRE_VERSION,
                           .within_host = found->within_host,
                           .is_mapped = true};
     endpoint end;

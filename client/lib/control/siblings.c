@@ -160,8 +160,7 @@ gkv_status siblings_link(gkv *kv, siblings *s, fault *err)
         char label[sizeof next->name + 32];
         snprintf(label, sizeof label, "rank %u (%s)", next->rank, next->name);
         link_config config = {
-            label,      TO_SIBLING, {.unpaced = true, .plain = true}, .version = WIRE_VERSION,
-            next->rank, kv->machine};
+            label, TO_SIBLING, {.unpaced = true, .plain = true}, .rank = next->rank, kv->machine};
         TRY(link_by_stream(kv, next->stream, config, next->why.message, err));
     }
     return GKV_OK;

@@ -17,10 +17,10 @@ bool wire_connect(client *c, uint32_t index)
         rights = GRANT_ALL;
     wire *w = &c->wires[index];
     *w = (wire){0};
-    w->open = worker_add_link(c->worker,
-                              &(link_config){"a server", greeting.lane ? TO_NEXT_LANE : TO_SLOT,
-                                             .wake = wake, .version = WIRE_VERSION},
-                              &w->ends[TO_WORKER]) &&
+    w->open = worker_add_link(
+                  c->worker,
+                  &(link_config){"a server", greeting.lane ? TO_NEXT_LANE : TO_SLOT, .wake = wake},
+                  &w->ends[TO_WORKER]) &&
               shard_connect(r->shards[index], &(visitor){&greeting, &rights, "here", .wake = wake},
                             &w->ends[TO_SHARD]);
     return w->open;
@@ -32,8 +32,7 @@ bool wire_to_rank(client *c, client *other, link_role role)
     client *far = is_near ? other : c;
     wire *w = &(is_near ? c : other)->wires[SHARDS + far->place.rank];
     c->links[worker_link_count(c->worker)] = w;
-    link_config config = {"a rank",         role, {.unpaced = true}, wake, .version = WIRE_VERSION,
-                          other->place.rank};
+    link_config config = {"a rank", role, {.unpaced = true}, wake, .rank = other->place.rank};
     if (!worker_add_link(c->worker, &config, &w->ends[is_near ? TO_WORKER : TO_SHARD]))
         return false;
     if (other == c)
