@@ -21,10 +21,12 @@ test-fuzz: $(BUILD)/tests/fuzz
 
 FUZZ_SECONDS ?= 300
 
+# A loop over an empty array adds 0 to NULL, which compilers allow, but clang before 20 reports.
 .PHONY: fuzzer fuzz
 fuzzer:
 	$(MAKE) $(PARALLEL) CC=clang BUILD=$(BUILD)/fuzz SANITIZE=address,undefined \
-		CFLAGS='-O1 -g -fsanitize=fuzzer-no-link' $(BUILD)/fuzz/tests/fuzzer
+		CFLAGS='-O1 -g -fsanitize=fuzzer-no-link -fno-sanitize=pointer-overflow' \
+		$(BUILD)/fuzz/tests/fuzzer
 
 fuzz: fuzzer
 	tests/fuzz/run $(BUILD)/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
