@@ -153,19 +153,25 @@ static void tell(const client *c, frame f, writer *body)
     writer_fini(body);
 }
 
+static uint8_t hear_into(client *c, writer *body)
+{
+    frame f = {FRAME_ACK};
+    ASSERT_IN_STEP();
+    while (f.type == FRAME_ACK)
+        cr_assert_eq(take_from(c->end, c->at, &f, body), GKV_OK, "%s", why.message);
+    c->received += f.type && f.type != FRAME_RESUME;
+    return f.type;
+}
+
 /* Gives the type of the next answer, or 0. `number` gets the last 8 bytes of its payload. */
 static uint8_t hear(client *c, uint64_t *number)
 {
-    frame f = {FRAME_ACK};
     writer body = {0};
-    ASSERT_IN_STEP();
-    while (f.type == FRAME_ACK)
-        cr_assert_eq(take_from(c->end, c->at, &f, &body), GKV_OK, "%s", why.message);
+    uint8_t type = hear_into(c, &body);
     if (number)
         memcpy(number, body.data + body.len - sizeof *number, sizeof *number);
-    c->received += f.type && f.type != FRAME_RESUME;
     writer_fini(&body);
-    return f.type;
+    return type;
 }
 
 static uint8_t call(client *c, frame f, writer *body)
@@ -205,9 +211,17 @@ static void look(client *c, uint8_t how)
     cr_assert_eq(call(c, (frame){FRAME_LOOK}, &body), FRAME_REPLY);
 }
 
-static uint64_t serial_of(uint8_t version)
+static uint64_t serials[UINT8_MAX + 1]; /* by version */
+
+static edition_info draft(client *c)
 {
-    return (uint64_t)version << 50;
+    writer body = {0};
+    put_edition_info(&body, &(edition_info){1});
+    tell(c, (frame){FRAME_DRAFT}, &body);
+    cr_assert_eq(hear_into(c, &body), FRAME_REPLY);
+    edition_info info = get_edition_info(&(reader){body.data, body.len});
+    writer_fini(&body);
+    return (edition_info){info.serial};
 }
 
 /* All of its pages are sent before the backup gets any. Gives the last answer. */
@@ -215,11 +229,10 @@ static uint8_t publish(client *c, uint8_t version)
 {
     static uint8_t values[FULL_PAGE_BYTES];
     memset(values, version, sizeof values);
-    edition_info info = {serial_of(version)};
-    writer body = {0};
     look(c, 0);
-    put_edition_info(&body, &info);
-    cr_assert_eq(call(c, (frame){FRAME_DRAFT}, &body), FRAME_REPLY);
+    edition_info info = draft(c);
+    serials[version] = info.serial;
+    writer body = {0};
     for (uint64_t id = 0; id < EDITION_PAGES; id++) {
         page_shape whole = {.bytes = sizeof values, .width = 1};
         put_page_record(&body, &(page_record){id, page_digest(whole, values), .shape = whole,
@@ -240,7 +253,7 @@ static uint8_t publish(client *c, uint8_t version)
 
 static bool can_read(client *c, uint8_t version)
 {
-    frame f = {FRAME_READ, .flags = FLAG_WANT, .serial = serial_of(version)};
+    frame f = {FRAME_READ, .flags = FLAG_WANT, .serial = serials[version]};
     return call(c, f, &(writer){0}) == FRAME_REPLY;
 }
 
