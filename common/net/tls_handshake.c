@@ -158,7 +158,8 @@ static void explain_to_client(tls_session *t, int reason)
     bool refused = reason > SSL_AD_REASON_OFFSET && reason != SSL_R_TLSV1_ALERT_PROTOCOL_VERSION;
     if (memcmp(t->opening, GREETING_MAGIC, sizeof t->opening) == 0)
         fault_format(err, GKV_E_DENIED,
-                     "the server does not use TLS, but key_file or a tls_ option asks for it");
+                     "the server does not use TLS, but key_file (GRADKV_KEY_FILE) or a tls_ option "
+                     "asks for it");
     else if (t->opening[0] != SSL3_RT_HANDSHAKE && t->opening[0] != SSL3_RT_ALERT)
         fault_format(err, GKV_E_PROTOCOL, "it speaks neither TLS nor the gradkv protocol");
     else if (t->key && distrusted)

@@ -131,7 +131,10 @@ static gkv_status check_sender(const peer *p, const frame *f, fault *err)
         (needed == FROM_MEMBER && (!p->run || p->run->members[p->rank].state != MEMBER_ACTIVE)))
         return fault_protocol(err, "a frame of type %u from outside the run", f->type);
     if (needed == FROM_ADMIN && p->rights.role < GRANT_ADMIN)
-        return fault_set(err, GKV_E_DENIED, "credential '%s' is not an admin's", p->rights.name);
+        return fault_set(
+            err, GKV_E_DENIED,
+            "credential '%s' is not an admin's, which 'gradkv keygen --role admin' makes",
+            p->rights.name);
     if ((needed != FROM_WRITER && needed != FROM_AUTHOR) || p->run)
         return GKV_OK;
     if (p->job->is_view)

@@ -330,3 +330,10 @@ def test_allreduce_mode_has_nowhere_to_keep_one():
             kv.publish("policy", noise(1))
         with pytest.raises(gradkv.UnsupportedError, match="servers"):
             kv.follow("policy")
+
+
+def test_a_follower_that_is_alone_in_a_temporary_job_is_warned(ps, caplog):
+    with ps.observe() as kv, kv.follow("policy"):
+        assert not caplog.text
+    with gradkv.open(servers=ps.options["servers"]) as kv, kv.follow("policy"):
+        until(lambda: "give job=NAME role=observer" in caplog.text)

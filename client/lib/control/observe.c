@@ -40,7 +40,8 @@ static gkv_status choose_job(gkv *kv, fault *err)
     if (count == 1)
         status = take_job(kv, gkv_list_job(jobs, 0), err);
     else if (count == 0)
-        fault_format(&kv->no_job, GKV_E_NOT_FOUND, "the servers have no job, and none was named");
+        fault_format(&kv->no_job, GKV_E_NOT_FOUND,
+                     "the servers have no job, and none was named with job= or GRADKV_JOB");
     else
         fault_format(&kv->no_job, GKV_E_INVALID, "the servers have %zu jobs, so name one: %s",
                      count, names);

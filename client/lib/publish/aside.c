@@ -18,7 +18,7 @@ gkv_status aside_init(aside *a, gkv *parent, const char *name, fault *err)
     if (!has_servers(parent))
         return fault_set(err, GKV_E_UNSUPPORTED,
                          "mode=allreduce has nowhere to keep publications: give mode=ps or "
-                         "mode=hybrid, and servers=host:port");
+                         "mode=hybrid, servers=host:port and job=NAME");
     text_copy(a->name, sizeof a->name, name);
     return parent->settings.job ? GKV_OK : check_job(parent, err);
 }

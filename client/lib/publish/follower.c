@@ -45,6 +45,11 @@ gkv_status gkv_follow(gkv *kv, const char *name, const gkv_slice *slices, size_t
         free_follower(&f->aside);
         return status;
     }
+    if (kv->settings.temporary && kv->size == 1)
+        log_warn(&kv->log,
+                 "following '%s' in a temporary job of its own: to follow another program, give "
+                 "job=NAME role=observer",
+                 name);
     pthread_mutex_lock(&kv->asides.lock);
     aside_register(&f->aside, free_follower);
     pthread_mutex_unlock(&kv->asides.lock);
