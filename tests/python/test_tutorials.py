@@ -17,6 +17,8 @@ from manual import FENCE, as_installed, page
 # The tutorials name their ports, so each gets a network of its own.
 ALONE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 NEXT_BLOCK = "-- next block --"
+# It would upset another tutorial in the same shell.
+NO_VARIABLE_IS_LEFT = 'test -z "${GRADKV_KEY_FILE-}${GRADKV_SERVERS-}${GRADKV_JOB-}"'
 
 
 def run_alone(script, folder):
@@ -57,6 +59,7 @@ def follow(tutorial, folder):
         else:
             assert kind == "text"
             shown += [(len(commands) - 1, line) for line in body.splitlines()]
+    commands.append(NO_VARIABLE_IS_LEFT)
     output = run_alone(f"echo '{NEXT_BLOCK}'\n".join(commands), folder)
     assert shown
     for index, line in shown:
