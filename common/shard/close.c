@@ -57,6 +57,15 @@ static gkv_status find_frontier(const open_round *r, bool *ready, uint64_t *fron
     return GKV_OK;
 }
 
+/* Ranks that once made other batches count a group's writes apart. The lowest count is the one that
+ * goes on growing when some of them drop out. */
+static uint64_t common_tag(uint64_t a, uint64_t b)
+{
+    if (batch_group(a) != batch_group(b))
+        return 0;
+    return (b - a) % BATCH_OF_SETS < BATCH_OF_SETS / 2 ? a : b;
+}
+
 /* Settles what the first frames of all shares decide. */
 static void seal(open_round *r)
 {
@@ -72,7 +81,7 @@ static void seal(open_round *r)
             r->skipped = true;
             put_u32(&skippers, rank);
         }
-        batch = first ? s->batch : batch_group(s->batch) == batch_group(batch) ? batch : 0;
+        batch = first ? s->batch : common_tag(batch, s->batch);
         first = false;
     }
     if (batch_group(batch) == 0)

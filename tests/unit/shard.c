@@ -10,7 +10,7 @@ enum { RANKS = 2, NEWCOMER = RANKS };
 
 static shard *server;
 static endpoint ranks[RANKS + 1];
-static uint64_t now_us;
+static uint64_t now_us, last_tag;
 
 static void ignore_wake(void *arg)
 {
@@ -42,6 +42,7 @@ static int count_results(int rank)
         if (f.type == 0)
             return count;
         count += f.type == FRAME_RESULT;
+        last_tag = f.type == FRAME_RESULT ? f.batch : last_tag;
     }
 }
 
@@ -182,4 +183,38 @@ Test(shard, a_forgotten_run_id_does_not_come_again_while_the_calendar_is_behind)
         shard_free(server);
     }
     cr_assert_neq(ids[0], ids[1]);
+}
+
+static uint64_t pull_tag(int rank, uint64_t key)
+{
+    cr_assert_eq(count_results(rank), 1);
+    writer body = {0};
+    put_pull_request(&body, &(pull_request){.end = 1});
+    say(rank, (frame){FRAME_PULL, .key = key}, &body);
+    cr_assert_eq(count_results(rank), 1);
+    return last_tag;
+}
+
+/* A reader would take parts from both rounds for one. */
+Test(shard, two_rounds_have_two_tags_though_the_ranks_count_their_batches_apart)
+{
+    const uint64_t group = UINT64_C(7) << 32, last_stamp = BATCH_OF_SETS - 1;
+    server = shard_new(&(shard_config){kernels_best(), &(logger){0}}, 0);
+    enter(0);
+    enter(1);
+    frame push = {FRAME_PUSH, .flags = FLAG_FIRST, .key = create_key("w"), .weight = 1};
+    push.batch = group; /* rank 0 is one ahead, and its stamps have wrapped around */
+    send_value(0, push);
+    push.batch = group | last_stamp;
+    send_value(1, push);
+    uint64_t first = pull_tag(1, push.key);
+
+    hang_up(0);
+    push.round = 1;
+    push.batch = group;
+    send_value(1, push);
+    uint64_t second = pull_tag(1, push.key);
+    cr_assert(first != second && batch_group(first) == 7 && batch_group(second) == 7);
+    hang_up(1);
+    shard_free(server);
 }
