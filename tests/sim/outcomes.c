@@ -117,13 +117,17 @@ static bool explains(const mishap *m, const actor *a, gkv_status status, const c
     /* Ranks that wait to begin know only who is not there. */
     if (!a->opened && status == GKV_E_TIMEOUT)
         return true;
+    /* A rank that is cut off while it creates a key may first hear that the key is gone. */
+    const plan *p = &a->attempt->world->plan;
+    if (m->kind == MISHAP_STORM && status == GKV_E_NOT_FOUND)
+        return p->elastic && a->step < p->step_count && p->steps[a->step].kind == STEP_INIT;
     if (m->kind == MISHAP_STORM)
         return status == GKV_E_LOST || status == GKV_E_ABORTED || status == GKV_E_TIMEOUT;
     /* A rank's loss can fall together with a server's. */
-    if (a->attempt->world->plan.replicas &&
+    if (p->replicas &&
         (strstr(message, "and so was a rank") || strstr(message, "no longer knows this client")))
         return true;
-    bool survivable = a->attempt->world->plan.elastic && m->actor && m->kind != MISHAP_ABORT;
+    bool survivable = p->elastic && m->actor && m->kind != MISHAP_ABORT;
     return !survivable &&
            (status == GKV_E_LOST || status == GKV_E_ABORTED || is_of_dialling(message)) &&
            names_victim(m, message);
