@@ -17,6 +17,7 @@ struct acceptor {
     acceptor_config config;
     struct event *knock;
     list callers;
+    bool answering, freed; /* a killed server may free it while an arrival waits for a lane */
 };
 
 typedef struct caller {
@@ -43,8 +44,12 @@ static void on_knock(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
     acceptor *a = arg;
+    a->answering = true;
     for (caller *c; (c = LIST_POP(&a->callers, caller, link)); free(c))
         a->config.arrived(a->config.arg, &c->arrival);
+    a->answering = false;
+    if (a->freed)
+        free(a);
 }
 
 gkv_status acceptor_new(acceptor **out, struct event_base *base, const acceptor_config *config,
@@ -67,7 +72,9 @@ void acceptor_free(acceptor *a)
         stream_close(&c->arrival.stream);
     event_free(a->knock);
     list_remove(&a->link);
-    free(a);
+    a->freed = true;
+    if (!a->answering)
+        free(a);
 }
 
 void acceptor_close_descriptors(acceptor *a)
