@@ -2,6 +2,7 @@
 
 import os
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,8 +26,10 @@ class Gauge:
         self.descriptors.append(len(os.listdir(f"/proc/{self.pid}/fd")))
 
     def report(self) -> bool:
-        """Prints the medians of each quarter, and says whether they are flat."""
-        memory, descriptors = by_quarter(self.memory_mib), by_quarter(self.descriptors)
+        """Prints a figure for each quarter, and says whether they are flat."""
+        # A daemon gives freed memory back only now and then. A leak is what raises the troughs.
+        memory = by_quarter(self.memory_mib, min)
+        descriptors = by_quarter(self.descriptors, statistics.median)
         flat = (
             memory[3] <= memory[2] + MEMORY_SLACK_MIB
             and descriptors[3] <= descriptors[2] + DESCRIPTOR_SLACK
@@ -41,6 +44,6 @@ class Gauge:
         return flat
 
 
-def by_quarter(samples: list[float]) -> list[float]:
+def by_quarter(samples: list[float], figure: Callable[[list[float]], float]) -> list[float]:
     size = len(samples) // 4
-    return [statistics.median(samples[i * size : (i + 1) * size]) for i in range(4)]
+    return [figure(samples[i * size : (i + 1) * size]) for i in range(4)]
