@@ -6,13 +6,17 @@ descriptors that grow. Time in which it is stopped, by Ctrl-Z for one, does not 
 
 import argparse
 import contextlib
+import os
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gradkv
 
@@ -69,6 +73,15 @@ class Worker:
             sys.exit(f"soak: {self.name} has been stuck for {STUCK_S} s")
 
 
+def start_daemon(home: Path) -> gradkv.Server:
+    """Its resident memory swings with the pace of the soak, so heap.c logs what it really holds."""
+    home.mkdir()
+    probe, source = home / "heap.so", Path(__file__).with_name("heap.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", probe, source], check=True)
+    with mock.patch.dict(os.environ, LD_PRELOAD=str(probe), HEAP_LOG=str(home / "heap")):
+        return gradkv.Server(threads=2, data_dir=home / "data", log="error")
+
+
 def start_workers(servers: list[gradkv.Server], root: str) -> tuple[list[Worker], list[Worker]]:
     """Returns those that last, and those that are to be killed."""
     ps: dict[str, Any] = {"servers": [server.address for server in servers], **PATIENT}
@@ -116,16 +129,17 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradkv-soak-"))
-        servers = [
-            stack.enter_context(gradkv.Server(threads=2, data_dir=f"{directory}/{i}", log="error"))
-            for i in range(2)
-        ]
+        homes = [Path(directory, str(i)) for i in range(2)]
+        servers = [stack.enter_context(start_daemon(home)) for home in homes]
         reserved, root = reserve_address()
         stack.enter_context(reserved)
         lasting, mortal = start_workers(servers, root)
         for worker in lasting + mortal:
             stack.callback(worker.kill)
-        gauges = [Gauge(f"daemon {i}", server.pid) for i, server in enumerate(servers)]
+        gauges = [
+            Gauge(f"daemon {home.name}", server.pid, home / "heap")
+            for home, server in zip(homes, servers, strict=True)
+        ]
         gauges += [Gauge(worker.name, worker.process.pid) for worker in lasting]
 
         soak(60 * minutes, lasting + mortal, mortal, gauges)

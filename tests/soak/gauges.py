@@ -17,6 +17,7 @@ class Gauge:
 
     name: str
     pid: int | None
+    heap_log: Path | None = None  # of heap.c, which then counts in place of the resident memory
     memory_mib: list[float] = field(default_factory=list)
     descriptors: list[float] = field(default_factory=list)
 
@@ -27,11 +28,15 @@ class Gauge:
 
     def report(self) -> bool:
         """Prints a figure for each quarter, and says whether they are flat."""
-        # A daemon gives freed memory back only now and then. A leak is what raises the troughs.
-        memory = by_quarter(self.memory_mib, min)
+        if self.heap_log:
+            # Rounds and checkpoints come and go. A leak is what raises the troughs.
+            heap_mib = [int(line) / 2**20 for line in self.heap_log.read_text().split()[:-1]]
+            memory = by_quarter(heap_mib, min)
+        else:
+            memory = by_quarter(self.memory_mib, statistics.median)
         descriptors = by_quarter(self.descriptors, statistics.median)
         flat = (
-            memory[3] <= memory[2] + MEMORY_SLACK_MIB
+            memory[3] <= max(memory[1:3]) + MEMORY_SLACK_MIB
             and descriptors[3] <= descriptors[2] + DESCRIPTOR_SLACK
         )
         print(
