@@ -19,7 +19,12 @@
 
 /* Sizes step by a cache line up to 1 KiB, then 16 times per doubling, which wastes at most 6%.
  * Buffers above the largest size go straight back to the allocator. */
-enum { LINE_BYTES = 64, STEPS = 16, DOUBLINGS = 10, CLASSES = STEPS * (DOUBLINGS + 1) + 1 };
+enum {
+    LINE_BYTES = CACHE_LINE_BYTES,
+    STEPS = 16,
+    DOUBLINGS = 10,
+    CLASSES = STEPS * (DOUBLINGS + 1) + 1
+};
 #define LARGEST_BYTES ((size_t)LINE_BYTES * STEPS << DOUBLINGS)
 
 #define MOST_FREED_BYTES (256 * MIB)
@@ -126,6 +131,7 @@ buffer *pool_take(pool *p, size_t bytes)
     buffer *b;
     if (capacity <= LARGEST_BYTES && p->classes[index].free) {
         b = pop(&p->classes[index]);
+        prefetch_start(b->next_free, LINE_BYTES + capacity);
         ASAN_UNPOISON_MEMORY_REGION(b->data, capacity);
     } else {
         b = aligned_alloc(LINE_BYTES, LINE_BYTES + capacity);

@@ -2,6 +2,8 @@
  * pages. A pool and its buffers belong to one thread at a time. */
 #pragma once
 
+#include "base/prefetch.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -26,6 +28,13 @@ buffer *pool_take(pool *p, size_t bytes);
 /* The same as calloc() and free(), for objects that come and go with each round. */
 void *pool_alloc(pool *p, size_t bytes);
 void pool_release(void *object);
+
+/* An object's first bytes, and what releasing it will need. Accepts NULL. */
+static inline void pool_prefetch(const void *object, size_t bytes)
+{
+    if (object)
+        prefetch((const uint8_t *)object - CACHE_LINE_BYTES, CACHE_LINE_BYTES + bytes);
+}
 
 /* Makes a buffer or object of another pool, which is in use, one of this pool's. */
 void pool_adopt(pool *p, buffer *b);

@@ -42,6 +42,22 @@ void *map_get(const map *m, uint64_t key)
     return m->count ? find(m, key)->value : NULL;
 }
 
+void map_prefetch(const map *m, const uint64_t *keys, size_t count)
+{
+    for (size_t i = 0; m->count && i < count; i++)
+        __builtin_prefetch(&m->cells[home_cell(m, keys[i])]);
+}
+
+size_t map_get_group(const map *m, const uint64_t *keys, size_t count, void **values)
+{
+    size_t found = 0;
+    map_prefetch(m, keys, count);
+    for (size_t i = 0; i < count; i++)
+        if ((values[found] = map_get(m, keys[i])))
+            found++;
+    return found;
+}
+
 bool map_put(map *m, uint64_t key, void *value)
 {
     if (2 * m->count >= m->capacity && !grow(m))

@@ -18,6 +18,11 @@ typedef struct map {
 void map_fini(map *m);
 void *map_get(const map *m, uint64_t key);
 
+/* For a group of keys that are about to be looked up; and gives the values that there are, with
+ * their number. */
+void map_prefetch(const map *m, const uint64_t *keys, size_t count);
+size_t map_get_group(const map *m, const uint64_t *keys, size_t count, void **values);
+
 /* Adds a key that is not there. False when out of memory. */
 bool map_put(map *m, uint64_t key, void *value);
 void map_remove(map *m, uint64_t key);

@@ -267,11 +267,28 @@ static gkv_status deliver_if_whole(conn *c, uint64_t now_us, fault *err)
     return deliver(c, payload, now_us, err);
 }
 
+/* Tells the endpoint of the next group of keys in the inbox. Returns where their frames end. */
+static uint64_t look_ahead(const conn *c)
+{
+    uint64_t keys[PREFETCH_GROUP], at = c->inbox_start;
+    size_t count = 0;
+    while (count < PREFETCH_GROUP && at + FRAME_HEADER_BYTES <= c->inbox_end) {
+        at += frame_peek(c->inbox + at, &keys[count]);
+        count += keys[count] != 0 && (count == 0 || keys[count] != keys[count - 1]);
+    }
+    if (count > 1 && c->end.ops->foresee)
+        c->end.ops->foresee(c->end.self, keys, count);
+    return at;
+}
+
 /* Takes the frames out of the inbox. Of the last, it may find just the beginning. */
 static gkv_status parse(conn *c, uint64_t now_us, fault *err)
 {
+    uint64_t foreseen = 0;
     while (!c->closed_us && !c->payload.owner && !c->borrows &&
            c->inbox_end - c->inbox_start >= FRAME_HEADER_BYTES) {
+        if (c->inbox_start >= foreseen)
+            foreseen = look_ahead(c);
         TRY(frame_decode(c->inbox + c->inbox_start, &c->frame, err));
         c->inbox_start += FRAME_HEADER_BYTES;
         uint8_t *data = c->inbox + c->inbox_start;

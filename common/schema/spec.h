@@ -18,20 +18,22 @@ typedef enum row_init { ROW_INIT_ZEROS, ROW_INIT_NORMAL, ROW_INIT_UNIFORM } row_
 typedef struct key_spec {
     gkv_dtype dtype;
     uint64_t len;
-    shape shape;
     int reduce; /* a reduce_op */
     int consistency;
     int64_t staleness;
-    int optimizer; /* an optimizer_id */
-    double hyper[HYPER_COUNT];
+    int optimizer;         /* an optimizer_id */
     int codec, pull_codec; /* codec_ids */
     double threshold, pull_threshold;
     double ratio, pull_ratio;
     bool zstd;
     int64_t priority; /* each rank's own affair: never sent or compared */
+    int64_t dim;      /* a table has this, and no elements */
 
-    /* A table has a dim, and no elements. */
-    int64_t dim;
+    /* What every frame looks at has come first, to take few lines of the cache. */
+    shape shape;
+    double hyper[HYPER_COUNT];
+
+    /* Of a table. */
     int init; /* a row_init */
     double scale;
     int64_t seed, max_rows, admit_after, expire_after;

@@ -7,6 +7,7 @@
 #include "shard/members.h"
 #include "shard/mirror.h"
 #include "shard/pin.h"
+#include "shard/prefetch.h"
 #include "shard/restore.h"
 #include "shard/view.h"
 
@@ -62,9 +63,17 @@ static void closed(void *self, const fault *why, uint64_t now_us)
     backlog_close(p, why);
 }
 
+static void foresee(void *self, const uint64_t *keys, size_t count)
+{
+    const peer *p = self;
+    if (p->job)
+        parts_prefetch(p->job, keys, count);
+}
+
 bool shard_connect(shard *s, const visitor *client, endpoint *out)
 {
-    static const endpoint_ops ops = {.receive = receive, .next = next, .closed = closed};
+    static const endpoint_ops ops = {
+        .receive = receive, .next = next, .closed = closed, .foresee = foresee};
     peer *p = calloc(1, sizeof *p);
     if (!p)
         return false;

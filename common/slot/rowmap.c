@@ -1,5 +1,6 @@
 #include "slot/rowmap.h"
 
+#include "base/prefetch.h"
 #include "math/random.h"
 #include "wire/carrier.h"
 
@@ -8,7 +9,7 @@
 
 /* Small slabs make a copy on write cheap, and enough rows in each make its header cheap. */
 enum { SLAB_BYTES = 64 * 1024, LEAST_SLAB_SHIFT = 5, MALLOC_BYTES = 16 };
-enum { SEGMENT_CELLS = 2048, SPLITS_AHEAD = 32, LINE_BYTES = 64, MOST_PREFETCHED_BYTES = 1024 };
+enum { SEGMENT_CELLS = 2048, SPLITS_AHEAD = 32 };
 
 typedef struct entry {
     uint32_t hash;  /* of the cell's id */
@@ -186,13 +187,6 @@ uint32_t rowmap_find(const rowmap *m, uint64_t id)
     return cell;
 }
 
-static void prefetch(const void *data, size_t bytes)
-{
-    for (size_t at = 0; at < bytes; at += LINE_BYTES)
-        __builtin_prefetch((const char *)data + at);
-    __builtin_prefetch((const char *)data + bytes - 1);
-}
-
 /* Gives each id the first cell with its hash. It takes one step along every id's chain in turn, so
  * that their misses overlap. */
 static void guess_cells(const rowmap *m, const uint64_t *ids, size_t count,
@@ -231,7 +225,7 @@ static void guess_cells(const rowmap *m, const uint64_t *ids, size_t count,
 static size_t prefetch_rows(const rowmap *m, const uint64_t *ids, size_t count, size_t width,
                             uint32_t *cells)
 {
-    size_t bytes = min_u64(sizeof(row) + width * sizeof(float), MOST_PREFETCHED_BYTES), found = 0;
+    size_t found = 0;
     const row *rows[ROWMAP_PREFETCH_IDS];
     count = m->rows.count ? min_u64(count, ROWMAP_PREFETCH_IDS) : 0;
     guess_cells(m, ids, count, cells);
@@ -242,7 +236,7 @@ static size_t prefetch_rows(const rowmap *m, const uint64_t *ids, size_t count, 
         __builtin_prefetch(rows[found++]);
     }
     for (size_t i = 0; i < found; i++)
-        prefetch(rows[i], bytes);
+        prefetch_start(rows[i], sizeof(row) + width * sizeof(float));
     return count;
 }
 

@@ -19,6 +19,10 @@ typedef struct endpoint_ops {
 
     /* The connection has ended. Called once, and last. */
     void (*closed)(void *self, const fault *why, uint64_t now_us);
+
+    /* A hint that frames about these keys, at most PREFETCH_GROUP, come next. They have not been
+     * checked. May be NULL. */
+    void (*foresee)(void *self, const uint64_t *keys, size_t count);
 } endpoint_ops;
 
 typedef struct endpoint {

@@ -25,6 +25,15 @@ void frame_encode(const frame *f, uint8_t out[FRAME_HEADER_BYTES])
     put_i32(&w, f->priority);
 }
 
+uint64_t frame_peek(const uint8_t in[FRAME_HEADER_BYTES], uint64_t *key)
+{
+    enum { LEN_AT = 4, KEY_AT = 16 };
+    reader of_len = {.data = in + LEN_AT, .len = sizeof(uint32_t)};
+    reader of_key = {.data = in + KEY_AT, .len = sizeof *key};
+    *key = get_u64(&of_key);
+    return FRAME_HEADER_BYTES + (uint64_t)get_u32(&of_len);
+}
+
 static gkv_status check_values(const frame *f, fault *err)
 {
     if (f->len_elems > PAGE_ELEMS)

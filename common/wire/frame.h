@@ -212,6 +212,9 @@ static inline uint32_t bundle_count(uint32_t pair)
 
 void frame_encode(const frame *f, uint8_t out[FRAME_HEADER_BYTES]);
 
+/* Gives a frame's key and its length with the header, both unchecked. */
+uint64_t frame_peek(const uint8_t in[FRAME_HEADER_BYTES], uint64_t *key);
+
 /* Checks all that can be checked without knowing the key, so that the payload is safe to accept. */
 gkv_status frame_decode(const uint8_t in[FRAME_HEADER_BYTES], frame *f, fault *err);
 

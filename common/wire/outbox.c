@@ -39,11 +39,25 @@ void outbox_add(outbox *box, const frame *f, writer *body)
     enqueue(box, INT64_MAX, (queued){*f, payload, .own_bytes = sizeof(queued) + payload.len});
 }
 
+static void prefetch_frames(const heap *frames)
+{
+    size_t count = min_u64(frames->count, PREFETCH_GROUP);
+    for (size_t i = 0; i < count; i++)
+        pool_prefetch(frames->entries[i].item, sizeof(queued));
+    for (size_t i = 0; i < count; i++) {
+        const queued *item = frames->entries[i].item;
+        prefetch(item->payload.owner, sizeof(buffer));
+        prefetch_start(item->payload.data, item->payload.len);
+    }
+}
+
 bool outbox_next(outbox *box, frame *f, slice *payload)
 {
     queued *item = box->broken ? NULL : heap_pop(&box->frames);
     if (!item)
         return false;
+    if (box->frames.count % PREFETCH_GROUP == 0)
+        prefetch_frames(&box->frames);
     *f = item->frame;
     *payload = item->payload;
     /* Without the memory to pack them, values can still go as they are. */

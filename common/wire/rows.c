@@ -27,6 +27,8 @@ bool id_groups_add(id_groups *g, const uint64_t *ids, size_t most)
     uint32_t *latest = g->latest;
     size_t end = min_u64(g->added + most, g->capacity), mask = g->cells - 1;
     for (uint32_t at = (uint32_t)g->added; at < end; at++) {
+        if (at + PREFETCH_GROUP < end)
+            __builtin_prefetch(&latest[random_mix(~ids[at + PREFETCH_GROUP]) & mask]);
         size_t cell = random_mix(~ids[at]) & mask;
         while (latest[cell] && ids[latest[cell] - 1] != ids[at])
             cell = (cell + 1) & mask;

@@ -25,7 +25,6 @@ typedef struct key {
 
     bool has_priority; /* from an init of this worker's, which outlasts a restore */
     bool known;        /* whether what follows is */
-    key_spec spec;
     uint32_t birth;
     uint64_t learned_serial; /* of the last request that had been made by then */
     era_counts counts;
@@ -37,6 +36,8 @@ typedef struct key {
     uint8_t *base; /* the value at `base_version`, which pulled changes are added to */
     uint64_t base_version;
     bool has_base;
+
+    key_spec spec;
 } key;
 
 static inline era_counts *key_counts(const worker *w, key *k)

@@ -1,5 +1,6 @@
 #include "worker/link.h"
 
+#include "worker/prefetch.h"
 #include "worker/relay.h"
 #include "worker/results.h"
 #include "worker/schedule.h"
@@ -55,6 +56,8 @@ static void send_flow(worker_link *c, flow *l, frame *f, slice *payload)
         c->begun--;
         l->begun = false;
         l->ops->sent(l);
+        if (c->sending.count % PREFETCH_GROUP == 0 && !worker_failure(w))
+            flows_prefetch(c);
     }
 }
 
@@ -116,7 +119,13 @@ static void closed(void *self, const fault *why, uint64_t now_us)
     worker_fail(w, &loss, 0);
 }
 
-const endpoint_ops link_ops = {destination, receive, next, closed};
+static void foresee(void *self, const uint64_t *keys, size_t count)
+{
+    const worker_link *c = self;
+    answers_prefetch(c->worker, keys, count);
+}
+
+const endpoint_ops link_ops = {destination, receive, next, closed, foresee};
 
 gkv_status worker_take_for_relay(worker *w, uint32_t rank, const frame *f, slice payload,
                                  uint64_t now_us, fault *err)
