@@ -10,10 +10,25 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#define NEAR_ROUND_TRIP_US 1000
+
 static bool stays_on_this_host(int fd)
 {
     address local = address_local(fd), peer = address_peer(fd);
     return address_is_loopback(&peer) || strcmp(local.host, peer.host) == 0;
+}
+
+/* BBR remembers a link's rate for ten round trips. Where those are this short, it forgets it
+ * between two frames, and then holds the next one back for tens of milliseconds. */
+static bool is_too_near_for_bbr(int fd)
+{
+    char algorithm[16] = "";
+    struct tcp_info info;
+    return getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, algorithm,
+                      &(socklen_t){sizeof algorithm - 1}) == 0 &&
+           strcmp(algorithm, "bbr") == 0 &&
+           getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
+           info.tcpi_rtt > 0 && info.tcpi_rtt < NEAR_ROUND_TRIP_US;
 }
 
 /* Buffer sizes are left alone: setting one turns the kernel's own tuning off. */
@@ -21,14 +36,13 @@ void socket_tune(stream *s)
 {
     setsockopt(s->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     s->within_host = stays_on_this_host(s->fd);
-    if (s->within_host) {
-        /* There is no congestion to control, and the timers by which BBR paces packets take a fifth
-         * of the CPU. Reno is the one algorithm that every process may choose. */
+    /* Within a host there is no congestion to control, and the timers by which BBR paces packets
+     * take a fifth of the CPU. Reno is the one algorithm that every process may choose. */
+    if (s->within_host || is_too_near_for_bbr(s->fd))
         setsockopt(s->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
-    } else {
-        /* Little may wait unsent in the kernel, or urgent frames could not overtake bulk. */
+    /* Little may wait unsent in the kernel, or urgent frames could not overtake bulk. */
+    if (!s->within_host)
         setsockopt(s->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){128 * KIB}, sizeof(int));
-    }
 }
 
 static ssize_t failure(fault *err)

@@ -66,10 +66,7 @@ static bare_link link_of(int fd, bool tls, bool as_server)
     int on = 1;
     if (setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0)
         die("no connection: %s", strerror(errno));
-    struct sockaddr_in peer = {0};
-    getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer});
-    if (ntohl(peer.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET) /* as gradkv does */
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno")); /* as gradkv does */
     bare_link link = {fd, tls ? shake_hands(fd, as_server) : NULL, true, true};
     fcntl(fd, F_SETFL, O_NONBLOCK);
     return link;

@@ -1,6 +1,10 @@
 """What a host's link carries, and how host_reduce shows and changes that."""
 
+import contextlib
 import json
+import os
+import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,3 +170,32 @@ def test_ranks_must_agree_on_the_option(network, mode):
     job.each(program)
     with pytest.raises(gradkv.InvalidError, match=r"host_reduce.*auto"):
         gradkv.open(host_reduce="sometimes")
+
+
+# ---- Congestion control
+
+
+def congestion_controls(port):
+    """Of this process's connections to that port."""
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError), socket.fromfd(int(fd), socket.AF_INET, 0) as one:
+            if one.getpeername()[1:2] == (port,):
+                found.add(one.getsockopt(socket.SOL_TCP, socket.TCP_CONGESTION, 16).strip(b"\0"))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("route", "used"), [("bbr", b"reno"), ("lock bbr", b"bbr"), ("cubic", b"cubic")]
+)
+def test_only_bbr_gives_way_on_a_near_link(network, route, used):
+    available = Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text().split()
+    if route.split()[-1] not in available:
+        pytest.skip(f"this kernel has only {available}")
+    job = Job(network, "ps", [[0]], servers=[4])
+    address, port = job.servers[0].address.split(":")
+    network.hosts[0].ip(f"route add {address} dev eth0 congctl {route}")
+    try:
+        assert used in job.run(lambda _: congestion_controls(int(port)))[0]
+    finally:
+        network.hosts[0].ip(f"route del {address}")
