@@ -64,6 +64,11 @@ class Table:
         row, column = cell
         return statistics.median(self.samples.get(row, {}).get(column, [math.nan]))
 
+    def ratio(self, above: tuple[str, str], below: tuple[str, str]) -> float:
+        """The median of the ratios within each turn."""
+        turns = (self.samples.get(row, {}).get(column, []) for row, column in (above, below))
+        return statistics.median([a / b for a, b in zip(*turns, strict=False)] or [math.nan])
+
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.samples.values() for column in row))

@@ -61,7 +61,7 @@ def compare(
 
 
 def ratio(table: Table, above: System, below: System, column: str) -> float:
-    return table[above.label, column] / table[below.label, column]
+    return table.ratio((above.label, column), (below.label, column))
 
 
 def sweep(share: float) -> list[Trial]:
@@ -98,9 +98,11 @@ def host(setup: Setup, table: Table) -> None:
     steps = {4: 1000, 4 * KIB: 1000, MIB: 100, 4 * MIB: 40, 64 * MIB: 6}
     trials = [one_tensor(size, count) for size, count in steps.items()]
     served, alone = (Gradkv(count, note="shared memory", shares_memory=True) for count in (1, 0))
-    systems = [served, PS, alone, ALLREDUCE, BareInMemory(), OpenMpiInMemory(), OpenMpi()]
+    systems = [served, PS, ALLREDUCE, OpenMpi(), OpenMpiInMemory(), alone, BareInMemory()]
     with network.loopback() as net:
-        compare(setup, table, net, 2, systems, trials, rounds=3)
+        # A virtual machine's cores may share a cache for some seconds, and then not.
+        for trial in trials * (1 if setup.quick else 7):
+            compare(setup, table, net, 2, systems, [trial])
 
     for size in ("4 B", "4 KiB"):
         lead = ratio(table, OpenMpi(), alone, size)
