@@ -94,6 +94,11 @@ static void on_parting(void *arg, uint32_t link)
         conn_close(c, &(fault){GKV_E_LOST, "it has closed"}, CONN_QUIET);
 }
 
+static void on_toiling(void *arg)
+{
+    conns_keep_alive(((gkv *)arg)->loop);
+}
+
 static gkv_status pass_to_relay(void *arg, uint32_t rank, const frame *f, slice payload,
                                 uint64_t now_us, fault *err)
 {
@@ -143,6 +148,7 @@ worker *client_new_worker(gkv *kv)
         .seed = hash_u64(clock_read_us(CLOCK_REALTIME), salt) | 1,
         .failed = on_failure,
         .parted = on_parting,
+        .toiling = on_toiling,
         .arg = kv,
     });
 }

@@ -573,6 +573,33 @@ void conn_wake(void *arg)
 
 /* ---- Liveness ---- */
 
+/* Any byte proves life. This one gives no payload back, so the endpoint hears nothing of it. A
+ * failure is left for the next read or write to find. */
+static void send_one_byte(conn *c, uint64_t now_us)
+{
+    if (c->batch_count == 0)
+        add_to_batch(c, &(frame){FRAME_PING}, (slice){0});
+    conn_wake(c);
+    const slice *payload = &c->batch[0].payload;
+    bool gives_back = payload->owner && c->written + 1 == FRAME_HEADER_BYTES + payload->len;
+    struct iovec iov[2 * BATCH_FRAMES];
+    fault ignored;
+    if (gives_back || gather(c, iov) == 0 ||
+        stream_write(&c->stream, &(struct iovec){iov->iov_base, 1}, 1, &ignored) < 0)
+        return;
+    stream_flush(&c->stream, &ignored);
+    consume(c, 1);
+    c->heartbeat.spoke_us = now_us;
+}
+
+void conns_keep_alive(loop *l)
+{
+    uint64_t now_us = clock_now_us();
+    LIST_EACH (conn, c, &l->conns, link)
+        if (!c->closed_us && heartbeat_ping_due(&c->heartbeat, now_us))
+            send_one_byte(c, now_us);
+}
+
 static void on_timer(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;

@@ -32,3 +32,7 @@ void conns_free(loop *l, const fault *why);
 
 /* For the child of a fork(): only calls close(). */
 void conns_close_descriptors(loop *l);
+
+/* Shows the other ends that this one lives, from within an event that takes long. It calls no
+ * endpoint. */
+void conns_keep_alive(loop *l);

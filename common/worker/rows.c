@@ -5,6 +5,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#define TOIL_ELEMS (64 * KIB)
+
 typedef struct row_plan {
     size_t count;
     uint64_t *ids;
@@ -38,6 +40,16 @@ gkv_status rows_check_fit(const op *o, fault *err)
 
 /* ---- Plans ---- */
 
+/* A plan of millions of ids takes seconds, in which the worker must not seem dead. */
+static void toil(worker *w, size_t elems)
+{
+    if ((w->toiled_elems += elems) < TOIL_ELEMS)
+        return;
+    w->toiled_elems = 0;
+    if (w->config.toiling)
+        w->config.toiling(w->config.arg);
+}
+
 void rows_drop_plan(op *o)
 {
     if (!o->plan)
@@ -50,12 +62,13 @@ void rows_drop_plan(op *o)
 
 static bool sort_ids(op *o, const uint64_t *ids, size_t count)
 {
-    const worker *w = worker_of(o);
+    worker *w = worker_of(o);
     uint32_t shards = layout_shards(&w->layout);
     id_groups groups;
     if (!id_groups_init(&groups, w->tools.pool, count))
         return false;
-    id_groups_add(&groups, ids, count + 1);
+    while (!id_groups_add(&groups, ids, TOIL_ELEMS))
+        toil(w, TOIL_ELEMS);
     row_plan *plan = pool_alloc(w->tools.pool, sizeof *plan + groups.count * sizeof *ids +
                                                    (groups.count + shards + 2) * sizeof(uint32_t));
     if (!plan) {
@@ -65,8 +78,10 @@ static bool sort_ids(op *o, const uint64_t *ids, size_t count)
     *plan = (row_plan){groups.count, (uint64_t *)(plan + 1), .groups = groups};
     plan->first = (uint32_t *)(plan->ids + plan->count);
     plan->starts = plan->first + plan->count;
-    for (size_t i = 0; i < plan->count; i++)
+    for (size_t i = 0; i < plan->count; i++) {
         plan->starts[place_row(&w->layout, ids[groups.first[i]]) + 2]++;
+        toil(w, 1);
+    }
     for (uint32_t i = 2; i < shards + 2; i++)
         plan->starts[i] += plan->starts[i - 1];
     for (size_t i = 0; i < plan->count; i++) {
@@ -74,6 +89,7 @@ static bool sort_ids(op *o, const uint64_t *ids, size_t count)
         uint32_t at = plan->starts[place_row(&w->layout, id) + 1]++;
         plan->ids[at] = id;
         plan->first[at] = groups.first[i];
+        toil(w, 1);
     }
     o->plan = plan;
     return true;
@@ -97,6 +113,7 @@ static bool merge_values(op *o, const float *const *rows)
             count = op_pushes(o) ? count : 0;
             in[count++] = (reduce_input){rows[at], GKV_DTYPE_F32, 1};
             at = plan->groups.next[at];
+            toil(worker_of(o), dim);
             if (count == COUNT_OF(in) || (at == 0 && count > 1)) {
                 tools->kernels->reduce(spec->reduce, GKV_DTYPE_F32, out, in, count, dim);
                 in[0].data = out;
@@ -130,6 +147,7 @@ static gkv_status plan_values(op *o, fault *err)
         for (size_t i = 0; i < each->args.id_count; i++, at++) {
             ids[at] = each->args.ids[i];
             rows[at] = (const float *)each->args.in.data + i * dim;
+            toil(worker_of(o), 1);
         }
     }
     bool ok = sort_ids(o, ids, count) && merge_values(o, rows);

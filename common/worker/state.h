@@ -51,6 +51,7 @@ struct worker {
     uint32_t next_call;
     op *fence; /* that waits for the operations that hold it */
     uint64_t copied_bytes;
+    uint64_t toiled_elems; /* since it last said that it is toiling */
 
     list in_flight; /* operations that await answers, by when they last made progress */
     uint64_t warned_us, stalled_us, trimmed_us;

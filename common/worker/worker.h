@@ -24,6 +24,8 @@ typedef struct worker_config {
     void (*failed)(void *arg, const fault *why, uint32_t flags);
     /* The link to a sibling is no longer needed, and its connection is to be closed in silence. */
     void (*parted)(void *arg, uint32_t link);
+    /* A call into the worker is taking long. This must not make another. May be NULL. */
+    void (*toiling)(void *arg);
     void *arg;
 } worker_config;
 

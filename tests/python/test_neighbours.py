@@ -43,6 +43,14 @@ def test_a_huge_operation_on_rows_does_not_silence_the_lane(daemon, python, call
     assert neighbour.communicate("\n", PATIENCE_S)[0] == "alive\n"
 
 
+def test_a_worker_that_sorts_millions_of_ids_is_not_silent(daemon):
+    ids = np.random.default_rng(0).integers(0, 1 << 17, 1 << 23)
+    with Job([daemon()]).open(timeout=0.5) as kv:
+        table = kv.table("t", dim=1, init="zeros", optimizer="add")
+        table.push(ids, filled(1, (len(ids), 1)))
+        assert np.array_equal(table.pull(np.arange(1 << 17))[:, 0], np.bincount(ids))
+
+
 def test_a_slow_reader_of_a_busy_job_receives_the_model_once(daemon, link):
     keys, length = [f"k{i}" for i in range(100)], 5000
     daemons = [daemon(threads=2), daemon(threads=2)]
