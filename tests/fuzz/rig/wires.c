@@ -76,7 +76,11 @@ void wires_close(client *c, const fault *why, const uint32_t *farewell_flags)
 static gkv_status receive(rig *r, const endpoint *end, pool *buffers, const packet *p, fault *err)
 {
     frame f;
+    uint64_t key, frame_bytes = frame_peek(p->header, &key);
+    if (end->ops->foresee)
+        end->ops->foresee(end->self, &key, 1);
     TRY(frame_decode(p->header, &f, err));
+    REQUIRE(key == f.key && frame_bytes == FRAME_HEADER_BYTES + f.len_bytes);
     if (f.type == FRAME_PING)
         return GKV_OK;
     slice payload = {.data = p->payload, .len = p->len};
