@@ -66,8 +66,8 @@ class Table:
 
     def ratio(self, above: tuple[str, str], below: tuple[str, str]) -> float:
         """The median of the ratios within each turn."""
-        turns = (self.samples.get(row, {}).get(column, []) for row, column in (above, below))
-        return statistics.median([a / b for a, b in zip(*turns, strict=False)] or [math.nan])
+        over, under = (self.samples.get(row, {}).get(column, []) for row, column in (above, below))
+        return statistics.median([a / b for a, b in zip(over, under, strict=False)] or [math.nan])
 
     @property
     def columns(self) -> list[str]:
