@@ -162,8 +162,9 @@ def test_an_elastic_run_outlives_a_server_then_a_worker_then_another_server(clus
     source = """
         with gradkv.open() as kv:
             kv.init("w", np.zeros(100_000, np.float32), optimizer="add", reduce="mean")
-            while True:
+            for _ in range(2):  # a third push would be a round of its own in the regroup
                 kv.pushpull("w", np.ones(100_000, np.float32))
+            signal.pause()
     """
     other = python(source, job.environment(rank=1, size=2, on_loss="continue"))
     ones = np.ones(100_000, np.float32)

@@ -122,6 +122,29 @@ Test(elastic, a_frozen_rank_is_left_behind_and_later_refused)
     play((mishap){1, SIGSTOP, .mid_push = true});
 }
 
+static void die_a_round_ahead(int rank, void *arg UNUSED)
+{
+    gkv *kv = must_open(NULL);
+    gkv_tensor w = declare(kv, SPANS_SERVERS);
+    check_round(kv, w, 2);
+    if (rank == 1)
+        gkv_request_free(must_submit(kv, OP(GKV_PUSH, .key = "w", .in = ramp(SPANS_SERVERS, 10))));
+    CHECK_OK(gkv_barrier(kv));
+    if (rank == 1)
+        raise(SIGKILL);
+    CHECK_OK(gkv_regroup(kv));
+    CHECK(gkv_size(kv) == 1);
+    check_round(kv, w, 2 + 10 + 1);
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(elastic, regroup_closes_the_round_that_only_a_lost_rank_has_pushed)
+{
+    process **ranks = ranks_start(2, die_a_round_ahead, NULL);
+    process_expect(ranks[1], 128 + SIGKILL);
+    process_expect(ranks[0], 0);
+}
+
 static void wait_for_rank_1(int rank, void *arg UNUSED)
 {
     gkv *kv = must_open(NULL);
