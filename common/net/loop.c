@@ -11,8 +11,11 @@
 /* How long sockets and timers may wait while something is polled. */
 #define ASK_EVERY_US 50
 
-/* A yield that takes longer has run another thread. */
+/* A yield that takes longer has run another thread. A quicker one does not show that none waits,
+ * since the scheduler may pass over a thread that has had its share. So the core counts as crowded
+ * for a while. */
 #define IDLE_YIELD_US 3
+#define CROWDED_US 500
 
 /* One that takes longer than this has given a whole time slice to a thread that computes. A sleeper
  * would have been woken at once, so the loop sleeps for its events for many times as long. */
@@ -75,12 +78,14 @@ void loop_run_tasks(loop *l)
  * offered only now and then. */
 static void give_way(loop *l, uint64_t now_us)
 {
-    if (l->polling_count > 0 && !l->crowded && now_us - l->yielded_us < ASK_EVERY_US)
+    bool alone = now_us >= l->crowded_until_us;
+    if (l->polling_count > 0 && alone && now_us - l->yielded_us < ASK_EVERY_US)
         return;
     sched_yield();
     l->yielded_us = clock_now_us();
     uint64_t away_us = l->yielded_us - now_us;
-    l->crowded = away_us > IDLE_YIELD_US;
+    if (away_us > IDLE_YIELD_US)
+        l->crowded_until_us = l->yielded_us + CROWDED_US;
     if (away_us > HOGGED_YIELD_US)
         l->shy_until_us = l->yielded_us + min_u64(SHYNESS * away_us, LONGEST_SHY_US);
 }

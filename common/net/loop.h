@@ -32,8 +32,7 @@ typedef struct loop {
     uint64_t asked_us; /* when the kernel was last asked for events */
 
     uint64_t waiting_since_us; /* 0 once there has been something to do */
-    bool crowded;              /* another thread took the core when it was last offered */
-    uint64_t yielded_us, shy_until_us;
+    uint64_t yielded_us, crowded_until_us, shy_until_us;
     bool brisk; /* the last wait was short */
 
     /* Any thread may read these. */
