@@ -64,6 +64,17 @@ INLINE void note_changes(size_t width, scan *s, size_t from, size_t to)
         note_change(width, s, index);
 }
 
+/* Goes straight to the bytes that differ: a branch on which half of a word has changed would be
+ * mispredicted every other time. */
+INLINE void note_word(size_t width, scan *s, size_t word)
+{
+    const uint32_t bits =
+        (uint32_t)(element_at(WORD_BYTES, s->base, word) ^ element_at(WORD_BYTES, s->values, word));
+    if (bits != 0)
+        note_changes(width, s, word * WORD_BYTES + (size_t)__builtin_ctz(bits) / 8,
+                     (word + 1) * WORD_BYTES - (size_t)__builtin_clz(bits) / 8);
+}
+
 INLINE void scan_page(size_t width, scan *s, size_t bytes)
 {
     size_t block = 0;
@@ -75,10 +86,8 @@ INLINE void scan_page(size_t width, scan *s, size_t bytes)
             __builtin_prefetch(s->values + line);
         }
         uint64_t words = unequal_words(s->base + block, s->values + block);
-        for (; words != 0; words &= words - 1) {
-            const size_t word = block + WORD_BYTES * (size_t)__builtin_ctzll(words);
-            note_changes(width, s, word, word + WORD_BYTES);
-        }
+        for (; words != 0; words &= words - 1)
+            note_word(width, s, block / WORD_BYTES + (size_t)__builtin_ctzll(words));
     }
     note_changes(width, s, block, bytes);
 }
