@@ -23,6 +23,7 @@ void parts_prefetch(const job *j, const uint64_t *ids, size_t count)
     size_t defined = 0;
     for (size_t i = 0; i < count; i++) {
         const part *p = parts[defined] = found[i];
+        assert(p);
         defined += p->data != NULL;
         prefetch(p->data, offsetof(stored, spec.shape));
         pool_prefetch(p->round, sizeof(open_round) + 2 * sizeof(contribution));
