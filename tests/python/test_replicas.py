@@ -162,7 +162,7 @@ def test_an_elastic_run_outlives_a_server_then_a_worker_then_another_server(clus
     source = """
         with gradkv.open() as kv:
             kv.init("w", np.zeros(100_000, np.float32), optimizer="add", reduce="mean")
-            for _ in range(2):  # a third push would be a round of its own in the regroup
+            for _ in range(2):  # a third push could be a round of its own in the regroup
                 kv.pushpull("w", np.ones(100_000, np.float32))
             signal.pause()
     """

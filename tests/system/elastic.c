@@ -122,27 +122,91 @@ Test(elastic, a_frozen_rank_is_left_behind_and_later_refused)
     play((mishap){1, SIGSTOP, .mid_push = true});
 }
 
-static void die_a_round_ahead(int rank, void *arg UNUSED)
+/* With "w" at 2, rank 1 pushes 10 to the next round and dies. Rank 0 returns when every shard has
+ * that push, but maybe before any knows of the loss. */
+static gkv *lose_a_rank_that_is_ahead(int rank, gkv_tensor *w)
 {
     gkv *kv = must_open(NULL);
-    gkv_tensor w = declare(kv, SPANS_SERVERS);
-    check_round(kv, w, 2);
+    *w = declare(kv, SPANS_SERVERS);
+    check_round(kv, *w, 2);
     if (rank == 1)
-        gkv_request_free(must_submit(kv, OP(GKV_PUSH, .key = "w", .in = ramp(SPANS_SERVERS, 10))));
+        gkv_request_free(must_submit(kv, OP(GKV_PUSH, .key = "w", .in = ramp(w->len, 10))));
     CHECK_OK(gkv_barrier(kv));
     if (rank == 1)
         raise(SIGKILL);
-    CHECK_OK(gkv_regroup(kv));
-    CHECK(gkv_size(kv) == 1);
+    return kv;
+}
+
+static void outlive_rank_1(void (*body)(int rank, void *arg))
+{
+    process **ranks = ranks_start(2, body, NULL);
+    process_expect(ranks[1], 128 + SIGKILL);
+    process_expect(ranks[0], 0);
+}
+
+static void push_after_the_loss(int rank, void *arg UNUSED)
+{
+    gkv_tensor w;
+    gkv *kv = lose_a_rank_that_is_ahead(rank, &w);
+    CHECK_OK(gkv_barrier(kv)); /* which each shard passes only when it knows of the loss */
     check_round(kv, w, 2 + 10 + 1);
     CHECK_OK(gkv_close(kv));
 }
 
-Test(elastic, regroup_closes_the_round_that_only_a_lost_rank_has_pushed)
+Test(elastic, a_lost_ranks_early_push_counts_with_the_survivors_next)
 {
-    process **ranks = ranks_start(2, die_a_round_ahead, NULL);
-    process_expect(ranks[1], 128 + SIGKILL);
-    process_expect(ranks[0], 0);
+    outlive_rank_1(push_after_the_loss);
+}
+
+static void regroup_after_the_loss(int rank, void *arg UNUSED)
+{
+    gkv_tensor w;
+    gkv *kv = lose_a_rank_that_is_ahead(rank, &w);
+    CHECK_OK(gkv_barrier(kv));
+    CHECK_OK(gkv_regroup(kv));
+    check_round(kv, w, 2 + 1);
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(elastic, regroup_drops_a_round_that_only_a_lost_rank_has_pushed)
+{
+    outlive_rank_1(regroup_after_the_loss);
+}
+
+static void regroup_during_the_loss(int rank, void *arg UNUSED)
+{
+    gkv_tensor w;
+    gkv *kv = lose_a_rank_that_is_ahead(rank, &w);
+    CHECK_OK(gkv_regroup(kv));
+    gkv_tensor unit = ramp(w.len, 1);
+    CHECK_OK(gkv_pushpull(kv, "w", unit, w));
+    const float *got = w.data, *one = unit.data;
+    for (size_t i = 0; i < w.len; i++)
+        CHECK(got[i] == (2 + 1) * one[i] || got[i] == (2 + 10 + 1) * one[i]);
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(elastic, an_early_push_counts_at_most_once_if_regroup_races_with_the_loss)
+{
+    outlive_rank_1(regroup_during_the_loss);
+}
+
+static void finish_a_round_alone_and_die(int rank, void *arg UNUSED)
+{
+    gkv *kv = must_open(NULL);
+    gkv_tensor w = declare(kv, SPANS_SERVERS);
+    if (rank == 1) {
+        check_round(kv, w, 1);
+        raise(SIGKILL);
+    }
+    CHECK_OK(gkv_regroup(kv));
+    check_round(kv, w, 1 + 1);
+    CHECK_OK(gkv_close(kv));
+}
+
+Test(elastic, regroup_keeps_a_round_that_a_rank_finished_alone_before_it_was_lost)
+{
+    outlive_rank_1(finish_a_round_alone_and_die);
 }
 
 static void wait_for_rank_1(int rank, void *arg UNUSED)
