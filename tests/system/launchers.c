@@ -16,7 +16,12 @@ static void launch_in_both_modes(const char *const *argv)
     for (int servers = 0; servers < 2; servers++) {
         if (servers)
             use_servers(servers);
-        process *launches[] = {process_start(argv), process_start(argv)};
+        process *launches[2];
+        for (int i = 0; i < 2; i++) {
+            /* Two of Open MPI's mpiruns would race to make one directory, and the loser fails. */
+            setenv("OMPI_MCA_orte_tmpdir_base", scratch_path(i == 0 ? "first" : "second"), 1);
+            launches[i] = process_start(argv);
+        }
         for (int i = 0; i < 2; i++) {
             const char *out = process_expect(launches[i], 0)->out;
             for (int rank = 0; rank < 3; rank++) {
@@ -29,7 +34,6 @@ static void launch_in_both_modes(const char *const *argv)
 
 Test(launchers, open_mpi)
 {
-    setenv("OMPI_MCA_orte_tmpdir_base", scratch_dir(), 1); /* two mpiruns race to make it */
     launch_in_both_modes(ARGV("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--mca",
                               "oob_tcp_if_include", "lo", "-n", "3", MINIMAL));
 }
